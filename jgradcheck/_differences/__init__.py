@@ -1,0 +1,1 @@
+"""Finite differences: directions, the vmapped kernel and the ladder of steps."""

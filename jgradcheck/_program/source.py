@@ -1,0 +1,97 @@
+"""Which line of whose code an equation came from, and labels for our own wrappers."""
+
+import itertools
+import os
+import re
+import sysconfig
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jgradcheck._program.walk import Site, bodies, opened
+
+_JAX = os.path.dirname(jax.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+@dataclass(frozen=True)
+class Line:
+    """A line of source, and the name of the function that holds it."""
+
+    name: str
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    @property
+    def in_jax(self) -> bool:
+        return self.file.startswith(_JAX)
+
+    @property
+    def installed(self) -> bool:
+        return "site-packages" in self.file or "dist-packages" in self.file
+
+
+def stack(site: Site) -> list[Line]:
+    """The lines that led to an equation, innermost first, without JAX's, Python's and ours."""
+    lines = (line for level in (site, *site.ancestors()) for line in _own_frames(level))
+    return [
+        line
+        for line in lines
+        if not line.file.startswith((_JAX, _OURS, "<frozen"))
+        and (line.installed or not line.file.startswith(_STANDARD_LIBRARY))
+    ]
+
+
+def user_stack(site: Site) -> list[Line]:
+    """The stack without installed libraries, unless they are all there is."""
+    lines = stack(site)
+    return [line for line in lines if not line.installed] or lines
+
+
+def user_line(site: Site) -> Line | None:
+    """The innermost line of the user's code behind an equation."""
+    return next(iter(user_stack(site)), None)
+
+
+def _own_frames(site: Site) -> Iterator[Line]:
+    # Frames outside the innermost trace belong to whichever call was traced first and cached.
+    traceback = site.eqn.source_info.traceback
+    frames = traceback.frames if traceback else []
+    for frame in itertools.takewhile(lambda f: "trace_to_jaxpr" not in f.function_name, frames):
+        yield Line(frame.function_name.rpartition(".")[2], frame.file_name, frame.line_num)
+
+
+def definition(site: Site) -> Line:
+    """Where the function that a call or custom rule wraps is defined."""
+    info = opened(bodies(site.eqn)[0]).debug_info.func_src_info or "<unknown>"
+    found = re.fullmatch(r"(.*?) at (.*):(\d+)", info)
+    return Line(found[1], found[2], int(found[3])) if found else Line(info, "<unknown>", 0)
+
+
+def defined_at(fn: Callable[..., Any]) -> Line:
+    """Where a function, a partial or wrapper of one, or a callable object is defined."""
+    while inner := getattr(fn, "__wrapped__", None) or getattr(fn, "func", None):
+        fn = inner
+    code = getattr(fn, "__code__", None) or getattr(type(fn).__call__, "__code__", None)
+    name = getattr(fn, "__name__", type(fn).__name__)
+    if code is None:
+        return Line(name, "<unknown>", 0)
+    return Line(name, code.co_filename, code.co_firstlineno)
+
+
+def labelled(wrapper: Callable[..., Any], line: Line) -> Callable[..., Any]:
+    """`wrapper`, marked so that a custom rule built on it is reported as `line`, not as ours."""
+
+    def label(*args: Any) -> None:
+        """Never called: JAX reads the name, file and line of what a function wraps."""
+
+    label.__code__ = label.__code__.replace(co_filename=line.file, co_firstlineno=line.line)
+    label.__name__ = wrapper.__name__ = re.sub(r"\s", "_", line.name)
+    wrapper.__wrapped__ = label  # type: ignore[attr-defined]
+    return wrapper

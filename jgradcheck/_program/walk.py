@@ -1,0 +1,141 @@
+"""Walk a jaxpr with everything nested in it, and follow what depends on what."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import or_
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend import core
+
+CUSTOM_RULES = {"custom_vjp_call": "custom_vjp", "custom_jvp_call": "custom_jvp"}
+
+
+@dataclass(frozen=True)
+class Site:
+    """One equation at one place in a program. A jitted function called twice has two of each."""
+
+    eqn: core.JaxprEqn
+    parent: "Site | None" = None
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+    def ancestors(self) -> Iterator["Site"]:
+        """The calls and loops around this equation, innermost first."""
+        if self.parent is not None:
+            yield self.parent
+            yield from self.parent.ancestors()
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
+
+
+def opened(jaxpr: Any) -> core.Jaxpr:
+    """The equations of an open or closed jaxpr."""
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def bodies(eqn: core.JaxprEqn) -> list[Any]:
+    """The jaxprs among an equation's parameters."""
+    groups = (value if isinstance(value, tuple) else (value,) for value in eqn.params.values())
+    return [item for group in groups for item in group if is_jaxpr(item)]
+
+
+def sites(jaxpr: Any, parent: Site | None = None) -> Iterator[Site]:
+    """Every equation in program order, each before those nested in it."""
+    for eqn in opened(jaxpr).eqns:
+        site = Site(eqn, parent)
+        yield site
+        for body in bodies(eqn):
+            yield from sites(body, site)
+
+
+def is_float(value: Any) -> bool:
+    """Whether an array or abstract value is of a real or complex floating-point dtype."""
+    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.inexact)
+
+
+def is_ref(aval: Any) -> bool:
+    return hasattr(aval, "inner_aval")
+
+
+def union(masks: Sequence[int]) -> int:
+    return reduce(or_, masks, 0)
+
+
+Transfer = Callable[[Site, list[int]], list[int] | None]
+
+
+def propagate(
+    jaxpr: Any, masks: Sequence[int], transfer: Transfer, parent: Site | None = None
+) -> list[int]:
+    """Push one bit mask for each input through a jaxpr, and return the masks of its outputs.
+
+    `transfer(site, operand_masks)` sees every equation, more than once inside a loop. It returns
+    the masks of the results, or None for the default: follow the bodies of calls, branches and
+    loops, and give any other result the union of the operands.
+    """
+    jaxpr = opened(jaxpr)
+    known = dict(zip(jaxpr.invars, masks, strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[int]:
+        return [0 if isinstance(atom, core.Literal) else known.get(atom, 0) for atom in atoms]
+
+    for eqn in jaxpr.eqns:
+        site, operands = Site(eqn, parent), read(eqn.invars)
+        results = transfer(site, operands)
+        if results is None:
+            results = _follow(site, operands, transfer)
+        known.update(zip(eqn.outvars, results, strict=True))
+        known.update({var: union(operands) for var in eqn.invars if is_ref(var.aval)})
+    return read(jaxpr.outvars)
+
+
+def _follow(site: Site, operands: list[int], transfer: Transfer) -> list[int]:
+    eqn, inner = site.eqn, [opened(body) for body in bodies(site.eqn)]
+
+    def through(body: Any, masks: Sequence[int]) -> list[int]:
+        return propagate(body, masks, transfer, site)
+
+    def loop(body: Any, before: list[int], carry: list[int], after: list[int]) -> list[int]:
+        while True:
+            results = through(body, before + carry + after)
+            grown = [old | new for old, new in zip(carry, results, strict=False)]
+            if grown == carry:
+                return carry + results[len(carry) :]
+            carry = grown
+
+    if site.name == "cond":
+        branches = [through(branch, operands[1:]) for branch in inner]
+        return [union(masks) | operands[0] for masks in zip(*branches, strict=True)]
+    if site.name == "while":
+        first = eqn.params["cond_nconsts"]
+        start = first + eqn.params["body_nconsts"]
+        carry = loop(eqn.params["body_jaxpr"], operands[first:start], operands[start:], [])
+        (going,) = through(eqn.params["cond_jaxpr"], operands[:first] + carry)
+        return [mask | going for mask in carry]
+    if site.name == "scan":
+        # The parameters that count the carries differ between JAX versions; the ranks do not.
+        stop = _count_same_rank(eqn.invars, inner[0].invars)
+        start = stop - _count_same_rank(eqn.outvars, inner[0].outvars)
+        return loop(inner[0], operands[:start], operands[start:stop], operands[stop:])
+    if is_call(eqn):
+        return through(inner[0], operands)
+    for body in inner:
+        through(body, [union(operands)] * len(body.invars))
+    return [union(operands)] * len(eqn.outvars)
+
+
+def is_call(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation runs one body, once, on its operands."""
+    names = {"jit", "closed_call", "core_call", "remat2", "checkpoint", "eval_jaxpr", "shard_map"}
+    return eqn.primitive.name in names | CUSTOM_RULES.keys()
+
+
+def _count_same_rank(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+    ranks = [[len(getattr(v.aval, "shape", ())) for v in side] for side in (outer, inner)]
+    return sum(a == b for a, b in zip(*ranks, strict=True))
