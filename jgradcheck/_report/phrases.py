@@ -1,0 +1,203 @@
+"""What a report says. The text, the HTML and the plots lay out the same phrases."""
+
+import cmath
+import math
+from collections.abc import Iterable, Sequence
+from decimal import ROUND_CEILING, Context
+
+from jgradcheck._report.results import (
+    Cause,
+    Culprit,
+    LeafResult,
+    Number,
+    Report,
+    RuleResult,
+    Verdict,
+)
+
+_SEVERITY = (Verdict.FAIL, Verdict.INCONCLUSIVE, Verdict.PASS)
+_MODES = {"rev": "reverse mode", "fwd": "forward mode"}
+_NAMES_LISTED = 3
+
+
+def worst_first(leaves: Iterable[LeafResult]) -> list[LeafResult]:
+    """Failures, then undecided leaves, then passes; in each, the largest error first.
+
+    Lower orders lead, since a wrong first derivative explains a wrong second one.
+    """
+
+    def rank(leaf: LeafResult) -> tuple[int, int, float]:
+        error = math.inf if math.isnan(leaf.error) else leaf.error
+        return _SEVERITY.index(leaf.verdict), leaf.order, -error
+
+    return sorted(leaves, key=rank)
+
+
+def rules_worst_first(rules: Iterable[RuleResult]) -> list[RuleResult]:
+    """Failed rules, then undecided ones, then sound ones."""
+    return sorted(rules, key=lambda rule: _SEVERITY.index(rule.verdict))
+
+
+def count(n: int, one: str, many: str = "") -> str:
+    """`n` with its noun: "1 leaf", "2 leaves"."""
+    return f"{n:,} {one if n == 1 else many or one + 's'}"
+
+
+def ratio(value: float) -> str:
+    """A relative error: a percentage where that reads well."""
+    if math.isnan(value):
+        return "unknown"
+    if math.isinf(value):
+        return "infinite"
+    return f"{100 * value:.3g}%" if 1e-4 <= value < 9.99 else f"{value:.2g}"
+
+
+def bound(value: float) -> str:
+    """A sensitivity, rounded up so that it never promises more than was measured."""
+    return ratio(float(Context(prec=2, rounding=ROUND_CEILING).create_decimal(f"{value:.12g}")))
+
+
+def headline(report: Report) -> str:
+    """The verdict in one sentence."""
+    total = len(_paths(report.leaves))
+    leaves = count(total, "leaf", "leaves")
+    subject = f"Gradient of `{report.function}`"
+    if report.verdict is Verdict.PASS:
+        return f"{subject} is right ({leaves}{_coverage(report)})." if total else _empty(report)
+    state = "is wrong" if report.verdict is Verdict.FAIL else "could not be judged"
+    alike = worst_first(leaf for leaf in report.leaves if leaf.verdict is report.verdict)
+    if not alike:
+        return f"{subject} {state}."
+    affected = _paths(alike)
+    tally = f"{len(affected):,} of {leaves}"
+    if report.verdict is Verdict.INCONCLUSIVE:
+        tally += " undecided"
+    else:
+        tally += " differs" if len(affected) == 1 else " differ"
+        undecided = _paths(x for x in report.leaves if x.verdict is Verdict.INCONCLUSIVE)
+        if others := set(undecided) - set(affected):
+            tally += f", {len(others):,} undecided"
+    return f"{subject} {state} at {entry(alike[0])} ({tally})."
+
+
+def assurance(report: Report) -> list[str]:
+    """How small an error a passing check would have caught."""
+    if report.verdict is not Verdict.PASS:
+        return []
+    sentences = []
+    finite = [leaf for leaf in report.leaves if math.isfinite(leaf.sensitivity)]
+    if finite:
+        weakest = max(finite, key=lambda leaf: leaf.sensitivity)
+        where = f" (least sensitive: {weakest.path})" if len(_paths(finite)) > 1 else ""
+        sentences.append(
+            f"A gradient off by {bound(weakest.sensitivity)} across a leaf "
+            f"would have been caught{where}."
+        )
+    said: set[str] = set()
+    for order in sorted({leaf.order for leaf in report.leaves}):
+        zero = _paths(
+            leaf
+            for leaf in report.leaves
+            if leaf.order == order and math.isinf(leaf.sensitivity) and leaf.path not in said
+        )
+        said.update(zero)
+        if zero:
+            what = "The gradient" if order == 1 else f"The derivative of order {order}"
+            sentences.append(f"{what} is zero for {_listing(zero)}.")
+    return sentences
+
+
+def entry(leaf: LeafResult) -> str:
+    """The leaf's worst entry, as the user would index it."""
+    return f"{leaf.path}[{', '.join(map(str, leaf.index))}]" if leaf.index else leaf.path
+
+
+def array_type(leaf: LeafResult) -> str:
+    """Such as `float32[4, 8]`."""
+    return f"{leaf.dtype}[{', '.join(map(str, leaf.shape))}]" if leaf.dtype else ""
+
+
+def derivative(leaf: LeafResult) -> str:
+    """Such as "reverse mode, order 2"."""
+    return _mode(leaf.mode) + (f", order {leaf.order}" if leaf.order > 1 else "")
+
+
+def finding(leaf: LeafResult) -> str:
+    """What is the matter with a leaf that did not pass, in a few words."""
+    if leaf.verdict is Verdict.INCONCLUSIVE:
+        return f"undecided, {leaf.cause}" if leaf.cause else "undecided"
+    size = f"off by {ratio(leaf.error)}" if math.isfinite(leaf.error) else ""
+    return ", ".join(filter(None, [leaf.cause, size])) or "wrong"
+
+
+def evidence(leaf: LeafResult) -> list[tuple[str, str]]:
+    """The labelled figures behind a leaf that did not pass."""
+    labels = [derivative(leaf), "finite differences"]
+    if leaf.cause is Cause.FORWARD_DIFFERS:
+        labels = ["value under autodiff", "value of a plain call"]
+    digits = _digits_that_differ(leaf.analytic, leaf.numeric)
+    rows = []
+    if leaf.analytic is not None:
+        rows.append((labels[0], _number(leaf.analytic, digits)))
+    if leaf.numeric is not None:
+        bar = "" if leaf.uncertainty is None else f" ± {leaf.uncertainty:.2g}"
+        rows.append((labels[1], _number(leaf.numeric, digits) + bar))
+    if leaf.slopes is not None and leaf.verdict is Verdict.INCONCLUSIVE:
+        digits = _digits_that_differ(*leaf.slopes)
+        rows.append(("slope from the left", _number(leaf.slopes[0], digits)))
+        rows.append(("slope from the right", _number(leaf.slopes[1], digits)))
+    if leaf.output and leaf.output != "output":
+        rows.append(("measured on", leaf.output))
+    if extent := " of ".join(filter(None, [leaf.extent, array_type(leaf)])):
+        rows.append(("extent" if leaf.extent else "leaf", extent))
+    return rows
+
+
+def location(source: Culprit | RuleResult) -> str:
+    """Where a rule or line is, in the `file:line` form that terminals and editors link."""
+    call = f", called at {source.call_site}" if source.call_site else ""
+    return f"{source.file}:{source.line}{call}"
+
+
+def footer(report: Report) -> str:
+    """How the check was made, and how to make it again."""
+    route = f"; differences: {report.route}" if report.route else ""
+    return (
+        f"Autodiff on {report.backend}{route}; {count(report.evaluations, 'evaluation')}. "
+        f"Replay with seed={report.seed}."
+    )
+
+
+def _empty(report: Report) -> str:
+    return f"Nothing is wrong in `{report.function}`, but no leaf was checked."
+
+
+def _mode(mode: str) -> str:
+    return _MODES.get(mode, mode)
+
+
+def _paths(leaves: Iterable[LeafResult]) -> list[str]:
+    return list(dict.fromkeys(leaf.path for leaf in leaves))
+
+
+def _coverage(report: Report) -> str:
+    modes = " and ".join(map(_mode, dict.fromkeys(leaf.mode for leaf in report.leaves)))
+    order = max(leaf.order for leaf in report.leaves)
+    return f", {modes}" + (f", up to order {order}" if order > 1 else "")
+
+
+def _listing(names: Sequence[str]) -> str:
+    rest = len(names) - _NAMES_LISTED
+    return ", ".join(names[:_NAMES_LISTED]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def _number(value: Number, digits: int) -> str:
+    return f"{value + 0.0:.{digits}g}"  # Adding zero drops the sign of -0.0.
+
+
+def _digits_that_differ(a: Number | None, b: Number | None) -> int:
+    """Enough significant digits to show two digits of the gap between `a` and `b`."""
+    if a is None or b is None or a == b or not cmath.isfinite(a - b):
+        return 4
+    decades = math.log10(max(abs(a), abs(b))) - math.log10(abs(a - b))
+    return min(17, max(4, math.ceil(decades) + 2))

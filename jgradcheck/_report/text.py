@@ -1,0 +1,92 @@
+"""A report as plain text: the worst first, and about a screen long whatever the model's size."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from jgradcheck._report import phrases
+from jgradcheck._report.results import LeafResult, Report, Verdict
+
+_WIDTH = 100
+_IN_FULL = 3
+_LISTED = 5
+
+
+def render(report: Report) -> str:
+    """The text of `report`."""
+    troubled = [x for x in phrases.worst_first(report.leaves) if x.verdict is not Verdict.PASS]
+    sections = [
+        [phrases.headline(report), *phrases.assurance(report)],
+        *_worst_leaves(troubled[:_IN_FULL]),
+        list(_other_leaves(troubled[_IN_FULL:])),
+        list(_culprits(report)),
+        [*_rules(report), *_notes(report), phrases.footer(report)],
+    ]
+    gap = "\n" if report.ok else "\n\n"
+    return gap.join("\n".join(lines) for lines in sections if lines)
+
+
+def _worst_leaves(leaves: Sequence[LeafResult]) -> Iterator[list[str]]:
+    explained = set()
+    for leaf in leaves:
+        rows = phrases.evidence(leaf)
+        lines = [_one_line(leaf, name_mode=not any(phrases.derivative(leaf) in r for r in rows))]
+        width = max((len(label) for label, _ in rows), default=0)
+        for label, value in rows:
+            sign_column = "" if value.startswith("-") else " "
+            lines.append(f"  {label:<{width}}  {sign_column}{value}")
+        if leaf.detail not in explained:
+            lines += _wrap(leaf.detail, "  ")
+        explained.add(leaf.detail)
+        yield lines
+
+
+def _other_leaves(leaves: Sequence[LeafResult]) -> Iterator[str]:
+    yield from (_one_line(leaf, name_mode=True) for leaf in leaves[:_LISTED])
+    if rest := Counter(leaf.verdict for leaf in leaves[_LISTED:]):
+        words = {Verdict.FAIL: "wrong", Verdict.INCONCLUSIVE: "undecided"}
+        tally = " and ".join(f"{n:,} more {words[verdict]}" for verdict, n in rest.items())
+        yield f"... and {tally}; see report.leaves."
+
+
+def _one_line(leaf: LeafResult, *, name_mode: bool) -> str:
+    mode = f" ({phrases.derivative(leaf)})" if name_mode else ""
+    return f"{phrases.entry(leaf)}: {phrases.finding(leaf)}{mode}"
+
+
+def _culprits(report: Report) -> Iterator[str]:
+    for culprit in report.culprits[:_LISTED]:
+        yield f"Culprit: `{culprit.name}` at {phrases.location(culprit)}"
+        yield from _wrap(culprit.why, "  ")
+    yield from _more(report.culprits, "culprits")
+
+
+def _rules(report: Report) -> Iterator[str]:
+    if report.rules:
+        yield f"{phrases.count(len(report.rules), 'custom rule')} checked alone:"
+    for rule in phrases.rules_worst_first(report.rules)[:_LISTED]:
+        yield f"  {rule.verdict}: `{rule.name}` ({rule.kind}) at {rule.file}:{rule.line}"
+    yield from _more(report.rules, "rules")
+
+
+def _notes(report: Report) -> Iterator[str]:
+    for note in report.notes[:_LISTED]:
+        yield from _wrap(f"Note: {note}", "")
+    yield from _more(report.notes, "notes")
+
+
+def _more(items: Sequence[object], field: str) -> Iterator[str]:
+    if len(items) > _LISTED:
+        yield f"... and {len(items) - _LISTED:,} more; see report.{field}."
+
+
+def _wrap(text: str, indent: str) -> list[str]:
+    # Paths and file names stay whole, so that they can be copied.
+    return textwrap.wrap(
+        text,
+        _WIDTH,
+        initial_indent=indent,
+        subsequent_indent="  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
