@@ -15,7 +15,7 @@ from jgradcheck._report.results import (
     Verdict,
 )
 
-_SEVERITY = (Verdict.FAIL, Verdict.INCONCLUSIVE, Verdict.PASS)
+SEVERITY = (Verdict.FAIL, Verdict.INCONCLUSIVE, Verdict.PASS)
 _MODES = {"rev": "reverse mode", "fwd": "forward mode"}
 _NAMES_LISTED = 3
 
@@ -28,14 +28,14 @@ def worst_first(leaves: Iterable[LeafResult]) -> list[LeafResult]:
 
     def rank(leaf: LeafResult) -> tuple[int, int, float]:
         error = math.inf if math.isnan(leaf.error) else leaf.error
-        return _SEVERITY.index(leaf.verdict), leaf.order, -error
+        return SEVERITY.index(leaf.verdict), leaf.order, -error
 
     return sorted(leaves, key=rank)
 
 
 def rules_worst_first(rules: Iterable[RuleResult]) -> list[RuleResult]:
     """Failed rules, then undecided ones, then sound ones."""
-    return sorted(rules, key=lambda rule: _SEVERITY.index(rule.verdict))
+    return sorted(rules, key=lambda rule: SEVERITY.index(rule.verdict))
 
 
 def count(n: int, one: str, many: str = "") -> str:

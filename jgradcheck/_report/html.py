@@ -1,0 +1,143 @@
+"""A report as HTML, for notebooks and for the page of a whole test run."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape
+
+from jgradcheck._report import phrases
+from jgradcheck._report.results import Culprit, LeafResult, Report, RuleResult, Verdict, worst
+
+_IN_FULL = 3
+_MAX_ROWS = 200
+
+# Text takes the host's colour and fills are translucent, so no theme has to be detected.
+# `$` is kept from MathJax by the two `ignore` classes on the outer element.
+_STYLE = """<style>
+.jgc{font:14px/1.5 system-ui,sans-serif;max-width:62em;margin:.5em 0;padding:.6em 1em;
+border-left:4px solid var(--jgc);background:#8881;overflow-wrap:anywhere}
+.jgc-pass{--jgc:#1a7f37}.jgc-fail{--jgc:#cf222e}.jgc-inconclusive{--jgc:#946200}
+.jgc .jgc-badge{padding:.1em .6em;border-radius:1em;background:var(--jgc);color:#fff;
+font-size:12px;font-weight:600;white-space:nowrap}
+.jgc .jgc-card{margin:.6em 0;padding:.3em .8em;border:1px solid #8886;border-radius:6px}
+.jgc p{margin:.3em 0}
+.jgc code,.jgc td{font:13px/1.5 ui-monospace,monospace;color:inherit;background:none}
+.jgc table{margin:.3em 0;border:0;border-collapse:collapse;table-layout:auto;color:inherit;
+font-size:13px}
+.jgc table tbody tr:nth-child(n){background:none}
+.jgc table th,.jgc table td{padding:.15em 1.2em .15em 0;border:0;text-align:left}
+.jgc thead th{border-bottom:1px solid #8886}
+.jgc tbody th{font-weight:400}
+.jgc details{overflow-x:auto;white-space:nowrap}
+.jgc summary{display:list-item;cursor:pointer}
+.jgc .jgc-footer{font-size:13px;opacity:.8}
+</style>"""
+
+
+def render(report: Report) -> str:
+    """An HTML fragment with no scripts and no outside resources."""
+    return _STYLE + _report(report)
+
+
+def render_run(reports: Mapping[str, Sequence[Report]]) -> str:
+    """One self-contained page from each test's reports, the worst tests first."""
+    tally = Counter(report.verdict for made in reports.values() for report in made)
+    summary = phrases.count(tally.total(), "gradient check")
+    if tally:
+        summary += ": " + ", ".join(f"{tally[v]:,} {v}" for v in phrases.SEVERITY if tally[v])
+    tests = sorted(
+        reports, key=lambda t: phrases.SEVERITY.index(worst(r.verdict for r in reports[t]))
+    )
+    body = "".join(f"<h2>{escape(t)}</h2>{''.join(map(_report, reports[t]))}\n" for t in tests)
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width">'
+        f'<meta name="color-scheme" content="light dark"><title>{summary}</title>{_STYLE}'
+        "<style>body{font-family:system-ui,sans-serif;margin:2em}h1{font-size:20px}"
+        "h2{font:600 14px ui-monospace,monospace;margin:2em 0 0;overflow-wrap:anywhere}</style>"
+        f"</head>\n<body><h1>{summary}</h1>\n{body}</body></html>\n"
+    )
+
+
+def _report(report: Report) -> str:
+    leaves = phrases.worst_first(report.leaves)
+    troubled = [leaf for leaf in leaves if leaf.verdict is not Verdict.PASS]
+    parts = [
+        f"<p>{_badge(report.verdict)} <strong>{_prose(phrases.headline(report))}</strong></p>",
+        *(f"<p>{_prose(sentence)}</p>" for sentence in phrases.assurance(report)),
+        *map(_leaf, troubled[:_IN_FULL]),
+        *map(_culprit, report.culprits),
+        *(f"<p>Note: {_prose(note)}</p>" for note in report.notes),
+        _leaf_table(leaves),
+        _rule_table(phrases.rules_worst_first(report.rules)),
+        f'<p class="jgc-footer">{escape(phrases.footer(report))}</p>',
+    ]
+    classes = f"jgc jgc-{report.verdict} tex2jax_ignore mathjax_ignore"
+    return f'<div class="{classes}">{"".join(parts)}</div>'
+
+
+def _leaf(leaf: LeafResult) -> str:
+    rows = "".join(
+        f"<tr><th>{escape(label)}</th><td>{escape(value)}</td></tr>"
+        for label, value in phrases.evidence(leaf)
+    )
+    return (
+        f'<div class="jgc-card"><p><code>{escape(phrases.entry(leaf))}</code>: '
+        f"<strong>{escape(phrases.finding(leaf))}</strong></p>"
+        f"<table><tbody>{rows}</tbody></table><p>{_prose(leaf.detail)}</p></div>"
+    )
+
+
+def _culprit(culprit: Culprit) -> str:
+    return (
+        f'<div class="jgc-card"><p><strong>Culprit:</strong> <code>{escape(culprit.name)}</code> '
+        f"at {escape(phrases.location(culprit))}</p><p>{_prose(culprit.why)}</p></div>"
+    )
+
+
+def _leaf_table(leaves: Sequence[LeafResult]) -> str:
+    def cells(leaf: LeafResult) -> tuple[str, ...]:
+        what = leaf.path, phrases.array_type(leaf), phrases.derivative(leaf)
+        return *what, *_figures(leaf), leaf.cause or ""
+
+    columns = "leaf", "type", "derivative", "error", "sensitivity", "cause"
+    rows = [_row(leaf.verdict, cells(leaf)) for leaf in leaves]
+    return _folded_table("Results by leaf", columns, rows, "leaves")
+
+
+def _rule_table(rules: Sequence[RuleResult]) -> str:
+    columns = "rule", "kind", "where", "error", "sensitivity"
+    rows = [_row(r.verdict, (r.name, r.kind, phrases.location(r), *_figures(r))) for r in rules]
+    return _folded_table("Custom rules checked alone", columns, rows, "rules")
+
+
+def _figures(result: LeafResult | RuleResult) -> tuple[str, str]:
+    if math.isfinite(result.sensitivity):
+        return phrases.ratio(result.error), phrases.bound(result.sensitivity)
+    return phrases.ratio(result.error), "zero gradient" if result.verdict is Verdict.PASS else ""
+
+
+def _row(verdict: Verdict, cells: Iterable[str]) -> str:
+    return f"<tr><th>{_badge(verdict)}</th>{''.join(f'<td>{escape(c)}</td>' for c in cells)}</tr>"
+
+
+def _folded_table(title: str, columns: Iterable[str], rows: Sequence[str], field: str) -> str:
+    if not rows:
+        return ""
+    head = "".join(f"<th>{column}</th>" for column in ("verdict", *columns))
+    rest = len(rows) - _MAX_ROWS
+    more = f"<p>... and {rest:,} more; see <code>report.{field}</code>.</p>" if rest > 0 else ""
+    return (
+        f"<details><summary>{title} ({len(rows):,})</summary><table><thead><tr>{head}</tr></thead>"
+        f"<tbody>{''.join(rows[:_MAX_ROWS])}</tbody></table>{more}</details>"
+    )
+
+
+def _badge(verdict: Verdict) -> str:
+    return f'<span class="jgc-badge jgc-{verdict}">{verdict}</span>'
+
+
+def _prose(text: str) -> str:
+    """Escaped text, with `names` set as code."""
+    return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text))
