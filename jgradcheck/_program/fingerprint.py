@@ -1,0 +1,77 @@
+"""Reuse compiled code between programs of the same structure."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from jgradcheck._program.walk import CUSTOM_RULES, is_jaxpr, opened
+
+# A check makes up to six executables, and about as many for each rule that it checks alone.
+_EXECUTABLES_KEPT = 96
+_executables: OrderedDict[Hashable, Any] = OrderedDict()
+
+
+def fingerprint(jaxpr: Any) -> Hashable:
+    """A key that is equal only for jaxprs that compile to the same code."""
+    consts = tuple(map(_constant, getattr(jaxpr, "consts", ())))
+    jaxpr = opened(jaxpr)
+    numbers: dict[Any, int] = {}
+
+    def define(var: Any) -> Hashable:
+        numbers[var] = len(numbers)
+        return var.aval
+
+    def use(atom: Any) -> Hashable:
+        return _constant(atom.val) if isinstance(atom, core.Literal) else numbers[atom]
+
+    inputs = tuple(map(define, [*jaxpr.constvars, *jaxpr.invars]))
+    body = tuple(
+        (eqn.primitive, _parameters(eqn), tuple(map(use, eqn.invars)), *map(define, eqn.outvars))
+        for eqn in jaxpr.eqns
+    )
+    return consts, inputs, body, tuple(map(use, jaxpr.outvars))
+
+
+def _parameters(eqn: core.JaxprEqn) -> Hashable:
+    if eqn.primitive.name in CUSTOM_RULES:  # Only the primal function of a rule is compiled.
+        return fingerprint(eqn.params["call_jaxpr"])
+    return tuple((name, _parameter(value)) for name, value in eqn.params.items())
+
+
+def _parameter(value: Any) -> Hashable:
+    if is_jaxpr(value):
+        return fingerprint(value)
+    if isinstance(value, tuple | list):
+        return tuple(map(_parameter, value))
+    try:
+        hash(value)
+    except TypeError:
+        return object()  # Equal to nothing, so the program is compiled anew.
+    return value
+
+
+def _constant(value: Any) -> Hashable:
+    if jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    array = np.asarray(value)
+    return jax.typeof(value), array.dtype, array.tobytes()
+
+
+def jit_once(key: Hashable, fn: Callable[..., Any], *, brief: bool = False) -> Any:
+    """`jax.jit(fn)`, or what an earlier call made under the same key.
+
+    `brief` code is not worth optimising: on a CPU it then compiles about twice as fast.
+    """
+    key = (key, brief)
+    found = _executables.pop(key, None)
+    if found is None:
+        options = {"xla_backend_optimization_level": 0} if brief else None
+        found = jax.jit(fn, compiler_options=options)
+    _executables[key] = found
+    if len(_executables) > _EXECUTABLES_KEPT:
+        _executables.popitem(last=False)
+    return found

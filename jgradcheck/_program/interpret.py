@@ -1,0 +1,175 @@
+"""Run a program again, equation by equation, so that it is safe to evaluate at nearby points.
+
+Subclasses change the dtypes or watch the values. The result is never differentiated: custom rules
+are already inside a traced derivative, so here they are plain calls.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from jgradcheck._deadline import Deadline
+from jgradcheck._program import primitives
+from jgradcheck._program.trace import with_refs
+from jgradcheck._program.walk import Site, bodies, is_call, is_float, is_jaxpr, is_ref, opened
+
+
+class Interpreter:
+    """Evaluates a jaxpr in its own dtypes. A step out of the domain gives NaN.
+
+    That holds for a callback that raises or hangs, and for a solver's loop that runs more than
+    `trip_limit` times.
+    """
+
+    def __init__(self, x64: bool, trip_limit: int | None = None) -> None:
+        self.x64 = x64
+        self.trip_limit = trip_limit
+
+    def __call__(self, jaxpr: core.Jaxpr, inputs: Sequence[Any]) -> list[Any]:
+        return self.run(jaxpr, with_refs(jaxpr, [self.cast(x) for x in inputs]), None)
+
+    def dtype(self, dtype: Any) -> Any:
+        """The dtype that stands in for a floating-point `dtype`."""
+        return dtype
+
+    def cast(self, value: Any) -> Any:
+        return _convert(value, self.dtype(value.dtype)) if is_float(value) else value
+
+    def run(self, jaxpr: Any, inputs: Sequence[Any], parent: Site | None) -> list[Any]:
+        consts = [self.cast(value) for value in getattr(jaxpr, "consts", ())]
+        jaxpr = opened(jaxpr)
+        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
+
+        def read(atom: Any) -> Any:
+            if not isinstance(atom, core.Literal):
+                return known[atom]
+            value = np.asarray(atom.val, atom.aval.dtype)
+            return value.astype(self.dtype(value.dtype)) if is_float(value) else value
+
+        for eqn in jaxpr.eqns:
+            with eqn.ctx.manager:
+                results = self.apply(Site(eqn, parent), [read(atom) for atom in eqn.invars])
+            known.update(zip(eqn.outvars, results, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def apply(self, site: Site, operands: list[Any]) -> Sequence[Any]:
+        """The results of one equation."""
+        eqn = site.eqn
+        if site.name in primitives.DEBUGGING:
+            return []  # Hundreds of evaluations should not print hundreds of times.
+        if site.name == "shard_map":
+            return self._shard_map(site, operands)
+        if site.name == "while":
+            return self.loop(site, operands)[1]
+        if is_call(eqn):
+            return self.run(bodies(eqn)[0], operands, site)
+        if (expanded := primitives.expansion(eqn, self.x64)) is not None:
+            return self.run(expanded, operands, site)
+        if primitives.is_island(eqn):
+            return self._island(site, operands)
+        return self.bind(site, operands)
+
+    def bind(self, site: Site, operands: list[Any]) -> Sequence[Any]:
+        """The results of one of JAX's own primitives."""
+        params = {k: self.parameter(site, k, value) for k, value in site.eqn.params.items()}
+        return _bind(site.eqn, operands, params)
+
+    def parameter(self, site: Site, name: str, value: Any) -> Any:
+        if is_jaxpr(value):
+            return self._rewritten(value, site)
+        if isinstance(value, tuple) and any(map(is_jaxpr, value)):
+            items = [self.parameter(site, name, item) for item in value]
+            return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+        return value
+
+    def loop(self, site: Site, operands: list[Any]) -> tuple[Any, list[Any]]:
+        """A `while` loop's count of trips, and its results."""
+        params = site.eqn.params
+        first = params["cond_nconsts"]
+        start = first + params["body_nconsts"]
+        limit = self.trip_limit if primitives.is_solver(site.eqn) else None
+
+        def going(state: tuple[Any, list[Any]]) -> Any:
+            (test,) = self.run(params["cond_jaxpr"], operands[:first] + state[1], site)
+            return test
+
+        def step(state: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
+            trips, carry = state
+            stepped = self.run(params["body_jaxpr"], operands[first:start] + carry, site)
+            if params["cond_jaxpr"].out_avals[0].shape:  # Under vmap, each lane stops on its own.
+                lanes = going(state)
+                stepped = [_select(lanes, *pair) for pair in zip(stepped, carry, strict=True)]
+            return trips + np.int32(1), stepped
+
+        def allowed(state: tuple[Any, list[Any]]) -> Any:
+            return jnp.any(going(state)) & (limit is None or state[0] < limit)
+
+        trips, carry = jax.lax.while_loop(allowed, step, (np.int32(0), operands[start:]))
+        if limit is not None:
+            carry = [jnp.where(trips < limit, x, np.nan) if is_float(x) else x for x in carry]
+        return trips, carry
+
+    def _rewritten(self, jaxpr: Any, site: Site) -> Any:
+        avals = [self._aval(var.aval) for var in opened(jaxpr).invars]
+        closed = jax.make_jaxpr(lambda *xs: self.run(jaxpr, xs, site))(*avals)
+        return closed if isinstance(jaxpr, core.ClosedJaxpr) else closed.jaxpr
+
+    def _aval(self, aval: Any) -> Any:
+        if is_ref(aval):
+            return aval.update(inner_aval=self._aval(aval.inner_aval))
+        return aval.update(dtype=np.dtype(self.dtype(aval.dtype))) if is_float(aval) else aval
+
+    def _shard_map(self, site: Site, operands: list[Any]) -> Sequence[Any]:
+        params = site.eqn.params
+        return jax.shard_map(
+            lambda *xs: tuple(self.run(params["jaxpr"], xs, site)),
+            mesh=params["mesh"],
+            in_specs=tuple(params["in_specs"]),
+            out_specs=tuple(params["out_specs"]),
+            axis_names=params.get("manual_axes") or params["newly_manual_axes"],
+            check_vma=params["check_vma"],
+        )(*operands)
+
+    def _island(self, site: Site, operands: list[Any]) -> Sequence[Any]:
+        eqn, params = site.eqn, dict(site.eqn.params)
+        if site.name in primitives.CALLBACKS:
+            params["callback"] = _Guarded(params["callback"], params["result_avals"])
+        narrow = [
+            _convert(value, var.aval.dtype) if is_float(value) and not is_ref(var.aval) else value
+            for var, value in zip(eqn.invars, operands, strict=True)
+        ]
+        return [self.cast(result) for result in _bind(eqn, narrow, params)]
+
+
+class _Guarded:
+    """A host callback that answers NaN where it would raise or hang."""
+
+    def __init__(self, callback: Any, results: Sequence[Any]) -> None:
+        self._callback = callback
+        self._results = results
+        self._deadline = Deadline()
+
+    def __call__(self, *args: Any) -> Any:
+        try:
+            with np.errstate(all="ignore"):
+                return self._deadline(self._callback, *args)
+        except Exception:  # At the point itself it has already run unguarded.
+            return [np.full(r.shape, np.nan if is_float(r) else 0, r.dtype) for r in self._results]
+
+
+def _bind(eqn: core.JaxprEqn, operands: list[Any], params: dict[str, Any]) -> Sequence[Any]:
+    results = eqn.primitive.bind(*operands, **params)
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def _convert(value: Any, dtype: Any) -> Any:
+    return value if value.dtype == dtype else jax.lax.convert_element_type(value, dtype)
+
+
+def _select(lanes: Any, new: Any, old: Any) -> Any:
+    mask = jax.lax.broadcast_in_dim(lanes, jnp.shape(new), tuple(range(lanes.ndim)))
+    return jax.lax.select(mask, new, old)

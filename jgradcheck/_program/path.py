@@ -1,0 +1,174 @@
+"""What lies between each input leaf and the outputs, as far as it bears on the tolerance."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from jgradcheck._program import primitives
+from jgradcheck._program.trace import Program
+from jgradcheck._program.walk import CUSTOM_RULES, Site, is_float, opened, propagate, sites, union
+
+
+@cache
+def roundoff(dtype: Any) -> float:
+    """The largest relative error of rounding to `dtype`."""
+    return float(jnp.finfo(dtype).eps) / 2
+
+
+FLOAT64 = roundoff(np.float64)
+
+
+@dataclass(frozen=True)
+class Path:
+    """One leaf's way through a program. The first four are unit roundoffs."""
+
+    working: float  # of the narrowest arithmetic, as the user runs it
+    constants: float  # of the narrowest constants, which were rounded when they were traced
+    islands: float  # of the narrowest operation that cannot be widened
+    backward_islands: float  # the same, with those that only the derivative has
+    foreign: bool = False  # through code that we cannot see into, such as a callback
+    solver: bool = False  # through a loop that stops at a tolerance
+    sampler: bool = False  # through a rejection sampler
+    quantised: bool = False  # through round, floor or a cast to integers
+    stepped: bool = False  # through any piecewise-constant operation
+    piecewise: bool = True  # through any operation that has a kink or a step
+
+
+def paths(primals: Sequence[Program], derivative: Program, count: int, backend: str) -> list[Path]:
+    """The path of each of `count` leaves through a function, its surrogate and its derivative."""
+    reach: dict[Any, int] = defaultdict(int)
+    for program in primals:
+        for feature, mask in _reach(program, program.leaf_masks(count), backend).items():
+            reach[feature] |= mask
+    # What only the derivative has came from a custom rule, so it bears on the leaves behind one.
+    everything = [0] * len(derivative.consts)
+    everything += [1] * (len(derivative.jaxpr.invars) - len(everything))
+    for feature in _reach(derivative, everything, backend):
+        if isinstance(feature, tuple) and feature[0] == "island":
+            reach["backward island", feature[1]] = reach["rule"]
+        elif feature not in reach and feature not in ("stepped", "quantised"):
+            reach[feature] = reach["rule"]
+    rounded = {u for program in (*primals, derivative) for u in _rounded_constants(program)}
+    return [_path({f for f, mask in reach.items() if mask >> i & 1}, rounded) for i in range(count)]
+
+
+def _path(features: set[Any], rounded: set[float]) -> Path:
+    def found(*kinds: str) -> set[float]:
+        return {FLOAT64} | {f[1] for f in features if isinstance(f, tuple) and f[0] in kinds}
+
+    flags = ("foreign", "solver", "sampler", "quantised", "stepped", "piecewise")
+    return Path(
+        working=max(found("dtype", "product")),
+        constants=max(found("dtype") & (rounded | {FLOAT64})),
+        islands=max(found("island")),
+        backward_islands=max(found("island", "backward island")),
+        **{flag: flag in features for flag in flags},
+    )
+
+
+def _reach(program: Program, masks: list[int], backend: str) -> dict[Any, int]:
+    """For each feature of a program, the leaves that meet it."""
+    reach: dict[Any, int] = defaultdict(int)
+
+    def transfer(site: Site, operands: list[int]) -> list[int] | None:
+        if (expanded := primitives.expansion(site.eqn, program.x64)) is not None:
+            return propagate(expanded, operands, transfer, site)
+        pairs = zip(operands, site.eqn.invars, strict=True)
+        bits = site.name == "bitcast_convert_type"
+        mask = union([mask for mask, var in pairs if bits or is_float(var.aval)])
+        if mask:
+            for feature in _features(site, backend):
+                reach[feature] |= mask
+        return None
+
+    propagate(program.jaxpr, masks, transfer)
+    return dict(reach)
+
+
+def _features(site: Site, backend: str) -> Iterator[Any]:
+    eqn = site.eqn
+    own = _roundoffs(var.aval for var in (*eqn.invars, *eqn.outvars))
+    yield from (("dtype", u) for u in own)
+    if (dtype := primitives.product_dtype(eqn, backend)) is not None:
+        yield "product", roundoff(dtype)
+    if site.name == "reduce_precision":
+        yield "product", 2.0 ** -(eqn.params["mantissa_bits"] + 1)
+    in_kernel = any(up.name == "pallas_call" for up in site.ancestors())
+    island = primitives.is_island(eqn) and any(is_float(var.aval) for var in eqn.outvars)
+    if island or in_kernel:
+        yield from (("island", u) for u in own)
+    if island and site.name not in ("pallas_call", "bitcast_convert_type") and not in_kernel:
+        yield from ("foreign", "piecewise")
+    if site.name in CUSTOM_RULES or island:
+        yield "rule"
+    if primitives.is_solver(eqn):
+        yield "solver"
+    if primitives.is_sampler(site):
+        yield "sampler"
+    if primitives.is_quantiser(eqn):
+        yield from ("quantised", "stepped", "piecewise")
+    if site.name in primitives.STEPS:
+        yield from ("stepped", "piecewise")
+    if site.name in primitives.SELECTIONS:
+        yield "piecewise"
+
+
+def _roundoffs(avals: Iterable[Any]) -> set[float]:
+    return {roundoff(aval.dtype) for aval in avals if is_float(aval)}
+
+
+def _rounded_constants(program: Program) -> set[float]:
+    """The roundoffs of the constants that may have been rounded when they were traced."""
+    found = _roundoffs(var.aval for var in program.jaxpr.invars[: len(program.consts)])
+    for site in sites(program.jaxpr):
+        inner = (value for value in site.eqn.params.values() if hasattr(value, "consts"))
+        found |= _roundoffs(var.aval for jaxpr in inner for var in opened(jaxpr).constvars)
+        literals = (atom for atom in site.eqn.invars if isinstance(atom, core.Literal))
+        found |= _roundoffs(a.aval for a in literals if is_float(a.aval) and not _is_exact(a))
+    return found
+
+
+def _is_exact(literal: Any) -> bool:
+    """Whether a literal is a power of two, a small integer or infinite: as it was written."""
+    size = np.abs(np.asarray(literal.val).astype(np.complex128))
+    whole = (size == np.floor(size)) & (size * roundoff(literal.aval.dtype) <= 1)
+    return bool(np.all(whole | (np.frexp(size)[0] == 0.5) | ~np.isfinite(size)))
+
+
+def has_callbacks(program: Program) -> bool:
+    return any(site.name in primitives.CALLBACKS for site in expanded_sites(program))
+
+
+def has_solver(program: Program) -> bool:
+    return any(primitives.is_solver(site.eqn) for site in expanded_sites(program))
+
+
+def expanded_sites(program: Program) -> Iterator[Site]:
+    """Every equation that runs, those behind libraries' own primitives included."""
+    pending = [program.jaxpr]
+    while pending:
+        for site in sites(pending.pop()):
+            if (expanded := primitives.expansion(site.eqn, program.x64)) is not None:
+                pending.append(expanded)
+            yield site
+
+
+def footprint(program: Program) -> tuple[int, int]:
+    """Roughly: the entries that one run must hold at once, and the entries that it computes."""
+    held = sum(_size(var.aval) for var in program.jaxpr.invars[len(program.consts) :])
+    largest = computed = 0
+    for site in sites(program.jaxpr):
+        size = sum(_size(var.aval) for var in site.eqn.outvars)
+        largest = max(largest, size)
+        computed += size * int(np.prod([up.eqn.params.get("length", 1) for up in site.ancestors()]))
+    return held + 2 * largest, computed
+
+
+def _size(aval: Any) -> int:
+    return int(getattr(aval, "size", 0))

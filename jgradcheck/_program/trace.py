@@ -1,0 +1,92 @@
+"""A function traced once, with what it closed over made explicit."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from jgradcheck._program.fingerprint import fingerprint
+from jgradcheck._program.walk import is_ref
+
+Flat = Callable[..., Sequence[Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A jaxpr whose inputs are `consts`, then the function's arguments.
+
+    A closed-over `Ref` is held as a snapshot, so that runs neither see each other nor change it.
+    """
+
+    jaxpr: core.Jaxpr
+    consts: list[Any]
+    x64: bool
+
+    @staticmethod
+    def trace(fn: Flat, args: Sequence[Any]) -> "Program":
+        # A fresh wrapper defeats JAX's trace cache, which would keep stale closed-over values.
+        closed = jax.make_jaxpr(lambda *xs: list(fn(*xs)))(*args)
+        jaxpr = closed.jaxpr
+        consts = [
+            value[...] if is_ref(var.aval) else value
+            for var, value in zip(jaxpr.constvars, closed.consts, strict=True)
+        ]
+        explicit = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+        return Program(explicit, consts, bool(jax.config.jax_enable_x64))
+
+    @property
+    def outputs(self) -> list[Any]:
+        """The shape and dtype of each output."""
+        return [var.aval for var in self.jaxpr.outvars]
+
+    @cached_property
+    def structure(self) -> Hashable:
+        """Equal for programs that compute the same thing from their constants and arguments."""
+        return fingerprint(self.jaxpr)
+
+    def leaf_masks(self, count: int) -> list[int]:
+        """For `propagate`: bit i marks argument i, of the first `count`."""
+        masks = [0] * len(self.consts) + [1 << i for i in range(count)]
+        return masks + [0] * (len(self.jaxpr.invars) - len(masks))
+
+    def __call__(self, *args: Any) -> list[Any]:
+        return evaluate(self.jaxpr, [*self.consts, *args])
+
+
+def with_refs(jaxpr: core.Jaxpr, inputs: Sequence[Any]) -> list[Any]:
+    """A program's inputs, with each snapshot in a new `Ref`."""
+    pairs = zip(jaxpr.invars, inputs, strict=True)
+    return [jax.new_ref(value) if is_ref(var.aval) else value for var, value in pairs]
+
+
+def evaluate(jaxpr: core.Jaxpr, inputs: Sequence[Any]) -> list[Any]:
+    """Run a program's jaxpr exactly as it was traced, custom rules included."""
+    return core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, []))(*with_refs(jaxpr, inputs))
+
+
+def differentiate(fn: Flat, mode: str, count: int) -> Flat:
+    """Maps `count` arguments and their seeds to `fn`'s outputs followed by its derivatives.
+
+    In mode "rev" the seeds are cotangents and the derivatives gradients; in "fwd" both are
+    tangents.
+    """
+
+    def derivative(*args: Any) -> list[Any]:
+        xs, seeds = args[:count], args[count:]
+        if mode == "fwd":
+            ys, tangents = jax.jvp(fn, xs, tuple(map(_shaped_as, seeds, xs)))
+            return [*ys, *tangents]
+        ys, pull = jax.vjp(fn, *xs)
+        return [*ys, *pull(list(map(_shaped_as, seeds, ys)))]
+
+    return derivative
+
+
+def _shaped_as(seed: Any, value: Any) -> Any:
+    """`seed` in the dtype of `value`, and on an explicit mesh with its sharding."""
+    seed = seed.astype(value.dtype)
+    return jnp.zeros_like(value) + seed if any(jax.typeof(value).sharding.spec) else seed
