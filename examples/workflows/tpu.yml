@@ -1,0 +1,44 @@
+# Gradient checks on your own TPU runner. Copy this to .github/workflows/.
+# It passes actionlint, but has not been run on GitHub or on a TPU.
+#
+# Set two repository variables:
+#   JGRADCHECK_SOURCE  what pip should install jgradcheck from: a git URL (git+https://...)
+#                      or a path in your repository
+#   TPU_RUNNER         the label of the runner
+name: Gradients (TPU)
+
+# No pull_request trigger: it would let a fork run its code on your machine.
+on:
+  push:
+    branches: [main]
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  gradients:
+    runs-on: ${{ vars.TPU_RUNNER }}
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - name: Install
+        env:
+          JGRADCHECK_SOURCE: ${{ vars.JGRADCHECK_SOURCE }}
+        # A new environment, since this runner keeps what earlier jobs installed.
+        run: |
+          python -m venv "$RUNNER_TEMP/venv"
+          echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
+          "$RUNNER_TEMP/venv/bin/pip" install "jax[tpu]" pytest "${JGRADCHECK_SOURCE:?}" .
+      - name: Test
+        # One process, since a TPU serves one at a time. Leave JAX_PLATFORMS unset, so that
+        # the host CPU stays available for float64.
+        run: python -m pytest --gradcheck-backend=tpu --gradcheck-report=gradients.html
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: gradients-tpu
+          path: gradients.html
