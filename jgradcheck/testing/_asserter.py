@@ -1,0 +1,46 @@
+"""The assertions behind the `gradcheck` fixture and `GradientTestCase`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jgradcheck
+from jgradcheck._report.errors import require_pass
+from jgradcheck._report.results import Report
+
+
+class Asserter:
+    """Checks that raise unless they pass. A call's own options override `defaults`.
+
+    Each takes the options of `jgradcheck.assert_gradients`, and returns the report.
+    """
+
+    def __init__(self, **defaults: Any) -> None:
+        self._defaults = defaults
+
+    def __repr__(self) -> str:
+        return f"<gradcheck{''.join(f' {k}={v!r}' for k, v in self._defaults.items())}>"
+
+    def __call__(self, fn: Callable[..., Any], *args: Any, **options: Any) -> Report:
+        """Assert that the gradients of `fn` at `args` are right."""
+        __tracebackhide__ = True
+        return self._require(jgradcheck.check, (fn, *args), options)
+
+    def compare(
+        self, fn: Callable[..., Any], reference: Callable[..., Any], *args: Any, **options: Any
+    ) -> Report:
+        """Assert that `fn` has the values and gradients of `reference` at `args`."""
+        __tracebackhide__ = True
+        return self._require(jgradcheck.compare, (fn, reference, *args), options)
+
+    def audit(self, fn: Callable[..., Any], *args: Any, **options: Any) -> Report:
+        """Assert that every custom rule inside `fn` is right at the values that it sees."""
+        __tracebackhide__ = True
+        return self._require(jgradcheck.audit, (fn, *args), options)
+
+    def _require(
+        self, check: Callable[..., Report], args: tuple[Any, ...], options: dict[str, Any]
+    ) -> Report:
+        __tracebackhide__ = True
+        options = self._defaults | options
+        allow_inconclusive = options.pop("allow_inconclusive", False)
+        return require_pass(check(*args, **options), allow_inconclusive=allow_inconclusive)

@@ -1,0 +1,172 @@
+"""The pytest plugin. Every pytest run loads it, so it imports JAX only when a test needs to."""
+
+import shlex
+from argparse import ArgumentTypeError
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from jgradcheck._report.listeners import listening
+from jgradcheck._report.results import Report
+from jgradcheck.testing._asserter import Asserter
+from jgradcheck.testing._recorder import Recorder, attach
+from jgradcheck.testing._run_file import FORMATS
+
+# A test's reports since its last outcome (of set-up, a subtest or the call), and those before.
+_NEW = pytest.StashKey[list[Report]]()
+_EARLIER = pytest.StashKey[list[Report]]()
+_MAX_SHOWN = 3
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("gradcheck", "gradient checks (jgradcheck)")
+    group.addoption(
+        "--gradcheck-seed",
+        type=_seed,
+        metavar="N",
+        help="seed of the checks that do not set their own",
+    )
+    group.addoption(
+        "--gradcheck-exhaustive",
+        action="store_true",
+        help="check every input entry, except where a check sets exhaustive=False",
+    )
+    group.addoption(
+        "--gradcheck-backend",
+        choices=["cpu", "gpu", "tpu"],
+        help="fail the run unless JAX runs on this backend",
+    )
+    group.addoption(
+        "--gradcheck-report",
+        type=_report_path,
+        metavar="FILE",
+        help="write every check of the run to FILE, which ends in .json or .html",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    path = config.getoption("gradcheck_report")
+    is_xdist_worker = hasattr(config, "workerinput")
+    if path and not is_xdist_worker:
+        config.pluginmanager.register(Recorder(config.invocation_params.dir / path))
+
+
+@pytest.fixture
+def gradcheck(request: pytest.FixtureRequest) -> Iterator[Asserter]:
+    """`gradcheck(fn, *args, **options)` asserts that the gradients of `fn` are right.
+
+    `gradcheck.compare(fn, reference, *args)` and `gradcheck.audit(fn, *args)` assert likewise.
+    """
+    case = getattr(request, "param", {})  # Set by `sweep`.
+    order = {"order": case["order"]} if "order" in case else {}
+    with ExitStack() as stack:
+        if case.get("dtype") in ("float64", "complex128"):
+            import jax
+
+            stack.enter_context(jax.enable_x64(True))
+        yield Asserter(**_defaults(request.config), **order)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
+    with listening() as reports:
+        item.stash[_NEW], item.stash[_EARLIER] = reports, []
+        try:
+            return (yield)
+        finally:
+            del item.stash[_NEW], item.stash[_EARLIER]
+
+
+# First, so that tests which skip themselves without an accelerator cannot hide its absence. Not
+# at start-up: test modules may still configure JAX, and xdist's controller must not take a device.
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    wanted = item.config.getoption("gradcheck_backend")
+    if wanted and (problem := _backend_problem(wanted)):
+        item.session.shouldfail = f"--gradcheck-backend={wanted} is not met"
+        pytest.fail(f"--gradcheck-backend={wanted}, but {problem}", pytrace=False)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item: pytest.Item) -> None:
+    instance: Any = getattr(item, "instance", None)
+    if hasattr(type(instance), "_jgradcheck_asserter"):
+        instance._jgradcheck_asserter = Asserter(**_defaults(item.config))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    outcome = yield
+    new, earlier = item.stash.get(_NEW, []), item.stash.get(_EARLIER, [])
+    if new and item.config.getoption("gradcheck_report"):
+        attach(outcome, new)
+    # A report from a fixture can explain the failure of a test that made none of its own.
+    troubled = [report for report in new or earlier if not report.ok]
+    if troubled and outcome.failed and call.excinfo and hasattr(outcome.longrepr, "addsection"):
+        text = _explanation(item, troubled, call.excinfo.value)
+        outcome.longrepr.addsection("gradcheck", text)  # type: ignore[union-attr]
+    earlier += new
+    new.clear()
+    return outcome
+
+
+def _explanation(item: pytest.Item, troubled: list[Report], error: BaseException) -> str:
+    """What to add to a failure: the reports that its message lacks, and the replay command."""
+    # A bare `assert check(...)` shows the report cut down to one escaped line.
+    is_shown = isinstance(getattr(error, "report", None), Report)
+    texts = [] if is_shown else [str(report) for report in troubled[-_MAX_SHOWN:]]
+    return "\n\n".join([*texts, f"Replay: {_replay_command(item)}"])
+
+
+def _replay_command(item: pytest.Item) -> str:
+    # A test's id is relative to the root directory, which need not be where pytest was started.
+    here = item.config.invocation_params.dir
+    path = item.path.relative_to(here) if item.path.is_relative_to(here) else item.path
+    command = ["pytest", f"{path}::{item.nodeid.partition('::')[2]}"]
+    if (seed := item.config.getoption("gradcheck_seed")) is not None:
+        command.append(f"--gradcheck-seed={seed}")
+    if item.config.getoption("gradcheck_exhaustive"):
+        command.append("--gradcheck-exhaustive")
+    if backend := item.config.getoption("gradcheck_backend"):
+        command.append(f"--gradcheck-backend={backend}")
+    return shlex.join(command)
+
+
+def _defaults(config: pytest.Config) -> dict[str, Any]:
+    seed = config.getoption("gradcheck_seed")
+    defaults = {} if seed is None else {"seed": seed}
+    return defaults | ({"exhaustive": True} if config.getoption("gradcheck_exhaustive") else {})
+
+
+def _backend_problem(wanted: str) -> str | None:
+    import jax
+
+    try:
+        found = jax.default_backend()
+    except RuntimeError as error:
+        return f"JAX could not start: {error}"
+    if found == wanted:
+        return None
+    if wanted == "cpu":
+        return f"JAX runs on {found}. Set JAX_PLATFORMS=cpu."
+    return (
+        f"JAX runs on {found}. Install JAX's {wanted.upper()} build on a machine that has one, "
+        "and make sure that JAX_PLATFORMS does not rule it out."
+    )
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal():
+        raise ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
+    return int(text)
+
+
+def _report_path(text: str) -> Path:
+    if Path(text).suffix not in FORMATS:
+        raise ArgumentTypeError(f"{text!r} must end in .json or .html")
+    return Path(text)

@@ -1,0 +1,22 @@
+"""The file that `--gradcheck-report` writes."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from jgradcheck._report.html import render_run
+from jgradcheck._report.results import Report
+from jgradcheck._report.storage import dumps_run, loads_run
+
+FORMATS = {".json": dumps_run, ".html": render_run}
+
+
+def save_reports(path: Path, reports: Mapping[str, Sequence[Report]]) -> None:
+    """Write each test's reports in the format that the suffix of `path` names."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(FORMATS[path.suffix](reports), encoding="utf-8")
+
+
+def load_reports(path: str | os.PathLike[str]) -> dict[str, tuple[Report, ...]]:
+    """The reports in a file from `--gradcheck-report=FILE.json`, keyed by pytest's test id."""
+    return loads_run(Path(path).read_text(encoding="utf-8"), f"`path` ({path})")
