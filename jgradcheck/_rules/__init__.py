@@ -1,0 +1,1 @@
+"""Custom gradients, reversible blocks and gradient transforms."""
