@@ -5,6 +5,12 @@ from typing import TYPE_CHECKING
 from jgradcheck._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from jgradcheck.graph._inspect import inspect_backward as inspect_backward
+    from jgradcheck.graph._inspection import BackwardOperator as BackwardOperator
+    from jgradcheck.graph._inspection import BackwardPass as BackwardPass
+    from jgradcheck.graph._inspection import LeafReach as LeafReach
+    from jgradcheck.graph._inspection import Reach as Reach
+    from jgradcheck.graph._inspection import SavedValue as SavedValue
     from jgradcheck.graph._operator import DeviceOption as DeviceOption
     from jgradcheck.graph._operator import GradientSlice as GradientSlice
     from jgradcheck.graph._operator import Operator as Operator
@@ -14,6 +20,8 @@ if TYPE_CHECKING:
 __getattr__, __dir__, __all__ = lazy_exports(
     __name__,
     {
+        "._inspect": ["inspect_backward"],
+        "._inspection": ["BackwardOperator", "BackwardPass", "LeafReach", "Reach", "SavedValue"],
         "._operator": ["DeviceOption", "GradientSlice", "Operator", "create_operator"],
         "._registry": ["GradientRegistry"],
     },
