@@ -200,14 +200,19 @@ def _call_and_recompute(fn: Function, args: tuple[Any, ...], kwargs: dict[str, A
         return second(leaves, [captured[slots[i]] for i in ids])
 
     def backward(saved: Any, output_grads: Arrays) -> tuple[Gradients, Gradients]:
-        # Without the barrier XLA merges the two runs, and so keeps the intermediates after all.
-        saved, _ = jax.lax.optimization_barrier((saved, [floats_only(g) for g in output_grads]))
-        _, pullback = staged_vjp(again, *saved)
+        _, pullback = staged_vjp(again, *_held_until(output_grads, saved))
         return pullback(output_grads)
 
     rule = jax.custom_vjp(labelled(first, line))
     rule.defvjp(lambda *operands: (first(*operands), operands), backward)
     return jax.tree.unflatten(jax.tree.structure(shapes), rule(leaves, captured))
+
+
+def _held_until(output_grads: Arrays, saved: Any) -> Any:
+    """`saved`, behind a barrier. Else XLA merges the two runs and keeps the intermediates."""
+    held, _ = jax.lax.optimization_barrier((saved, [floats_only(g) for g in output_grads]))
+    # Under shard_map the barrier marks a replicated value as varying, which the trace would refuse.
+    return jax.tree.map(lambda a, b: a if jax.typeof(a) == jax.typeof(b) else b, held, saved)
 
 
 def _layout(shapes: Any) -> Any:
