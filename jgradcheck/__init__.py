@@ -5,6 +5,14 @@ from typing import TYPE_CHECKING
 from jgradcheck._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from jgradcheck._api import assert_gradients as assert_gradients
+    from jgradcheck._api import audit as audit
+    from jgradcheck._api import check as check
+    from jgradcheck._api import compare as compare
+    from jgradcheck._check_grads import check_grads as check_grads
+    from jgradcheck._classic.jacobians import compute_gradient as compute_gradient
+    from jgradcheck._classic.jacobians import compute_gradient_error as compute_gradient_error
+    from jgradcheck._classic.numeric import compute_numeric_gradient as compute_numeric_gradient
     from jgradcheck._report.errors import GradientError as GradientError
     from jgradcheck._report.errors import InconclusiveError as InconclusiveError
     from jgradcheck._report.results import Cause as Cause
@@ -13,11 +21,27 @@ if TYPE_CHECKING:
     from jgradcheck._report.results import Report as Report
     from jgradcheck._report.results import RuleResult as RuleResult
     from jgradcheck._report.results import Verdict as Verdict
+    from jgradcheck._rules.custom_grad import fn_with_custom_grad as fn_with_custom_grad
+    from jgradcheck._rules.custom_grad import recompute_grad as recompute_grad
+    from jgradcheck._rules.reversible import rev_block as rev_block
+    from jgradcheck._rules.slices import IndexedSlices as IndexedSlices
+    from jgradcheck._rules.slices import densify as densify
+    from jgradcheck._rules.transforms import clip_gradient_norms as clip_gradient_norms
+    from jgradcheck._rules.transforms import multiply_gradients as multiply_gradients
+    from jgradcheck._rules.transforms import transform_gradients as transform_gradients
 
 __getattr__, __dir__, __all__ = lazy_exports(
     __name__,
     {
+        "._api": ["assert_gradients", "audit", "check", "compare"],
+        "._check_grads": ["check_grads"],
+        "._classic.jacobians": ["compute_gradient", "compute_gradient_error"],
+        "._classic.numeric": ["compute_numeric_gradient"],
         "._report.errors": ["GradientError", "InconclusiveError"],
         "._report.results": ["Cause", "Culprit", "LeafResult", "Report", "RuleResult", "Verdict"],
+        "._rules.custom_grad": ["fn_with_custom_grad", "recompute_grad"],
+        "._rules.reversible": ["rev_block"],
+        "._rules.slices": ["IndexedSlices", "densify"],
+        "._rules.transforms": ["clip_gradient_norms", "multiply_gradients", "transform_gradients"],
     },
 )

@@ -36,11 +36,13 @@ def _belongs_to_jax(primitive: core.Primitive) -> bool:
     return any(value is primitive for module in modules for value in vars(module).values())
 
 
-@lru_cache(maxsize=256)
 def expansion(eqn: core.JaxprEqn, x64: bool) -> Any:
     """The jaxpr behind a library's own primitive, such as Lineax's solve; None if it has none."""
-    if _belongs_to_jax(eqn.primitive):
-        return None
+    return None if _belongs_to_jax(eqn.primitive) else _traced_implementation(eqn, x64)
+
+
+@lru_cache(maxsize=1024)
+def _traced_implementation(eqn: core.JaxprEqn, x64: bool) -> Any:
     try:
         with jax.enable_x64(x64):
             implementation = partial(eqn.primitive.impl, **eqn.params)

@@ -1,0 +1,117 @@
+"""The checks that users call."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from jgradcheck._arguments import Wrt
+from jgradcheck._audit import audit_rules
+from jgradcheck._check import run
+from jgradcheck._compare import compare_with_reference
+from jgradcheck._diagnosis.blame import untraced_culprit
+from jgradcheck._options import Options
+from jgradcheck._program.source import defined_at
+from jgradcheck._report.errors import require_pass
+from jgradcheck._report.listeners import publish
+from jgradcheck._report.results import Report, Verdict
+from jgradcheck._scope import checking
+from jgradcheck._subject import Subject
+
+
+def check(
+    fn: Callable[..., Any],
+    *args: Any,
+    wrt: Wrt = None,
+    order: int = 1,
+    modes: Sequence[str] = ("rev",),
+    rtol: float | None = None,
+    surrogate: Callable[..., Any] | None = None,
+    constrain: Mapping[str, str | Callable[[Any], Any]] | None = None,
+    exhaustive: bool = False,
+    seed: int = 0,
+    max_memory: int | None = None,
+    progress: bool | None = None,
+) -> Report:
+    """Compare the derivatives of `fn(*args)` by autodiff with finite differences.
+
+    A pass holds at this point only, and for errors above the sensitivity that it states.
+
+    Args:
+        fn: The function. Its arguments and outputs may be any pytrees.
+        *args: The point. Floating-point leaves are differentiated; the rest stay fixed.
+        wrt: The leaves to check: an argument position, a path prefix such as `"params['dense']"`,
+            a sequence of those, or a predicate on the path. None checks them all.
+        order: Every order of derivative up to this one is checked.
+        modes: `"rev"` for `jax.vjp`, `"fwd"` for `jax.jvp`, or both.
+        rtol: The relative error to allow a gradient that is approximate by design. None derives
+            it from the program.
+        surrogate: The function whose derivative autodiff is meant to give, as with a
+            straight-through estimator.
+        constrain: For a path, the directions in which its leaf may move: `"symmetric"`,
+            `"hermitian"`, `"lower"`, `"upper"`, or a linear projection of a direction.
+        exhaustive: Also move every entry alone, and not only along random directions.
+        seed: The same seed gives the same report.
+        max_memory: Bytes for a batch of evaluations. None takes a share of what the device has.
+        progress: Whether to show a bar. None shows one on long runs, in a terminal or notebook.
+
+    Returns:
+        The report. A wrong gradient is a verdict, not an exception.
+
+    Raises:
+        TypeError, ValueError: For bad arguments. What `fn` itself raises comes through unchanged.
+    """
+    options = Options(
+        wrt, order, modes, rtol, surrogate, constrain, exhaustive, seed, max_memory, progress
+    )
+    with checking():
+        subject = Subject.of(fn, args, options)
+        tally = run(subject, options, by_design=surrogate is not None)
+    if not tally.culprits and any(leaf.verdict is Verdict.FAIL for leaf in tally.leaves):
+        tally.culprits += untraced_culprit(fn)
+    return publish(tally.report(defined_at(fn).name, subject, options))
+
+
+def assert_gradients(
+    fn: Callable[..., Any], *args: Any, allow_inconclusive: bool = False, **options: Any
+) -> Report:
+    """`check`, as an assertion. It takes the same options, and returns the report.
+
+    Raises:
+        GradientError: If a gradient is wrong.
+        InconclusiveError: If one could not be judged, unless `allow_inconclusive` is set.
+    """
+    __tracebackhide__ = True
+    Options.parse(options)
+    return require_pass(check(fn, *args, **options), allow_inconclusive=allow_inconclusive)
+
+
+def compare(
+    fn: Callable[..., Any], reference: Callable[..., Any], *args: Any, **options: Any
+) -> Report:
+    """Check that `fn` has the values and the derivatives of a plain implementation, `reference`.
+
+    It takes the options of `check`, except `surrogate`.
+    """
+    if not callable(reference):
+        raise TypeError(
+            f"`reference` must be callable, not {type(reference).__name__}. "
+            "Call compare(fn, reference, *args)."
+        )
+    parsed = replace(Options.parse(options, without="surrogate"), surrogate=reference)
+    with checking():
+        subject = Subject.of(fn, args, parsed, label="reference")
+        tally = compare_with_reference(subject, parsed)
+    return publish(tally.report(defined_at(fn).name, subject, parsed))
+
+
+def audit(fn: Callable[..., Any], *args: Any, **options: Any) -> Report:
+    """Check every custom rule inside `fn`, each alone, at the values that it sees in `fn(*args)`.
+
+    It takes the options of `check`, except `surrogate`. The report's leaves are the rules'
+    operands. With no rule to check, the verdict is inconclusive.
+    """
+    parsed = Options.parse(options, without="surrogate")
+    with checking():
+        subject = Subject.of(fn, args, parsed)
+        tally = audit_rules(subject, parsed)
+    return publish(tally.report(defined_at(fn).name, subject, parsed))

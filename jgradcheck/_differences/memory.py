@@ -1,0 +1,64 @@
+"""How many evaluations fit in memory at once."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+_SHARE_OF_FREE = 0.5  # The rest is for the point, the gradient and the allocator's slack.
+# On a CPU a batch saves only dispatch, which stops mattering once it outgrows the caches.
+_USEFUL_CPU_BYTES = 2**26
+# An estimate from the jaxpr can be this far below what the compiler needs. Within this factor of
+# the budget the compiler is asked.
+_ESTIMATE_SLACK = 16
+
+
+def budget(max_memory: int | None, device: Any) -> float:
+    """The bytes that one batch of evaluations may take on `device`."""
+    if max_memory is not None:
+        return max_memory
+    stats = device.memory_stats() or {}
+    if "bytes_limit" in stats:
+        return _SHARE_OF_FREE * (stats["bytes_limit"] - stats["bytes_in_use"])
+    if not hasattr(os, "sysconf"):  # Windows
+        return float("inf")
+    return _SHARE_OF_FREE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def batch_size(
+    wanted: int, estimate: int, allowed: float, device: Any, compiled: Callable[[int], Any]
+) -> int:
+    """The largest of `wanted`, its half, its quarter and so on that fits in `allowed` bytes.
+
+    Args:
+        wanted: The batch that would be fastest.
+        estimate: Roughly the bytes of one evaluation.
+        allowed: The budget.
+        device: Where the batch runs.
+        compiled: Compiles the kernel for a batch size.
+    """
+    useful = min(allowed, _USEFUL_CPU_BYTES) if device.platform == "cpu" else allowed
+    size = wanted
+    while size > 1 and size * estimate > useful:
+        size //= 2
+    while size * estimate * _ESTIMATE_SLACK > allowed:
+        analysis = compiled(size).memory_analysis()
+        needed = analysis.temp_size_in_bytes + analysis.output_size_in_bytes
+        if needed <= allowed:
+            break
+        if size == 1:
+            raise TooLargeError(
+                f"One evaluation needs {needed:,} bytes, and `max_memory` allows {allowed:,.0f}. "
+                "Raise `max_memory`, or check a smaller batch or model."
+            )
+        size //= 2
+    return size
+
+
+class TooLargeError(ValueError):
+    """Not even one evaluation fits."""
+
+
+def is_exhaustion(error: Exception) -> bool:
+    return isinstance(error, jax.errors.JaxRuntimeError) and "RESOURCE_EXHAUSTED" in str(error)

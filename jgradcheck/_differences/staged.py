@@ -1,0 +1,126 @@
+"""The evaluator of a traced function: two compiled programs, whatever the number of leaves."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jgradcheck._differences.evaluator import Evaluator, Setting
+from jgradcheck._differences.kernel import Kernel, Single
+from jgradcheck._differences.vectors import to_host
+from jgradcheck._program.fingerprint import jit_once
+from jgradcheck._program.interpret import Interpreter
+from jgradcheck._program.path import Path, footprint, has_callbacks
+from jgradcheck._program.trace import Program, evaluate
+
+_BATCH = 8  # One short ladder, both sides.
+# Below this many computed entries, a run is so short that optimising it costs more than it saves.
+_BRIEF_ENTRIES = 2**20
+
+
+@dataclass(frozen=True)
+class Traces:
+    """A function, what its differences are taken on, and its derivative."""
+
+    primal: Program
+    target: Program  # The primal, or its surrogate.
+    derivative: Program
+    paths: list[Path]
+
+
+class Staged(Evaluator):
+    """Runs traces through an interpreter. Unwidened, the derivative is run just as JAX jits it."""
+
+    def __init__(
+        self,
+        setting: Setting,
+        traces: Traces,
+        interpreter: Interpreter,
+        *,
+        widened: bool,
+        device: Any,
+        route: str,
+    ) -> None:
+        super().__init__(setting, traces.paths, widened=widened, device=device, route=route)
+        self.traces, self.interpreter = traces, interpreter
+        self.runs_on = device or min(setting.xs[0].sharding.addressable_devices, key=lambda d: d.id)
+        self._consts: dict[Program, list[Any]] = {}
+
+    def consts(self, program: Program) -> list[Any]:
+        if program not in self._consts:
+            self._consts[program] = [self._moved(value) for value in program.consts]
+        return self._consts[program]
+
+    def _moved(self, value: Any) -> Any:
+        if not isinstance(value, jax.Array):
+            return jax.device_put(np.asarray(value), self.device)
+        return value if self.device is None else jax.device_put(value, self.device)
+
+    def key(self, role: Hashable, program: Program) -> Hashable:
+        interpreter = self.interpreter
+        return role, type(interpreter), *vars(interpreter).values(), program.structure
+
+    def is_brief(self, program: Program) -> bool:
+        return self.runs_on.platform == "cpu" and footprint(program)[1] < _BRIEF_ENTRIES
+
+    def kernel(self, single: Single, role: Hashable, batch: int, *, brief: bool) -> Kernel:
+        """A batched kernel over the target. With callbacks it is a loop: under vmap a `cond` would
+        run both its branches, and one step outside the domain would spoil the others."""
+        target = self.traces.target
+        return Kernel(
+            single,
+            self.key(role, target),
+            batch=1 if has_callbacks(target) else batch,
+            bytes_each=footprint(target)[0] * (8 if self.widened else 4),
+            brief=brief,
+            device=self.runs_on,
+            max_memory=self.setting.max_memory,
+        )
+
+    @cached_property
+    def ladder_kernel(self) -> Kernel:
+        single = partial(_stepped, self.interpreter, self.traces.target.jaxpr)
+        return self.kernel(single, "along", _BATCH, brief=self.is_brief(self.traces.target))
+
+    def _values(self, leaf: int, direction: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        # Directions are drawn in single precision unless the leaf's range needs more.
+        dtypes = [
+            np.dtype(x.dtype if x.dtype.itemsize > 4 else np.float32) for x in self.setting.xs
+        ]
+        directions = self.spread({leaf: direction}, dtypes)
+        shared = (self.consts(self.traces.target), self.point, directions)
+        pack = self.setting.outputs.pack_rows
+        batches = [
+            pack([to_host(y)[:count] for y in outputs], count)
+            for count, outputs in self.ladder_kernel(shared, [steps.astype(np.float32)])
+        ]
+        return batches[0] if len(batches) == 1 else np.concatenate(batches)
+
+    def _plain_values(self) -> Sequence[Any]:
+        return self._run("values", self.traces.primal, self.point)
+
+    def _derive(self, point: Sequence[Any], seeds: Sequence[Any]) -> Sequence[Any]:
+        program = self.traces.derivative
+        if self.widened:
+            return self._run("derivative", program, [*point, *seeds])
+        as_it_stands = jit_once(program.structure, partial(evaluate, program.jaxpr))
+        return as_it_stands([*self.consts(program), *point, *seeds])
+
+    def _run(self, role: str, program: Program, args: Sequence[Any]) -> Sequence[Any]:
+        run = partial(self.interpreter, program.jaxpr)
+        jitted = jit_once(self.key(role, program), run, brief=self.is_brief(program))
+        return jitted([*self.consts(program), *args])
+
+
+def _stepped(interpreter: Interpreter, jaxpr: Any, shared: Any, row: Any) -> list[Any]:
+    consts, point, directions = shared
+    moved = []
+    for x, direction in zip(point, directions, strict=True):
+        dtype = x.dtype if x.dtype.itemsize > 2 else jnp.float32
+        step = jax.lax.convert_element_type(row[0], dtype)
+        moved.append((x.astype(dtype) + step * direction.astype(dtype)).astype(x.dtype))
+    return interpreter(jaxpr, [*consts, *moved])

@@ -1,0 +1,80 @@
+"""The options of a check, validated before any work is done."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any
+
+from jgradcheck._arguments import Wrt
+
+
+@dataclass(frozen=True)
+class Options:
+    """See `check`."""
+
+    wrt: Wrt = None
+    order: int = 1
+    modes: Sequence[str] = ("rev",)
+    rtol: float | None = None
+    surrogate: Callable[..., Any] | None = None
+    constrain: Mapping[str, Any] | None = None
+    exhaustive: bool = False
+    seed: int = 0
+    max_memory: int | None = None
+    progress: bool | None = None
+
+    @staticmethod
+    def parse(options: Mapping[str, Any], *, without: str = "") -> "Options":
+        known = [field.name for field in fields(Options) if field.name != without]
+        if unknown := [name for name in options if name not in known]:
+            raise TypeError(
+                f"`{unknown[0]}` is not an option here. The options are {', '.join(known)}; "
+                "bind your function's own keyword arguments with functools.partial."
+            )
+        return Options(**options)
+
+    def __post_init__(self) -> None:
+        require_integer("order", self.order, least=1)
+        require_integer("seed", self.seed, least=0)
+        object.__setattr__(self, "modes", _modes(self.modes))
+        if self.rtol is not None:
+            require_positive("rtol", self.rtol)
+        if self.max_memory is not None:
+            require_positive("max_memory", self.max_memory)
+        if self.surrogate is not None and not callable(self.surrogate):
+            _reject("surrogate", self.surrogate, "a function of the same arguments, or None")
+        if self.constrain is not None and not isinstance(self.constrain, Mapping):
+            _reject("constrain", self.constrain, "a dict such as {'a': 'symmetric'}, or None")
+        if not isinstance(self.exhaustive, bool):
+            _reject("exhaustive", self.exhaustive, "True or False")
+        if not isinstance(self.progress, bool | None):
+            _reject("progress", self.progress, "True, False or None")
+
+
+def _reject(name: str, value: Any, wanted: str, error: type[Exception] = TypeError) -> None:
+    raise error(f"`{name}` must be {wanted}, not {value!r}.")
+
+
+def require_integer(name: str, value: Any, *, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        _reject(name, value, f"an integer of {least} or more")
+    if value < least:
+        _reject(name, value, f"{least} or more", ValueError)
+
+
+def require_positive(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        _reject(name, value, "a positive number")
+    if not 0 < value < math.inf:
+        _reject(name, value, "positive and finite", ValueError)
+
+
+def _modes(modes: Any) -> tuple[str, ...]:
+    wanted = '("rev",), ("fwd",) or ("rev", "fwd")'
+    if not isinstance(modes, Sequence):
+        _reject("modes", modes, wanted)
+    chosen = [modes] if isinstance(modes, str) else list(modes)
+    if not chosen or any(mode not in ("rev", "fwd") for mode in chosen):
+        _reject("modes", modes, wanted, ValueError)
+    return tuple(dict.fromkeys(chosen))

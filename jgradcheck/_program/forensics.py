@@ -1,0 +1,164 @@
+"""Lines that can make a gradient wrong with no rule at fault: stops, ties, and births of NaN."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from jgradcheck._program import primitives, source
+from jgradcheck._program.source import Line
+from jgradcheck._program.suspects import reached
+from jgradcheck._program.tap import watcher
+from jgradcheck._program.trace import Program
+from jgradcheck._program.walk import (
+    CUSTOM_RULES,
+    Site,
+    bodies,
+    is_call,
+    is_float,
+    is_jaxpr,
+    is_ref,
+    opened,
+    propagate,
+    union,
+)
+
+
+@dataclass(frozen=True)
+class Place:
+    """A line of the user's code, its caller, and the operation there."""
+
+    line: Line
+    caller: Line | None
+    operation: str
+
+    @staticmethod
+    def of(site: Site) -> "Place":
+        lines = source.user_stack(site) or [Line("<unknown>", "<unknown>", 0)]
+        caller = next((line for line in lines if line != lines[0]), None)
+        inner = next(iter(source.stack(site)), lines[0])
+        inside = f" (in {inner.name}, {inner})" if inner != lines[0] else ""
+        return Place(lines[0], caller, f"`{site.name}`{inside}")
+
+
+def stops(program: Program, leaves: Sequence[int]) -> dict[Place, set[Site]]:
+    """The `stop_gradient` calls that `leaves` flow into, by line."""
+    found: dict[Line, set[Site]] = defaultdict(set)
+    places: dict[Line, Place] = {}
+
+    def transfer(site: Site, operands: list[int]) -> list[int] | None:
+        if site.name == "stop_gradient" and union(operands):
+            place = Place.of(site)
+            places.setdefault(place.line, place)
+            found[place.line].add(site)
+        return [union(operands)] * len(site.eqn.outvars) if site.name in CUSTOM_RULES else None
+
+    chosen = sum(1 << leaf for leaf in leaves)
+    propagate(program.jaxpr, [m & chosen for m in program.leaf_masks(max(leaves) + 1)], transfer)
+    return {places[line]: group for line, group in found.items()}
+
+
+def without_stops(program: Program, removed: Collection[Site]) -> Program:
+    """The program with those `stop_gradient` calls letting the gradient through."""
+    enclosing = {up for site in removed for up in site.ancestors()}
+
+    def edit(value: Any, parent: Site | None) -> Any:
+        if isinstance(value, tuple) and any(map(is_jaxpr, value)):
+            items = [edit(item, parent) for item in value]
+            return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+        if not is_jaxpr(value):
+            return value
+        jaxpr = opened(value)
+        edited = jaxpr.replace(eqns=[edit_equation(Site(eqn, parent)) for eqn in jaxpr.eqns])
+        return edited if jaxpr is value else core.ClosedJaxpr(edited, value.consts)
+
+    def edit_equation(site: Site) -> core.JaxprEqn:
+        if site in removed:
+            return site.eqn.replace(primitive=jax.lax.copy_p)
+        if site not in enclosing:
+            return site.eqn
+        return site.eqn.replace(params={k: edit(v, site) for k, v in site.eqn.params.items()})
+
+    return replace(program, jaxpr=edit(program.jaxpr, None))
+
+
+def ties(
+    program: Program, leaves: Sequence[int], point: Sequence[Any], near: Sequence[Any]
+) -> list[Place]:
+    """The selections and comparisons that are exactly tied at `point` and less so at `near`."""
+    kinds = primitives.SELECTIONS | primitives.STEPS
+    candidates = [s.site for s in reached(program, leaves, lambda site: site.name in kinds)]
+    bits = {site: 1 << i for i, site in enumerate(candidates)}
+
+    def transfer(site: Site, operands: list[int]) -> list[int] | None:
+        if site in bits:
+            return [union(operands) | bits[site]] * len(site.eqn.outvars)
+        return [0] if site.name == "stop_gradient" else None
+
+    live = union(propagate(program.jaxpr, [0] * len(program.jaxpr.invars), transfer))
+    watched = {site for site, bit in bits.items() if bit & live}
+    if not watched:
+        return []
+    watch = watcher(program, lambda site, *io: _count_ties(site, *io) if site in watched else None)
+    here, there = ({s: sum(map(int, n)) for s, n in watch(*xs).items()} for xs in (point, near))
+    return [Place.of(site) for site in candidates if here.get(site, 0) > there.get(site, 0)]
+
+
+def _count_ties(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> Any:
+    a, params = operands[0], site.eqn.params
+    if site.name in ("abs", "sign"):
+        return jnp.sum(a == 0)
+    if site.name in ("max", "min", "clamp", *primitives.COMPARISONS):
+        return sum(jnp.sum(other == operands[1]) for other in (a, *operands[2:]))
+    if site.name in ("reduce_max", "reduce_min"):
+        return jnp.sum(a == jnp.expand_dims(results[0], params["axes"]))
+    if site.name in primitives.QUANTISERS:
+        return jnp.sum(2 * a == jnp.floor(2 * a))
+    return jnp.sum(jnp.diff(jnp.sort(jnp.ravel(a))) == 0)
+
+
+def births(
+    derivative: Program, args: Sequence[Any], seeds: int, outputs: Sequence[int]
+) -> list[Place]:
+    """Where a NaN or infinity first enters the flow from the seeds to some of the `outputs`.
+
+    The last `seeds` of `args` are the cotangents or tangents. A NaN that is masked again on the
+    way is no culprit, nor is one in the forward pass, until a seed is multiplied by it.
+    """
+
+    def probe(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> Any:
+        floats = [
+            r
+            for r, v in zip(results, site.eqn.outvars, strict=True)
+            if is_float(r) and not is_ref(v.aval)
+        ]
+        if not floats or _passes_through(site):
+            return None
+        return jnp.stack([jnp.isfinite(result).all() for result in floats]).all()
+
+    spoilt = {site for site, finite in watcher(derivative, probe)(*args).items() if not all(finite)}
+    born: dict[Site, int] = {}
+    seeded = 1  # The other bits stand for the equations in `born`.
+
+    def transfer(site: Site, operands: list[int]) -> list[int] | None:
+        if _passes_through(site):
+            return None
+        mask = union(operands)
+        if site not in spoilt:
+            mask &= seeded
+        elif mask == seeded:
+            mask |= born.setdefault(site, 2 << len(born))
+        return [mask] * len(site.eqn.outvars)
+
+    masks = [0] * (len(derivative.jaxpr.invars) - seeds) + [seeded] * seeds
+    results = propagate(derivative.jaxpr, masks, transfer)
+    arriving = union([results[i] for i in outputs])
+    return [Place.of(site) for site, bit in born.items() if bit & arriving]
+
+
+def _passes_through(site: Site) -> bool:
+    return bool(bodies(site.eqn)) and (site.name in ("scan", "while", "cond") or is_call(site.eqn))

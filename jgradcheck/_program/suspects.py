@@ -1,0 +1,186 @@
+"""The parts of a program that can be checked alone: custom rules, and JAX's composite operations."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from jgradcheck._program import primitives, source
+from jgradcheck._program.source import Line
+from jgradcheck._program.tap import watcher
+from jgradcheck._program.trace import Flat, Program, evaluate
+from jgradcheck._program.walk import (
+    CUSTOM_RULES,
+    Site,
+    bodies,
+    is_call,
+    is_float,
+    is_ref,
+    opened,
+    propagate,
+    sites,
+)
+
+_CALLS_CHECKED = 32  # Of one rule in a loop: evenly spaced, with the first and the last.
+_CONTROL_FLOW = {"scan", "while", "cond"}
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """One call in a program, and for each operand a mask of the leaves that it depends on."""
+
+    site: Site
+    masks: tuple[int, ...]
+
+    @property
+    def kind(self) -> str | None:
+        """`"custom_vjp"`, `"custom_jvp"`, or None for an operation with a built-in rule."""
+        return CUSTOM_RULES.get(self.site.name)
+
+    @cached_property
+    def definition(self) -> Line:
+        if is_call(self.site.eqn):
+            return source.definition(self.site)
+        return Line(self.site.name, "<unknown>", 0)
+
+    @property
+    def call(self) -> Line | None:
+        return source.user_line(self.site)
+
+    @property
+    def opaque(self) -> bool:
+        """Whether it holds code that cannot be widened."""
+        inner = (site.eqn for body in bodies(self.site.eqn) for site in sites(body))
+        return any(primitives.is_island(eqn) and eqn.outvars for eqn in inner)
+
+    @property
+    def sampler(self) -> bool:
+        return primitives.is_sampler(self.site)
+
+    def contains(self, other: "Suspect") -> bool:
+        return self.site in other.site.ancestors()
+
+    @property
+    def moving(self) -> list[int]:
+        """The operands that are differentiated."""
+        eqn = self.site.eqn
+        first = eqn.params.get("num_consts", 0) if self.kind else 0
+        return [
+            i
+            for i, mask in enumerate(self.masks)
+            if mask and i >= first and is_float(eqn.invars[i].aval)
+        ]
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the `moving` operands."""
+        eqn = self.site.eqn
+        known = opened(bodies(eqn)[0]).debug_info.arg_names if is_call(eqn) else None
+        first = eqn.params.get("num_consts", 0) if self.kind else 0
+        return [(known and known[i]) or f"args[{i - first}]" for i in self.moving]
+
+    def alone(self, operands: Sequence[Any]) -> Flat:
+        """The call as a function of its `moving` operands, with the others as given."""
+        eqn = self.site.eqn
+        invars, outvars = ([core.Var(v.aval) for v in side] for side in (eqn.invars, eqn.outvars))
+        floats = [var for var in outvars if is_float(var.aval)]
+        info = jax.make_jaxpr(lambda: None)().jaxpr.debug_info.with_unknown_names()
+        eqns = [eqn.replace(invars=invars, outvars=outvars)]
+        jaxpr = core.Jaxpr([], invars, floats, eqns, eqn.effects, info)
+
+        def call(*xs: Any) -> list[Any]:
+            moved = dict(zip(self.moving, xs, strict=True))
+            return evaluate(jaxpr, [moved.get(i, value) for i, value in enumerate(operands)])
+
+        return call
+
+
+def reached(
+    program: Program, leaves: Sequence[int], wanted: Callable[[Site], bool]
+) -> list[Suspect]:
+    """The `wanted` equations that the derivatives of `leaves` pass through, outermost first."""
+    found: dict[Site, tuple[int, ...]] = {}
+
+    def transfer(site: Site, operands: list[int]) -> list[int] | None:
+        masks = tuple(
+            m if is_float(v.aval) else 0 for m, v in zip(operands, site.eqn.invars, strict=True)
+        )
+        if any(masks) and wanted(site):
+            found[site] = masks
+        return (
+            [0]
+            if site.name == "stop_gradient" or not any(masks) and len(site.eqn.outvars) == 1
+            else None
+        )
+
+    masks = program.leaf_masks(max(leaves, default=-1) + 1)
+    chosen = sum(1 << leaf for leaf in leaves)
+    propagate(program.jaxpr, [mask & chosen for mask in masks], transfer)
+    return [Suspect(site, masks) for site, masks in found.items()]
+
+
+def is_rule(site: Site) -> bool:
+    return site.name in CUSTOM_RULES and _can_stand_alone(site)
+
+
+def is_composite(site: Site) -> bool:
+    """Whether an equation has a built-in derivative that is more than elementary calculus."""
+    if not _can_stand_alone(site) or any(up.name in CUSTOM_RULES for up in site.ancestors()):
+        return False
+    if site.name == "jit" and source.definition(site).in_jax:
+        return any(_is_intricate(inner) for inner in sites(bodies(site.eqn)[0]))
+    # A linear solve's operands are not independent, so only the function around it stands alone.
+    return _is_intricate(site) and not bodies(site.eqn)
+
+
+def _is_intricate(site: Site) -> bool:
+    if is_call(site.eqn) or site.name in _CONTROL_FLOW | {"stop_gradient", "add_any"}:
+        return False
+    elementary = getattr(jax.lax, site.name.replace("-", "_") + "_p", None) is site.eqn.primitive
+    return not elementary and any(is_float(var.aval) for var in site.eqn.outvars)
+
+
+def _can_stand_alone(site: Site) -> bool:
+    in_kernel = any(up.name == "pallas_call" for up in site.ancestors())
+    return not in_kernel and not any(is_ref(var.aval) for var in site.eqn.invars)
+
+
+def operands_seen(
+    program: Program, args: Sequence[Any], suspects: Sequence[Suspect]
+) -> dict[Suspect, list[list[Any]]]:
+    """The operands of each suspect's calls, as the program runs at `args` in its own dtypes."""
+    watched = {suspect.site for suspect in suspects}
+
+    def probe(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> Any:
+        if site not in watched:
+            return None
+        return [jax.random.key_data(x) if _is_key(x.dtype) else x for x in operands]
+
+    seen = watcher(program, probe)(*args) if suspects else {}
+    return {
+        s: [_restored(s.site, call) for call in _spread(seen.get(s.site, []))] for s in suspects
+    }
+
+
+def _is_key(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def _spread(calls: list[Any]) -> list[Any]:
+    picks = np.linspace(0, len(calls) - 1, min(len(calls), _CALLS_CHECKED)).round()
+    return [calls[int(i)] for i in picks]
+
+
+def _restored(site: Site, call: Sequence[Any]) -> list[Any]:
+    def restore(value: Any, aval: Any) -> Any:
+        if not _is_key(aval.dtype):
+            return jax.device_put(np.asarray(value))
+        impls: list[Any] = []
+        jax.eval_shape(lambda key: impls.append(jax.random.key_impl(key)), aval)
+        return jax.random.wrap_key_data(np.asarray(value), impl=impls[0])
+
+    return [restore(value, var.aval) for value, var in zip(call, site.eqn.invars, strict=True)]

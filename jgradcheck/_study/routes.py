@@ -1,0 +1,145 @@
+"""The evaluators of one function, made only when they are needed."""
+
+import warnings
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from jgradcheck._differences.directions import signed
+from jgradcheck._differences.eager import Eager
+from jgradcheck._differences.evaluator import Evaluator, Meter, Setting
+from jgradcheck._differences.memory import TooLargeError
+from jgradcheck._differences.staged import Staged, Traces
+from jgradcheck._options import Options
+from jgradcheck._program.interpret import Interpreter
+from jgradcheck._program.path import has_solver
+from jgradcheck._program.tap import trip_limit
+from jgradcheck._program.widen import Rounded, Widened, wide
+from jgradcheck._study.bench import Bench
+from jgradcheck._subject import Subject
+
+FAST_FLOAT64 = {"cpu", "gpu"}
+
+
+def host_device() -> Any:
+    return jax.local_devices(backend="cpu")[0]
+
+
+def backend_of(subject: Subject) -> str:
+    return next(iter(subject.xs[0].devices())).platform
+
+
+class Routes:
+    """Up to four benches. One that cannot be built or run is None, and leaves a note.
+
+    Attributes:
+        own: The function as it stands, on the user's device. Its derivative is the one under test.
+        widened: Its trace in float64.
+        retraced: A new trace, or plain calls, with float64 inputs. Its constants are exact, and it
+            reaches inside kernels that accept any dtype. It may not be the same function.
+        rounded: The widened trace with the user's rounding put back.
+    """
+
+    def __init__(self, subject: Subject, mode: str, options: Options, meter: Meter) -> None:
+        self.subject, self.options, self.backend = subject, options, backend_of(subject)
+        self.setting = Setting(subject.xs, subject.outputs, mode, meter, options.max_memory)
+        self.notes: list[str] = []
+        self.x64 = bool(jax.config.jax_enable_x64)
+
+    @cached_property
+    def traces(self) -> Traces | None:
+        if self.subject.program is None:
+            return None
+        try:
+            return self.subject.traces(self.setting.mode, self.backend)
+        except Exception:  # A rule may need concrete values. Its own faults come up again eagerly.
+            return None
+
+    @cached_property
+    def _trip_limit(self) -> int | None:
+        assert self.traces is not None
+        if not (has_solver(self.traces.target) or has_solver(self.traces.derivative)):
+            return None
+        return trip_limit(self.traces.target, self.subject.xs)
+
+    @cached_property
+    def own(self) -> Bench:
+        route = f"the function's own dtype on {self.backend}"
+        if self.traces is None:
+            self.notes.append("The function cannot be traced, so it ran step by step, unjitted.")
+            evaluator: Evaluator = self._eager(widened=False, device=None, route=route)
+        else:
+            interpreter = Interpreter(self.x64)
+            evaluator = Staged(
+                self.setting, self.traces, interpreter, widened=False, device=None, route=route
+            )
+        weights = signed(np.random.default_rng([self.options.seed]), self.setting.outputs.size)
+        weights = weights.astype(np.float64)
+        weights[:1] = -np.abs(weights[:1])  # A rule that ignores the cotangent's sign must show.
+        bench = Bench(evaluator, self.options.seed, weights)
+        if not (finite := np.isfinite(bench.plain.values())).all():
+            bench = Bench(evaluator, self.options.seed, np.where(finite, weights, 0.0))
+        if self.traces is not None:  # Only now, so that the user's own errors came first.
+            interpreter.trip_limit = self._trip_limit
+        return bench
+
+    @cached_property
+    def widened(self) -> Bench | None:
+        if self.traces is None:
+            return None
+        bench = self._attempt(
+            lambda: self._staged(self.traces, Widened(self.x64, self._trip_limit))
+        )
+        if isinstance(bench, Exception):
+            reason = str(bench).strip().partition("\n")[0][:200]
+            self.notes.append(f"The function could not run in float64 ({reason}).")
+            return None
+        return bench
+
+    @cached_property
+    def retraced(self) -> Bench | None:
+        def build() -> Evaluator:
+            if self.traces is None:
+                return self._eager(widened=True, **self._where())
+            with jax.enable_x64(True):
+                xs = [jax.typeof(x).update(dtype=wide(x.dtype)) for x in self.subject.xs]
+                traces = self.subject.traces(self.setting.mode, self.backend, xs)
+            if any(path.foreign for path in traces.paths):
+                raise TypeError("Foreign code may take float64 and compute in less.")
+            return self._staged(traces, Widened(True, self._trip_limit))
+
+        bench = self._attempt(build) if self.subject.generic else None
+        return None if isinstance(bench, Exception) else bench
+
+    @cached_property
+    def rounded(self) -> Bench:
+        interpreter = Rounded(self.x64, self._trip_limit, self.backend)
+        return Bench(self._staged(self.traces, interpreter), self.options.seed, self.own.weights)
+
+    def _attempt(self, build: Callable[[], Evaluator]) -> Bench | Exception:
+        weights = self.own.weights
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                bench = Bench(build(), self.options.seed, weights)
+                _ = bench.evaluator.base, bench.plain
+        except TooLargeError:
+            raise
+        except Exception as error:  # The function itself has run, so only this route is closed.
+            return error
+        return bench
+
+    def _where(self) -> dict[str, Any]:
+        if self.backend in FAST_FLOAT64:
+            return {"device": None, "route": f"float64 on {self.backend}"}
+        return {"device": host_device(), "route": "float64 on the host cpu"}
+
+    def _staged(self, traces: Traces | None, interpreter: Interpreter) -> Evaluator:
+        assert traces is not None
+        return Staged(self.setting, traces, interpreter, widened=True, **self._where())
+
+    def _eager(self, **how: Any) -> Evaluator:
+        fn = self.subject.fn
+        return Eager(self.setting, fn, self.subject.surrogate or fn, **how)

@@ -1,0 +1,95 @@
+"""Narrow a direction down to one entry, in a number of evaluations logarithmic in its size."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from jgradcheck._study.view import View
+from jgradcheck._verdict.comparison import Comparison
+
+
+def part(vector: np.ndarray, start: int, stop: int) -> np.ndarray:
+    """`vector` with zeros outside a range."""
+    kept = np.zeros_like(vector)
+    kept[start:stop] = vector[start:stop]
+    return kept
+
+
+def bisect(size: int, gap: Callable[[int, int], float], least: float = 0.0) -> int | None:
+    """The position that holds most of an additive, signed `gap`; None once that is below `least`.
+
+    A defect keeps its gap as the range shrinks, while diffuse rounding fades away.
+    """
+    start, stop, total = 0, size, gap(0, size)
+    while stop - start > 1:
+        middle = (start + stop) // 2
+        left = gap(start, middle)
+        if abs(left) >= abs(total - left):
+            stop, total = middle, left
+        else:
+            start, total = middle, total - left
+        if abs(total) < least:
+            return None
+    return start
+
+
+class Search:
+    """Parts of one direction, measured on the three rungs that suited the whole of it."""
+
+    def __init__(self, view: View, direction: np.ndarray, weights: np.ndarray) -> None:
+        self.view, self.direction, self.weights = view, direction, weights
+        rung = int(view.weighted_slope(direction, weights, view.full).rung[0])
+        self.steps = view.full[rung : rung + 3]
+        self.whole = self.compare(direction)
+        # A typical entry's share of the slope. An entry far below it is mostly cancellation.
+        terms = view.terms(direction, weights)
+        self.typical = float(np.sqrt(np.sum(terms**2) / max(np.count_nonzero(direction), 1)))
+
+    def compare(self, direction: np.ndarray) -> Comparison:
+        return self.view.compare(direction, self.weights, self.steps)
+
+    def entry(self, position: int) -> Comparison:
+        return self.compare(part(self.direction, position, position + 1))
+
+    def is_wrong(self, comparison: Comparison, relative: float) -> bool:
+        return (
+            comparison.exceeds(relative, self.view.tolerance)
+            and comparison.gap > relative * self.typical
+        )
+
+    def widest_gap(self, least: float = 0.0) -> int | None:
+        def gap(start: int, stop: int) -> float:
+            whole = stop - start == self.direction.size
+            found = self.whole if whole else self.compare(part(self.direction, start, stop))
+            return found.analytic - found.numeric
+
+        return bisect(self.direction.size, gap, least)
+
+    def confirms(self, position: int) -> bool:
+        """Whether one entry, moved alone on the full ladder, is smooth and plainly wrong."""
+        direction = part(self.direction, position, position + 1)
+        alone = self.view.compare(direction, self.weights, self.view.full)
+        return direction.any() and self.is_wrong(alone, self.view.tolerance.grey)
+
+
+def rough_entry(view: View, direction: np.ndarray, output: int) -> int:
+    """An entry that takes away an output's derivative, alone or with its neighbours."""
+    column = slice(output, output + 1)
+
+    def is_rough(start: int, stop: int) -> bool:
+        values = view.values(part(direction, start, stop), view.short)[:, column]
+        return bool(view.climb(view.short, values, view.evaluator.base[column]).rough[0])
+
+    start, stop = 0, direction.size
+    if np.isnan(view.evaluator.base[output]):  # Undefined wherever any entry goes.
+        same_shape = view.outputs.size == direction.size
+        return output if same_shape else int(np.argmax(np.isnan(direction)))
+    while stop - start > 1:
+        middle = (start + stop) // 2
+        if is_rough(start, middle):
+            stop = middle
+        elif is_rough(middle, stop):
+            start = middle
+        else:
+            break
+    return start + int(np.argmax(direction[start:stop] != 0))

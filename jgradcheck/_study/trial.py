@@ -1,0 +1,161 @@
+"""A few directions through one leaf, each compared with autodiff."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from jgradcheck._differences import directions
+from jgradcheck._differences.ladder import Slopes
+from jgradcheck._study.bench import NEIGHBOURS
+from jgradcheck._study.view import View
+from jgradcheck._verdict.comparison import Comparison, compare, norm, pooled
+
+# With four directions of a kind, the chance that all miss nine tenths of an error is 1 in 5,000.
+_REPEATS = 4
+
+
+@dataclass
+class Probe:
+    """One direction, the outputs' slopes along it, and the weights they are summed with.
+
+    The kind is "relative" or "absolute", after the scale of a direction with random signs, or
+    "aligned", whose signs make autodiff's terms all positive. Random signs show an error in few
+    entries best. Aligned ones show a uniform error for certain, and let noise average out.
+    """
+
+    kind: str
+    direction: np.ndarray
+    slopes: Slopes
+    weights: np.ndarray
+    comparison: Comparison
+
+
+class Trial:
+    """Probes of the entries in `mask`, on one ladder."""
+
+    def __init__(self, view: View, steps: np.ndarray, mask: np.ndarray | None = None) -> None:
+        self.view, self.steps, self.mask = view, steps, mask
+        self.probes: list[Probe] = []
+        self.curve: tuple[tuple[float, float], ...] = ()
+        self._steadied = False
+        # Weights come from a relative probe. A lone output needs none, and has the aligned probe.
+        lone = view.outputs.size == 1 and view.bench.reverse
+        measured = [self._measure(kind) for kind in ("relative", "absolute")[lone:]]
+        self.weights = self._equalised([slopes for _, _, slopes in measured])
+        for probe in measured:
+            self._add(*probe, self.weights)
+        self._add_aligned()
+
+    def _direction(self, kind: str) -> np.ndarray:
+        direction = self.view.draw(self.view.absolute if kind == "absolute" else self.view.relative)
+        return direction if self.mask is None else direction * self.mask
+
+    def _measure(self, kind: str) -> tuple[str, np.ndarray, Slopes]:
+        direction = self._direction(kind)
+        return kind, direction, self.view.slopes(direction, self.steps)
+
+    def _equalised(self, slopes: list[Slopes]) -> np.ndarray:
+        view = self.view
+        weights = view.bench.weights
+        if weights.size > 1:
+            sizes = directions.equalising(slopes, view.outputs.spans, view.tolerance.relative)
+            # Narrow arithmetic has a narrow range too: the root of float16's largest number.
+            weights = weights * (sizes if view.exact else np.minimum(sizes, 2.0**8))
+        unusable = slopes[0].rough if weights.size > 1 else np.zeros(1, bool)
+        unusable |= ~np.isfinite(view.evaluator.base)
+        return np.where(unusable, 0.0, weights) if unusable.any() else weights
+
+    def _add(self, kind: str, direction: np.ndarray, slopes: Slopes, weights: np.ndarray) -> None:
+        if (weights[slopes.rough] != 0).any():
+            weights = np.where(slopes.rough, 0.0, weights)
+        terms = self.view.terms(direction, weights)
+        comparison = compare(terms, weights, slopes, scatter=self.view.tolerance.scatter)
+        self.probes.append(Probe(kind, direction, slopes, weights, comparison))
+
+    def _add_aligned(self) -> None:
+        view, weights = self.view, self.weights
+        direction = self._direction("aligned")
+        if view.bench.reverse:
+            np.copysign(direction, view.gradient(weights), out=direction, casting="unsafe")
+        else:
+            weights = np.copysign(weights, view.terms(direction, np.abs(weights)))
+        values = view.values(direction, self.steps)
+        self._add(
+            "aligned", direction, view.climb(self.steps, values, view.evaluator.base), weights
+        )
+        probe = self.probes[-1]
+        up, down = np.split(view.weighted_changes(values, probe.weights), 2)
+        gaps = np.abs((up - down) / (2 * self.steps) - probe.comparison.analytic)
+        gaps /= probe.comparison.scale or 1.0
+        self.curve = tuple(zip(self.steps.tolist(), gaps.tolist(), strict=True))
+
+    def repeat(self) -> None:
+        """More random directions, since one may have all but missed an error."""
+        for kind in ("relative", "absolute"):
+            while sum(probe.kind == kind for probe in self.probes) < _REPEATS:
+                self._add(*self._measure(kind), self.weights)
+        if self._steadied:
+            self._steadied = False
+            self.allow_for_jitter()
+
+    def allow_for_jitter(self) -> None:
+        """Widen each bar by autodiff's own noise, as it shows between neighbouring points."""
+        if self._steadied:
+            return
+        self._steadied = True
+        for probe in self.probes:
+            view = self.view
+            terms = view.terms(probe.direction, probe.weights)
+            jitter = self.jitter(probe, self.view.nudge)
+            extra = norm(jitter)
+            if (
+                probe.kind == "aligned"
+            ):  # Terms that are all noise were given the sign of the noise.
+                extra += float(jitter[2 * jitter >= np.abs(terms)].sum())
+            plain = compare(terms, probe.weights, probe.slopes, scatter=view.tolerance.scatter)
+            probe.comparison = replace(plain, bar=plain.bar + extra)
+
+    def jitter(self, probe: Probe, step: float) -> np.ndarray:
+        # Twice the usual neighbours, because a failure may rest on their agreeing.
+        count = NEIGHBOURS * (2 if self.view.leaf in self.view.bench.unsteady else 1)
+        return self.view.jitter(probe.direction, probe.weights, step, count)
+
+    def is_noise(self) -> bool:
+        """Whether autodiff's answer is zero, or nothing but rounding."""
+        probe = self.probes[-1]
+        terms = self.view.terms(probe.direction, probe.weights)
+        return not terms.any() or 2 * norm(self.jitter(probe, self.view.nudge)) >= norm(terms)
+
+    def rough_probe(self) -> Probe | None:
+        """A probe along which some output has no derivative, if any."""
+        # An absolute step overshoots entries that lie closer to zero than the ladder reaches.
+        scale = self.view.relative
+        overshoots = ((scale > 0) & (scale < self.view.full[-4] * self.view.absolute)).any()
+        trusted = [p for p in self.probes if p.kind != "absolute" or not overshoots]
+        return next((probe for probe in trusted if probe.slopes.rough.any()), None)
+
+    @property
+    def comparisons(self) -> dict[str, Comparison]:
+        kinds = dict.fromkeys(probe.kind for probe in self.probes)
+        return {k: pooled([p.comparison for p in self.probes if p.kind == k]) for k in kinds}
+
+    @property
+    def finite(self) -> bool:
+        return all(np.isfinite(probe.comparison.analytic) for probe in self.probes)
+
+    def exceeds(self, relative: float) -> bool:
+        return any(c.exceeds(relative, self.view.tolerance) for c in self.comparisons.values())
+
+    def worst(self) -> Probe:
+        """The probe whose gap is the most times what is allowed."""
+        tolerance = self.view.tolerance
+
+        def excess(probe: Probe) -> float:
+            allowed = probe.comparison.allowed(tolerance.relative, tolerance)
+            return probe.comparison.gap / (allowed + np.finfo(float).tiny)
+
+        return max(self.probes, key=excess)
+
+    @property
+    def sensitivity(self) -> float:
+        return min(c.sensitivity(self.view.tolerance) for c in self.comparisons.values())

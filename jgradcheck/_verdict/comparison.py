@@ -1,0 +1,98 @@
+"""Autodiff against differences, along one direction or several: pure functions of numbers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from jgradcheck._differences.ladder import Slopes
+from jgradcheck._verdict.tolerance import Tolerance
+
+
+def norm(values: np.ndarray) -> float:
+    """The Euclidean norm, without overflow or underflow in the squares."""
+    plain = float(np.sqrt(np.dot(values, values)))
+    if 1e-150 < plain < 1e150 or not values.any():  # The squares were within float64's range.
+        return plain
+    largest = float(np.abs(values).max())
+    return largest * float(np.linalg.norm(values / largest))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Two values of one weighted slope.
+
+    Attributes:
+        analytic: By autodiff.
+        numeric: By differences.
+        bar: What the noise on both sides can explain.
+        size: How large the slope is expected to be. A sum of terms with random signs can be small
+            by chance, so this is their norm and not their sum.
+        curvature: The size of the second derivative.
+        terms: How many terms the slope is a sum of.
+    """
+
+    analytic: float
+    numeric: float
+    bar: float
+    size: float
+    curvature: float = 0.0
+    terms: int = 1
+
+    @property
+    def gap(self) -> float:
+        return abs(self.analytic - self.numeric)
+
+    @property
+    def scale(self) -> float:
+        return max(self.size, abs(self.numeric))
+
+    @property
+    def error(self) -> float:
+        """The gap relative to the true slope, or to autodiff's where the true one is zero."""
+        true = max(abs(self.numeric), self.size - self.gap)
+        scale = true if true > max(self.bar, self.gap / 1e6) else self.scale
+        return self.gap / scale if self.gap else 0.0
+
+    def allowed(self, relative: float, tolerance: Tolerance) -> float:
+        # Near a stationary point the slope is a small difference of terms as large as the
+        # curvature, each with its own rounded constants.
+        return self.bar + max(relative * self.size, tolerance.constants * self.curvature)
+
+    def exceeds(self, relative: float, tolerance: Tolerance) -> bool:
+        return self.gap > self.allowed(relative, tolerance)
+
+    def sensitivity(self, tolerance: Tolerance) -> float:
+        """The uniform scaling of the gradient that would certainly have shown."""
+        allowed = self.allowed(tolerance.relative, tolerance)
+        # A gap that was allowed could cancel as much of an error.
+        seen, hidden = (self.analytic, self.gap) if self.gap <= allowed else (self.scale, 0.0)
+        return (allowed + hidden) / abs(seen) if seen else np.inf
+
+
+def compare(
+    terms: np.ndarray, weights: np.ndarray, slopes: Slopes, *, scatter: float
+) -> Comparison:
+    """Autodiff's `terms`, summed, against the weighted slopes of the outputs."""
+    analytic, spread = float(terms.sum()), norm(terms)
+    drift = abs(float(weights @ slopes.drift))
+    views = [(slopes.slope, slopes.bar), (slopes.coarse, slopes.coarse_bar)]
+    # The outputs' noise is independent and the weights' signs are random, so bars add as squares.
+    answers = [(float(weights @ slope), norm(weights * bar) + drift) for slope, bar in views]
+    numeric, bar = min(answers, key=lambda answer: abs(answer[0] - analytic) - answer[1])
+    curvature = norm(weights * slopes.curvature)
+    size = max(spread, abs(analytic))
+    return Comparison(analytic, numeric, bar + scatter * spread, size, curvature, terms.size)
+
+
+def pooled(comparisons: Sequence[Comparison]) -> Comparison:
+    """The root mean square of independent samples of one comparison."""
+
+    def rms(name: str) -> float:
+        return norm(np.array([getattr(c, name) for c in comparisons])) / len(comparisons) ** 0.5
+
+    analytic, numeric, gap = rms("analytic"), rms("numeric"), rms("gap")
+    numeric = analytic + (gap if numeric > analytic else -gap)
+    return Comparison(
+        analytic, numeric, rms("bar"), rms("size"), rms("curvature"), comparisons[0].terms
+    )
