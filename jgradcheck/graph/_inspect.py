@@ -22,7 +22,7 @@ def inspect_backward(fn: Callable[..., Any], *args: Any, wrt: Wrt = None) -> Bac
     behind a dead ReLU counts as reached, and XLA may later fuse away a saved value.
 
     Args:
-        fn: A function that `jax.vjp` accepts. Every floating-point output gets a cotangent.
+        fn: A function that `jax.jit` can trace. Every floating-point output gets a cotangent.
         *args: Its arguments. Leaves that are not floating-point are held fixed.
         wrt: The leaves to differentiate, as for `jgradcheck.check`. None means all.
     """
