@@ -28,7 +28,8 @@ def test_failure_says_where_by_how_much_and_who():
         "  reverse mode        -0.412",
         "  finite differences   0.4121 ± 0.0003",
         "  measured on          output['loss']",
-        "  extent               row 3 of float32[4, 8]",
+        "  leaf                 float32[4, 8]",
+        "  extent               row 3",
         "  Equal size, opposite sign: look for a missing minus in the backward rule.",
         "",
         "Culprit: `swish` at layers.py:12, called at model.py:40",
@@ -76,7 +77,7 @@ def test_close_values_get_enough_digits_to_differ():
 
 def test_differing_values_are_not_called_derivatives():
     text = str(report_of(replace(WRONG, cause=Cause.FORWARD_DIFFERS)))
-    assert "value under autodiff" in text
+    assert "expected value" in text
     assert "finite differences" not in text
 
 

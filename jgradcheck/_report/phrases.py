@@ -134,7 +134,7 @@ def evidence(leaf: LeafResult) -> list[tuple[str, str]]:
     """The labelled figures behind a leaf that did not pass."""
     labels = [derivative(leaf), "finite differences"]
     if leaf.cause is Cause.FORWARD_DIFFERS:
-        labels = ["value under autodiff", "value of a plain call"]
+        labels = ["value", "expected value"]
     digits = _digits_that_differ(leaf.analytic, leaf.numeric)
     rows = []
     if leaf.analytic is not None:
@@ -148,8 +148,10 @@ def evidence(leaf: LeafResult) -> list[tuple[str, str]]:
         rows.append(("slope from the right", _number(leaf.slopes[1], digits)))
     if leaf.output and leaf.output != "output":
         rows.append(("measured on", leaf.output))
-    if extent := " of ".join(filter(None, [leaf.extent, array_type(leaf)])):
-        rows.append(("extent" if leaf.extent else "leaf", extent))
+    if leaf.dtype:
+        rows.append(("leaf", array_type(leaf)))
+    if leaf.extent:
+        rows.append(("extent", leaf.extent))
     return rows
 
 

@@ -11,8 +11,9 @@ from jgradcheck._report.results import LeafResult, Report, Verdict
 try:
     from matplotlib import pyplot
     from matplotlib.axes import Axes
+    from matplotlib.colors import LogNorm
     from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator, PercentFormatter
+    from matplotlib.ticker import MaxNLocator
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "`Report.plot` needs Matplotlib. Install jgradcheck with its `plots` extra, "
@@ -80,14 +81,14 @@ def _draw_entries(axes: Axes, leaf: LeafResult) -> None:
     finite = np.isfinite(gaps)
     size = np.clip(110 / max(width, height), 3, 12) ** 2
     if finite.any():
+        shades = np.maximum(gaps[finite], _SMALLEST_GAP)
+        norm = LogNorm(shades.min() / 10, shades.max())  # The palest shades vanish on white.
         dots = axes.scatter(
-            columns[finite], rows[finite], size, gaps[finite], marker="s", cmap="plasma_r", vmin=0
+            columns[finite], rows[finite], size, shades, marker="s", cmap="Reds", norm=norm
         )
-        axes.figure.colorbar(dots, ax=axes, label="relative gap", format=PercentFormatter(xmax=1))
+        axes.figure.colorbar(dots, ax=axes, label="relative gap")
     if not finite.all():
-        axes.scatter(
-            columns[~finite], rows[~finite], size, "#cf222e", marker="x", label="not finite"
-        )
+        axes.scatter(columns[~finite], rows[~finite], size, "black", marker="x", label="not finite")
         axes.legend(loc="upper right")
     axes.set_title(f"Entries found wrong in {phrases.array_type(leaf)}", fontsize="medium")
     axes.set(xlim=(-0.5, width - 0.5), ylim=(height - 0.5, -0.5))
