@@ -108,17 +108,17 @@ def pytest_runtest_makereport(
     # A report from a fixture can explain the failure of a test that made none of its own.
     troubled = [report for report in new or earlier if not report.ok]
     if troubled and outcome.failed and call.excinfo and hasattr(outcome.longrepr, "addsection"):
-        text = _explanation(item, troubled, call.excinfo.value)
+        text = _explanation(item, troubled, call.excinfo.exconly())
         outcome.longrepr.addsection("gradcheck", text)  # type: ignore[union-attr]
     earlier += new
     new.clear()
     return outcome
 
 
-def _explanation(item: pytest.Item, troubled: list[Report], error: BaseException) -> str:
+def _explanation(item: pytest.Item, troubled: list[Report], message: str) -> str:
     """What to add to a failure: the reports that its message lacks, and the replay command."""
     # A bare `assert check(...)` shows the report cut down to one escaped line.
-    is_shown = isinstance(getattr(error, "report", None), Report)
+    is_shown = str(troubled[-1]) in message
     texts = [] if is_shown else [str(report) for report in troubled[-_MAX_SHOWN:]]
     return "\n\n".join([*texts, f"Replay: {_replay_command(item)}"])
 
