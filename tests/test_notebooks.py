@@ -1,0 +1,32 @@
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+COLAB = Path(__file__).parents[1] / "colab"
+
+# What each notebook's prose promises: the verdicts that it displays, and its number of plots.
+STORIES = {
+    "first_check": (["pass", "fail", "pass", "inconclusive", "pass"], 2),
+    "kernel_bug": (["fail", "pass", "pass"], 1),
+    "whole_model": (["pass"], 1),
+}
+
+
+@pytest.mark.parametrize("path", sorted(COLAB.glob("*.ipynb")), ids=lambda path: path.stem)
+def test_notebook_shows_what_it_says(path, tmp_path, monkeypatch):
+    monkeypatch.delenv("MPLBACKEND", raising=False)
+    notebook = nbformat.read(path, as_version=4)
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert not any(cell.outputs for cell in cells), "Store the notebook without outputs."
+
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+
+    install = cells[0]
+    assert not install.outputs
+    shown = [output.data for cell in cells for output in cell.outputs if "data" in output]
+    html = "".join(data.get("text/html", "") for data in shown)
+    verdicts = re.findall(r'<div class="jgc jgc-(\w+)', html)
+    assert (verdicts, sum("image/png" in data for data in shown)) == STORIES[path.stem]
