@@ -16,7 +16,8 @@ def audit_rules(subject: Subject, options: Options) -> Tally:
             "`fn` cannot be traced, so its rules cannot be found. Use `check`, which runs such a "
             "function step by step, on `fn` or on each rule."
         )
-    tally, inspector = Tally(), inspector_for(subject, options)
+    tally = Tally()
+    inspector = inspector_for(subject, options, tally.meter)
     found = inspector.inspect(reached(subject.program, range(len(subject.xs)), is_rule))
     for inspection in found:
         name = inspection.suspect.definition.name

@@ -60,8 +60,9 @@ def run(subject: Subject, options: Options, *, by_design: bool) -> Tally:
             leaves = range(len(routes.subject.xs))
             findings = examine(routes, leaves, partial(advance, count / len(leaves)))
             so_far = replace(options, order=order, modes=_modes(routes, options, order))
-            inspector = inspector_for(subject, so_far)
             doubtful = {i: f for i, f in findings.items() if in_doubt(routes, i, f)}
+            proven = any(f.mismatch and not f.excused for f in doubtful.values())
+            inspector = inspector_for(subject, so_far, Meter(), proven=proven)
             verdicts: Blame | None = Blame()
             if doubtful:
                 own = _own_leaves(doubtful, count)
@@ -90,11 +91,17 @@ def stages(subject: Subject, options: Options, meter: Meter) -> Iterator[tuple[i
             yield order, Routes(subject, mode, options, meter)
 
 
-def inspector_for(subject: Subject, options: Options) -> Inspector:
+def inspector_for(
+    subject: Subject, options: Options, meter: Meter, *, proven: bool = False
+) -> Inspector:
+    """`proven` says that a gap is beyond what curvature excuses, so it excuses no rule either."""
+
     def alone(rule: Subject, modes: Sequence[str]) -> list[tuple[int, LeafResult, bool]]:
         results = []
-        for order, routes in stages(rule, replace(options, modes=modes), Meter()):
+        for order, routes in stages(rule, replace(options, modes=modes), meter):
             for i, f in examine(routes, range(len(routes.subject.xs))).items():
+                if f.outcome is Outcome.GREY and f.excused and not proven:
+                    f = replace(f, outcome=Outcome.AGREES)
                 result = leaf_result(routes, i, order, f)
                 if i < len(rule.xs) or f.mismatch:
                     results.append((i, result, f.outcome is Outcome.DISAGREES))

@@ -11,8 +11,8 @@ from jgradcheck._study.view import View
 
 def describe(
     view: View, tested: View, position: int, step: float, weights: np.ndarray, output: int | None
-) -> dict[str, Any]:
-    """Fields of a leaf's result, for the entry at `position`.
+) -> tuple[int, dict[str, Any]]:
+    """The output that is quoted, and fields of a leaf's result, for the entry at `position`.
 
     Args:
         view: Takes the differences.
@@ -42,7 +42,7 @@ def describe(
         reals = [float(part) / step for part in parts]
         return complex(reals[0], -reals[1]) if len(reals) == 2 else reals[0]
 
-    return {
+    return output, {
         "index": tuple(int(i) for i in np.unravel_index(entry, view.x.shape)),
         "output": view.outputs.name(output),
         "analytic": number([tested.terms(move, only).sum() for move in moves]),

@@ -1,5 +1,6 @@
 """From a finding to the fields of a leaf's result: where, by how much, and what to try."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -41,9 +42,15 @@ def explain(finding: Finding, leaf: int, rtol: float | None) -> dict[str, Any]:
     elif finding.outcome is Outcome.DISAGREES:
         entry = _spoilt_entry(view, tested, evidence) if entry is None else entry
         facts |= _extent_of(view, evidence)
-    facts |= describe(
-        view, tested, entry, evidence.direction[entry], evidence.weights, evidence.output
-    )
+    step, weights, output = evidence.direction[entry], evidence.weights, evidence.output
+    output, found = describe(view, tested, entry, step, weights, output)
+    facts |= found
+    if facts["cause"] is None and len(view.outputs.spans) > 1:
+        # The other outputs' sound gradients may have blurred a pattern.
+        span = next(span for span in view.outputs.spans if output < span.stop)
+        alone = replace(evidence, weights=part(weights, span.start, span.stop), entry=entry)
+        narrowed = _mismatch(view, alone)[1]
+        facts |= {name: narrowed[name] for name in ("cause", "detail")}
     if cause in (Cause.KINK, Cause.JUMP):
         facts["detail"] = _rough_sentence(cause, facts)
     return facts | finding.facts

@@ -25,7 +25,7 @@ class Survey:
 def survey(search: Search, first: int | None) -> Survey:
     """`first` is a position that is known to be wrong, if any."""
     view, direction = search.view, search.direction
-    shape, relative = view.x.shape, view.tolerance.relative
+    shape = view.x.shape
     moving = np.flatnonzero(direction)
     complete = len(moving) <= _MEASURED
     first = first if first is not None or complete else search.widest_gap()
@@ -33,7 +33,7 @@ def survey(search: Search, first: int | None) -> Survey:
     box = [range(n) for n in shape]
 
     def is_wrong(mask: np.ndarray) -> bool:
-        return search.is_wrong(search.compare(direction * np.repeat(mask, view.width)), relative)
+        return search.is_wrong(search.compare(direction * np.repeat(mask, view.width)))
 
     if not complete:
         assert first is not None
@@ -45,7 +45,7 @@ def survey(search: Search, first: int | None) -> Survey:
         sample = np.ravel_multi_index(picks, shape) * view.width + first % view.width
         measured |= {int(i): search.entry(i) for i in np.unique(sample) if direction[i]}
 
-    wrong = {i: c for i, c in measured.items() if search.is_wrong(c, relative) or i == first}
+    wrong = {i: c for i, c in measured.items() if search.is_wrong(c) or i == first}
     if not wrong:  # Only their sum is clear of the noise.
         worst = max(measured, key=lambda i: measured[i].gap)
         return Survey({worst: measured[worst]}, "spread over the leaf")

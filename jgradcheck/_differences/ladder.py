@@ -19,7 +19,7 @@ _CONVERGED = 1 / 8
 _HEADROOM = 2.0**-12
 _SHORT_RUNGS = 4  # The fewest that give two residuals.
 _FINEST_SHORT = 27  # Finer steps would be absorbed by ordinary cancellation.
-_COLUMNS = 2**16  # Outputs handled at a time, which bounds the memory of temporaries.
+_COLUMNS = 2**12  # Outputs handled at a time, so that temporaries stay in the cache.
 
 
 def full_ladder(noise: float) -> np.ndarray:
@@ -114,7 +114,9 @@ def _climb(
     size = np.where(np.isfinite(base), np.abs(base), 0.0)
     floor = noise * (size + np.where(moved[-max(3, len(steps) // 3) :].any(axis=0), 0.0, scale))
     scatter = np.maximum(_scatter(residuals * h[2:]), floor + noise * moved[1:-1])
-    bars = np.nan_to_num(_SAFETY * (residuals + scatter / h[1:-1]), nan=np.inf, posinf=np.inf)
+    # Noise on the finest of a residual's three rungs can hide as much truncation from it.
+    bars = _SAFETY * residuals + scatter / h[2:]
+    bars[np.isnan(bars)] = np.inf
     slopes, bends = slopes[:-1], bends[:-1]
 
     refuted = _refuted(slopes, bars) | _refuted(bends / 2, bars)
@@ -125,7 +127,7 @@ def _climb(
     )
     curvature = np.maximum(curvature - bar / steps[best[0]], 0.0)
     undefined = ~np.isfinite(bar)
-    kink = np.abs(bend) / 2 > _SIGNIFICANT * bar
+    kink = np.abs(bend) / 2 > _SIGNIFICANT * bar + noise**0.5 * np.abs(slope)
     jump = _jumps(up, down, _visible(noise, size, scale))
     kink |= _cusps(moved, h) & (moved[-1] > _visible(noise, size, 0.0))
     bar = bar + np.abs(bend) / 2
@@ -192,7 +194,7 @@ def _second_plateau(
     best = np.argmin(np.where(refuted, bars, np.inf), axis=0)[None]
     other, other_bar, exists = (np.take_along_axis(x, best, 0)[0] for x in (slopes, bars, refuted))
     distance = np.abs(other - slope)
-    exact = exists & (other_bar < _STAIRCASE * np.maximum(distance, np.abs(other)))
-    rough = exists & ~exact & (other_bar < _CONVERGED * distance)
+    exact = exists & (other_bar < _STAIRCASE * np.abs(other))
+    rough = exists & ~exact & (other_bar < _CONVERGED * np.minimum(distance, np.abs(other)))
     bar = np.where(rough, distance + other_bar, bar)
     return np.where(exact, other, slope), np.where(exact, other_bar, bar), bar

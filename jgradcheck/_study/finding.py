@@ -48,6 +48,7 @@ class Finding:
         signal: The size of the weighted slope on the relative scale.
         bar: Its error bar.
         zero: Whether the gradient is zero, or nothing but rounding.
+        excused: Whether a grey gap is small beside the curvature, as near a stationary point.
         facts: Fields of the leaf's result that are known already.
     """
 
@@ -58,6 +59,7 @@ class Finding:
     signal: float = 0.0
     bar: float = 0.0
     zero: bool = False
+    excused: bool = False
     curve: tuple[tuple[float, float], ...] = ()
     bench: "Bench | None" = None
     evidence: Evidence | None = None

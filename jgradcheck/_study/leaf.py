@@ -34,7 +34,7 @@ def _measured(view: View, mask: np.ndarray | None = None) -> Trial:
     settled = (
         trial.finite
         and not any(probe.slopes.rough.any() for probe in trial.probes)
-        and not trial.exceeds(tolerance.relative)
+        and not trial.strays(tolerance.relative)
         and all(c.bar <= tolerance.relative * c.scale for c in trial.comparisons.values())
     )
     if settled or len(view.short) == len(view.full):
@@ -53,20 +53,22 @@ def _is_rough(trial: Trial) -> bool:
 
 def _study_smooth(trial: Trial) -> Finding:
     tolerance = trial.view.tolerance
-    if trial.exceeds(tolerance.relative):
+    if trial.exceeds(tolerance.grey):
         trial.allow_for_jitter()
     if trial.exceeds(tolerance.grey):
         return _finding(trial, Outcome.DISAGREES, trial.worst())
-    if trial.exceeds(tolerance.relative * CLEAN) or trial.sensitivity > RESOLVED:
+    if trial.strays(tolerance.relative * CLEAN) or not (trial.resolved or trial.view.exact):
         trial.repeat()
-        if trial.exceeds(tolerance.relative):
-            trial.allow_for_jitter()
-        if trial.exceeds(tolerance.relative):
-            beyond = trial.exceeds(tolerance.grey)
-            return _finding(trial, Outcome.DISAGREES if beyond else Outcome.GREY, trial.worst())
+    if trial.strays(tolerance.relative):
+        trial.allow_for_jitter()
+    if trial.exceeds(tolerance.grey):
+        return _finding(trial, Outcome.DISAGREES, trial.worst())
+    if trial.strays(tolerance.relative):
+        grey = _lone_defect(trial) or _finding(trial, Outcome.GREY, trial.worst())
+        return replace(grey, excused=not trial.exceeds(tolerance.relative))
     if (found := _lone_defect(trial)) is not None:
         return found
-    if trial.sensitivity <= RESOLVED:
+    if trial.resolved:
         return _finding(trial, Outcome.AGREES)
     if not trial.is_noise():
         return _finding(trial, Outcome.UNRESOLVED)

@@ -51,11 +51,9 @@ class Search:
     def entry(self, position: int) -> Comparison:
         return self.compare(part(self.direction, position, position + 1))
 
-    def is_wrong(self, comparison: Comparison, relative: float) -> bool:
-        return (
-            comparison.exceeds(relative, self.view.tolerance)
-            and comparison.gap > relative * self.typical
-        )
+    def is_wrong(self, comparison: Comparison) -> bool:
+        """Whether a part shares in the gap of a leaf that is known to be wrong."""
+        return comparison.strays(self.view.tolerance.relative)
 
     def widest_gap(self, least: float = 0.0) -> int | None:
         def gap(start: int, stop: int) -> float:
@@ -69,7 +67,9 @@ class Search:
         """Whether one entry, moved alone on the full ladder, is smooth and plainly wrong."""
         direction = part(self.direction, position, position + 1)
         alone = self.view.compare(direction, self.weights, self.view.full)
-        return direction.any() and self.is_wrong(alone, self.view.tolerance.grey)
+        tolerance = self.view.tolerance
+        plain = alone.exceeds(tolerance.grey, tolerance)
+        return plain and alone.gap > tolerance.grey * self.typical
 
 
 def rough_entry(view: View, direction: np.ndarray, output: int) -> int:

@@ -9,6 +9,7 @@ from jgradcheck._differences.ladder import Slopes
 from jgradcheck._study.bench import NEIGHBOURS
 from jgradcheck._study.view import View
 from jgradcheck._verdict.comparison import Comparison, compare, norm, pooled
+from jgradcheck._verdict.tolerance import RESOLVED
 
 # With four directions of a kind, the chance that all miss nine tenths of an error is 1 in 5,000.
 _REPEATS = 4
@@ -146,15 +147,27 @@ class Trial:
     def exceeds(self, relative: float) -> bool:
         return any(c.exceeds(relative, self.view.tolerance) for c in self.comparisons.values())
 
+    def strays(self, relative: float) -> bool:
+        return any(c.strays(relative) for c in self.comparisons.values())
+
     def worst(self) -> Probe:
         """The probe whose gap is the most times what is allowed."""
         tolerance = self.view.tolerance
 
         def excess(probe: Probe) -> float:
-            allowed = probe.comparison.allowed(tolerance.relative, tolerance)
+            allowed = probe.comparison.bar + tolerance.relative * probe.comparison.size
             return probe.comparison.gap / (allowed + np.finfo(float).tiny)
 
         return max(self.probes, key=excess)
+
+    @property
+    def resolved(self) -> bool:
+        """Whether the bars are narrow enough for agreement to mean something."""
+        tolerance = self.view.tolerance
+        widest = max(RESOLVED, tolerance.relative)
+        return any(
+            c.allowed(0.0, tolerance) < widest * abs(c.analytic) for c in self.comparisons.values()
+        )
 
     @property
     def sensitivity(self) -> float:

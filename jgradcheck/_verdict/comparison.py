@@ -62,6 +62,10 @@ class Comparison:
     def exceeds(self, relative: float, tolerance: Tolerance) -> bool:
         return self.gap > self.allowed(relative, tolerance)
 
+    def strays(self, relative: float) -> bool:
+        """Like `exceeds`, but with no allowance for the curvature."""
+        return self.gap > self.bar + relative * self.size
+
     def sensitivity(self, tolerance: Tolerance) -> float:
         """The uniform scaling of the gradient that would certainly have shown."""
         allowed = self.allowed(tolerance.relative, tolerance)
