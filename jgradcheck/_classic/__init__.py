@@ -1,0 +1,1 @@
+"""Fixed-step Jacobians and numeric gradients, as TensorFlow and Lingvo define them."""
