@@ -17,7 +17,7 @@ def audit_rules(subject: Subject, options: Options) -> Tally:
             "function step by step, on `fn` or on each rule."
         )
     tally = Tally()
-    inspector = inspector_for(subject, options, tally.meter)
+    inspector = inspector_for(subject, options, tally.meter, detailed=True)
     found = inspector.inspect(reached(subject.program, range(len(subject.xs)), is_rule))
     for inspection in found:
         name = inspection.suspect.definition.name

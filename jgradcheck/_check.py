@@ -92,9 +92,15 @@ def stages(subject: Subject, options: Options, meter: Meter) -> Iterator[tuple[i
 
 
 def inspector_for(
-    subject: Subject, options: Options, meter: Meter, *, proven: bool = False
+    subject: Subject,
+    options: Options,
+    meter: Meter,
+    *,
+    proven: bool = False,
+    detailed: bool = False,
 ) -> Inspector:
-    """`proven` says that a gap is beyond what curvature excuses, so it excuses no rule either."""
+    """`proven` says that a gap is beyond what curvature excuses, so it excuses no rule either.
+    `detailed` asks for each rule's worst entries too."""
 
     def alone(rule: Subject, modes: Sequence[str]) -> list[tuple[int, LeafResult, bool]]:
         results = []
@@ -102,7 +108,7 @@ def inspector_for(
             for i, f in examine(routes, range(len(routes.subject.xs))).items():
                 if f.outcome is Outcome.GREY and f.excused and not proven:
                     f = replace(f, outcome=Outcome.AGREES)
-                result = leaf_result(routes, i, order, f)
+                result = leaf_result(routes, i, order, f if detailed else replace(f, evidence=None))
                 if i < len(rule.xs) or f.mismatch:
                     results.append((i, result, f.outcome is Outcome.DISAGREES))
         return results
@@ -132,4 +138,5 @@ def _mismatches(options: Options, mode: str, subject: Subject, leaves: Sequence[
     highest = (options.order, mode)
     found = stages(subject, replace(options, exhaustive=False), Meter())
     routes = next(r for order, r in found if (order, r.setting.mode) == highest)
-    return {i for i, f in examine(routes, leaves).items() if f.outcome is not Outcome.AGREES}
+    findings = examine(routes, leaves).items()
+    return {i for i, f in findings if f.mismatch or f.outcome is Outcome.UNRESOLVED}

@@ -9,6 +9,7 @@ from jgradcheck._program.path import FLOAT64, roundoff
 from jgradcheck._report.results import Cause, LeafResult, Verdict
 from jgradcheck._study.finding import Finding, Outcome
 from jgradcheck._study.routes import Routes
+from jgradcheck._verdict.tolerance import GREY, allowance
 
 _UNRESOLVED = (
     "The function's change is lost in its own rounding, so differences cannot resolve the "
@@ -17,6 +18,10 @@ _UNRESOLVED = (
 _LOOSE_SOLVER = (
     "Autodiff is off by {:.2g} of the gradient, which a loop that stops at a tolerance can explain. "
     "Tighten the solver's tolerance, or allow the gap with `rtol`."
+)
+_UNTRIED = (
+    "Autodiff is off by {:.2g} of the gradient. Rounded constants might explain that, but not every "
+    "rule could be checked alone. Check the rules themselves, or use a wider dtype."
 )
 
 
@@ -64,13 +69,16 @@ def _settle(
     convicted = blame is not None and leaf in blame.convicted
     if finding.mismatch and path.sampler and finding.cause is None and not convicted:
         return SAMPLER
-    if outcome is Outcome.GREY and blame is not None and not convicted:
+    if outcome is Outcome.GREY and blame and inspector and not convicted:
         if path.solver:
-            detail = _LOOSE_SOLVER.format(finding.error)
-            return {"verdict": Verdict.INCONCLUSIVE, "cause": Cause.UNRESOLVED, "detail": detail}
-        note = "A small gap remains that no rule accounts for: it comes from rounded constants."
-        routes.notes.append(note)
-        return {"verdict": Verdict.PASS}
+            return _undecided(_LOOSE_SOLVER.format(finding.error))
+        if _rounding_may_explain(finding, leaf):
+            if not inspector.reaches_all(leaf):
+                return _undecided(_UNTRIED.format(finding.error))
+            routes.notes.append(
+                "A small gap that no rule accounts for comes from rounded constants."
+            )
+            return {"verdict": Verdict.PASS}
     if finding.mismatch or outcome is Outcome.ROUGH:
         verdict = Verdict.FAIL if finding.mismatch else Verdict.INCONCLUSIVE
         return {"verdict": verdict} | explain(finding, leaf, routes.options.rtol)
@@ -85,4 +93,17 @@ def _settle(
             "function, so its rule was judged alone."
         )
         return {"verdict": Verdict.PASS}
-    return {"verdict": Verdict.INCONCLUSIVE, "cause": Cause.UNRESOLVED, "detail": _UNRESOLVED}
+    return _undecided(_UNRESOLVED)
+
+
+def _undecided(detail: str) -> dict[str, Any]:
+    return {"verdict": Verdict.INCONCLUSIVE, "cause": Cause.UNRESOLVED, "detail": detail}
+
+
+def _rounding_may_explain(finding: Finding, leaf: int) -> bool:
+    """Whether something narrow is left in the evaluator, or the gap is that of a float32 fit."""
+    assert finding.bench is not None
+    evaluator = finding.bench.evaluator
+    narrow = max(evaluator.paths[leaf].constants, evaluator.derivative_noise(leaf))
+    slight = finding.error <= GREY * allowance(roundoff("float32"))
+    return finding.excused or narrow > FLOAT64 or slight

@@ -21,6 +21,8 @@ _SENTENCES = {
     "by more than rounding explains. Look for an overflow or underflow in the backward pass.",
     Cause.NOT_REPEATABLE: "The function gives different answers for the same arguments, so it has "
     "no one derivative. Pass its randomness in as a key, and keep state out of it.",
+    Cause.UNRESOLVED: "The function varies faster than the finest step that its arithmetic allows. "
+    "Shift or rescale the input, or use a wider dtype.",
     Cause.UNDEFINED: "The function is NaN or infinite here, or on one side, so it has no "
     "derivative. Check at a point inside its domain.",
 }

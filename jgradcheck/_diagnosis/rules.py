@@ -93,6 +93,11 @@ class Inspector:
                 self.done[suspect] = found
         return [self.done[suspect] for suspect in suspects if suspect in self.done]
 
+    def reaches_all(self, leaf: int) -> bool:
+        """Whether no rule on the leaf's path was out of reach."""
+        missed = any(s.kind and union(s.masks) >> leaf & 1 for s in self.skipped)
+        return self.subject.program is not None and not missed
+
     def vouches_for(self, leaf: int) -> bool:
         """Whether the leaf passes through opaque rules, and all of those passed alone."""
         opaque = [s for s in (*self.done, *self.skipped) if s.opaque and union(s.masks) >> leaf & 1]

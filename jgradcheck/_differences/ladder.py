@@ -52,10 +52,15 @@ class Slopes:
     kink: np.ndarray  # Masks of the outputs that have no derivative.
     jump: np.ndarray
     undefined: np.ndarray
+    blind: np.ndarray  # It varies on a scale that the ladder does not get below.
 
     @property
     def rough(self) -> np.ndarray:
-        return self.kink | self.jump | self.undefined
+        return self.kink | self.jump | self.undefined | self.blind
+
+    @property
+    def converged(self) -> np.ndarray:
+        return ~self.rough & (self.bar < _CONVERGED * np.abs(self.slope))
 
 
 def changes(values: np.ndarray, base: np.ndarray) -> np.ndarray:
@@ -121,15 +126,20 @@ def _climb(
 
     refuted = _refuted(slopes, bars) | _refuted(bends / 2, bars)
     best = np.argmin(np.where(refuted, np.inf, bars), axis=0)[None]
-    slope, bar, drift, bend, curvature = (
+    slope, bar, drift, bend, curvature, hiss = (
         np.take_along_axis(rows, best, axis=0)[0]
-        for rows in (slopes, bars, drifts, bends, np.abs(even[:-2]) / h[:-2])
+        for rows in (slopes, bars, drifts, bends, np.abs(even[:-2]) / h[:-2], scatter)
     )
-    curvature = np.maximum(curvature - bar / steps[best[0]], 0.0)
+    # What an oscillation shows at fine steps does not build up over the size of the input.
+    curvature = np.clip(curvature - bar / steps[best[0]], 0.0, None)
+    curvature = np.fmin(curvature, 2 * moved[0] / steps[0] ** 2)
     undefined = ~np.isfinite(bar)
     kink = np.abs(bend) / 2 > _SIGNIFICANT * bar + noise**0.5 * np.abs(slope)
     jump = _jumps(up, down, _visible(noise, size, scale))
     kink |= _cusps(moved, h) & (moved[-1] > _visible(noise, size, 0.0))
+    # Noise as large as the change itself, yet with half the digits, is the function's own doing.
+    least = np.maximum(noise**0.5 * np.maximum(size, scale), _CONVERGED * np.fmax.reduce(moved))
+    blind = (hiss > least) & (bar > _CONVERGED * np.abs(slope))
     bar = bar + np.abs(bend) / 2
 
     coarse, coarse_bar = slope, bar
@@ -137,7 +147,7 @@ def _climb(
         coarse, coarse_bar, bar = _second_plateau(slopes, bars + np.abs(bends), refuted, slope, bar)
     numbers = (slope, bar, drift, bend, curvature, coarse, coarse_bar)
     defined = [np.where(undefined, 0.0, x) for x in numbers]
-    return Slopes(*[*defined, best[0].astype(np.int8), kink, jump, undefined])
+    return Slopes(*[*defined, best[0].astype(np.int8), kink, jump, undefined, blind])
 
 
 def _scatter(residuals: np.ndarray) -> np.ndarray:
@@ -145,7 +155,7 @@ def _scatter(residuals: np.ndarray) -> np.ndarray:
 
     The finest residuals are nothing but noise, so they count for every rung.
     """
-    finer = np.fmax.accumulate(residuals[::-1], axis=0)[::-1]
+    finer = _over_finer(np.fmax, residuals)
     finest = len(residuals) - max(2, len(residuals) // 3)
     return finer[np.minimum(np.arange(1, len(residuals) + 1), finest)]
 
@@ -153,9 +163,15 @@ def _scatter(residuals: np.ndarray) -> np.ndarray:
 def _refuted(estimates: np.ndarray, bars: np.ndarray) -> np.ndarray:
     """The rungs that a finer one contradicts: they only looked converged."""
     low, high = estimates - _SIGNIFICANT * bars, estimates + _SIGNIFICANT * bars
-    finer_low = np.fmax.accumulate(low[::-1], axis=0)[::-1]
-    finer_high = np.fmin.accumulate(high[::-1], axis=0)[::-1]
-    return (high < finer_low) | (low > finer_high)
+    return (high < _over_finer(np.fmax, low)) | (low > _over_finer(np.fmin, high))
+
+
+def _over_finer(extreme: np.ufunc, rows: np.ndarray) -> np.ndarray:
+    """For each rung, the extreme over it and all finer ones. `accumulate` is ten times slower."""
+    result = rows.copy()
+    for rung in reversed(range(len(rows) - 1)):
+        extreme(result[rung], result[rung + 1], out=result[rung])
+    return result
 
 
 def _visible(noise: float, size: np.ndarray, scale: float) -> np.ndarray:

@@ -93,12 +93,13 @@ class Staged(Evaluator):
         ]
         directions = self.spread({leaf: direction}, dtypes)
         shared = (self.consts(self.traces.target), self.point, directions)
-        pack = self.setting.outputs.pack_rows
-        batches = [
-            pack([to_host(y)[:count] for y in outputs], count)
-            for count, outputs in self.ladder_kernel(shared, [steps.astype(np.float32)])
-        ]
-        return batches[0] if len(batches) == 1 else np.concatenate(batches)
+        layout, done = self.setting.outputs, 0
+        values = np.empty((len(steps), layout.size))
+        for count, outputs in self.ladder_kernel(shared, [steps.astype(np.float32)]):
+            rows = [to_host(y)[:count] for y in outputs]
+            values[done : done + count] = layout.pack_rows(rows, count)
+            done += count
+        return values
 
     def _plain_values(self) -> Sequence[Any]:
         return self._run("values", self.traces.primal, self.point)

@@ -38,7 +38,7 @@ class Place:
 
     @staticmethod
     def of(site: Site) -> "Place":
-        lines = source.user_stack(site) or [Line("<unknown>", "<unknown>", 0)]
+        lines = source.user_stack(site) or [source.jax_line(site)]
         caller = next((line for line in lines if line != lines[0]), None)
         inner = next(iter(source.stack(site)), lines[0])
         inside = f" (in {inner.name}, {inner})" if inner != lines[0] else ""

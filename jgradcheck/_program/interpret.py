@@ -15,7 +15,16 @@ from jax.extend import core
 from jgradcheck._deadline import Deadline
 from jgradcheck._program import primitives
 from jgradcheck._program.trace import with_refs
-from jgradcheck._program.walk import Site, bodies, is_call, is_float, is_jaxpr, is_ref, opened
+from jgradcheck._program.walk import (
+    Site,
+    bodies,
+    is_call,
+    is_float,
+    is_jaxpr,
+    is_ref,
+    manual_axes,
+    opened,
+)
 
 
 class Interpreter:
@@ -130,7 +139,7 @@ class Interpreter:
             mesh=params["mesh"],
             in_specs=tuple(params["in_specs"]),
             out_specs=tuple(params["out_specs"]),
-            axis_names=params.get("manual_axes") or params["newly_manual_axes"],
+            axis_names=manual_axes(site.eqn),
             check_vma=params["check_vma"],
         )(*operands)
 

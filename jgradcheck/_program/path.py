@@ -123,15 +123,28 @@ def _roundoffs(avals: Iterable[Any]) -> set[float]:
     return {roundoff(aval.dtype) for aval in avals if is_float(aval)}
 
 
+def keeps_rounded_constants(original: Program, retraced: Program) -> bool:
+    """Whether a trace with wider inputs still holds constants that were rounded beforehand."""
+    before, after = (
+        {np.asarray(a.val, np.complex128).tobytes() for a in _inexact_literals(program)}
+        for program in (original, retraced)
+    )
+    return bool(before & after) or max(_rounded_constants(retraced), default=0) > FLOAT64
+
+
+def _inexact_literals(program: Program) -> Iterator[Any]:
+    atoms = (atom for site in sites(program.jaxpr) for atom in site.eqn.invars)
+    literals = (atom for atom in atoms if isinstance(atom, core.Literal))
+    return (literal for literal in literals if is_float(literal.aval) and not _is_exact(literal))
+
+
 def _rounded_constants(program: Program) -> set[float]:
     """The roundoffs of the constants that may have been rounded when they were traced."""
     found = _roundoffs(var.aval for var in program.jaxpr.invars[: len(program.consts)])
     for site in sites(program.jaxpr):
         inner = (value for value in site.eqn.params.values() if hasattr(value, "consts"))
         found |= _roundoffs(var.aval for jaxpr in inner for var in opened(jaxpr).constvars)
-        literals = (atom for atom in site.eqn.invars if isinstance(atom, core.Literal))
-        found |= _roundoffs(a.aval for a in literals if is_float(a.aval) and not _is_exact(a))
-    return found
+    return found | _roundoffs(literal.aval for literal in _inexact_literals(program))
 
 
 def _is_exact(literal: Any) -> bool:

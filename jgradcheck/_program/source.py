@@ -59,6 +59,13 @@ def user_line(site: Site) -> Line | None:
     return next(iter(user_stack(site)), None)
 
 
+def jax_line(site: Site) -> Line:
+    """The outermost line behind an equation: the best there is when the function is JAX's own."""
+    lines = [line for line in _own_frames(site) if f"{os.sep}_src{os.sep}" in line.file]
+    libraries = [line for line in lines if re.search(r"_src.(numpy|scipy|nn).", line.file)]
+    return (libraries or lines or [Line("<unknown>", "<unknown>", 0)])[-1]
+
+
 def _own_frames(site: Site) -> Iterator[Line]:
     # Frames outside the innermost trace belong to whichever call was traced first and cached.
     traceback = site.eqn.source_info.traceback

@@ -7,12 +7,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
 
 from jgradcheck._program import primitives, source
+from jgradcheck._program.isolate import isolated
 from jgradcheck._program.source import Line
 from jgradcheck._program.tap import watcher
-from jgradcheck._program.trace import Flat, Program, evaluate
+from jgradcheck._program.trace import Flat, Program
 from jgradcheck._program.walk import (
     CUSTOM_RULES,
     Site,
@@ -85,18 +85,7 @@ class Suspect:
 
     def alone(self, operands: Sequence[Any]) -> Flat:
         """The call as a function of its `moving` operands, with the others as given."""
-        eqn = self.site.eqn
-        invars, outvars = ([core.Var(v.aval) for v in side] for side in (eqn.invars, eqn.outvars))
-        floats = [var for var in outvars if is_float(var.aval)]
-        info = jax.make_jaxpr(lambda: None)().jaxpr.debug_info.with_unknown_names()
-        eqns = [eqn.replace(invars=invars, outvars=outvars)]
-        jaxpr = core.Jaxpr([], invars, floats, eqns, eqn.effects, info)
-
-        def call(*xs: Any) -> list[Any]:
-            moved = dict(zip(self.moving, xs, strict=True))
-            return evaluate(jaxpr, [moved.get(i, value) for i, value in enumerate(operands)])
-
-        return call
+        return isolated(self.site, operands, self.moving)
 
 
 def reached(
@@ -111,11 +100,9 @@ def reached(
         )
         if any(masks) and wanted(site):
             found[site] = masks
-        return (
-            [0]
-            if site.name == "stop_gradient" or not any(masks) and len(site.eqn.outvars) == 1
-            else None
-        )
+        if site.name == "stop_gradient" or not any(masks):
+            return [0] * len(site.eqn.outvars)
+        return None
 
     masks = program.leaf_masks(max(leaves, default=-1) + 1)
     chosen = sum(1 << leaf for leaf in leaves)

@@ -136,6 +136,11 @@ def is_call(eqn: core.JaxprEqn) -> bool:
     return eqn.primitive.name in names | CUSTOM_RULES.keys()
 
 
+def manual_axes(eqn: core.JaxprEqn) -> frozenset[str]:
+    """The mesh axes that a `shard_map` maps over. JAX 0.8 has another name for them."""
+    return eqn.params.get("newly_manual_axes", eqn.params.get("manual_axes"))
+
+
 def _count_same_rank(outer: Sequence[Any], inner: Sequence[Any]) -> int:
     ranks = [[len(getattr(v.aval, "shape", ())) for v in side] for side in (outer, inner)]
     return sum(a == b for a, b in zip(*ranks, strict=True))

@@ -73,8 +73,8 @@ class Rounded(Widened):
 
 
 def _reduces(site: Site) -> bool:
-    """Whether a site's body is the scalar combiner of a reduction or scatter."""
-    return bool(bodies(site.eqn)) and site.name.startswith(("scatter", "reduce", "select_and"))
+    """Whether a site's body is the combiner of a reduction, whose order of work is its own."""
+    return bool(bodies(site.eqn)) and site.name.startswith(("reduce", "select_and"))
 
 
 def _round(value: Any, dtype: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +16,7 @@ from jgradcheck._differences.memory import TooLargeError
 from jgradcheck._differences.staged import Staged, Traces
 from jgradcheck._options import Options
 from jgradcheck._program.interpret import Interpreter
-from jgradcheck._program.path import has_solver
+from jgradcheck._program.path import has_solver, keeps_rounded_constants
 from jgradcheck._program.tap import trip_limit
 from jgradcheck._program.widen import Rounded, Widened, wide
 from jgradcheck._study.bench import Bench
@@ -109,6 +110,10 @@ class Routes:
                 traces = self.subject.traces(self.setting.mode, self.backend, xs)
             if any(path.foreign for path in traces.paths):
                 raise TypeError("Foreign code may take float64 and compute in less.")
+            if keeps_rounded_constants(self.traces.primal, traces.primal):
+                pairs = zip(traces.paths, self.traces.paths, strict=True)
+                paths = [replace(new, constants=old.constants) for new, old in pairs]
+                traces = replace(traces, paths=paths)
             return self._staged(traces, Widened(True, self._trip_limit))
 
         bench = self._attempt(build) if self.subject.generic else None

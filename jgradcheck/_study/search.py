@@ -4,8 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jgradcheck._differences.ladder import richardson
 from jgradcheck._study.view import View
 from jgradcheck._verdict.comparison import Comparison
+from jgradcheck._verdict.tolerance import CLEAN
 
 
 def part(vector: np.ndarray, start: int, stop: int) -> np.ndarray:
@@ -38,9 +40,12 @@ class Search:
 
     def __init__(self, view: View, direction: np.ndarray, weights: np.ndarray) -> None:
         self.view, self.direction, self.weights = view, direction, weights
-        rung = int(view.weighted_slope(direction, weights, view.full).rung[0])
-        self.steps = view.full[rung : rung + 3]
-        self.whole = self.compare(direction)
+        for steps in (view.short, view.full)[not view.exact :]:
+            slopes = view.weighted_slope(direction, weights, steps)
+            self.steps = steps[int(slopes.rung[0]) :][:3]
+            self.whole = view.comparison(direction, weights, slopes)
+            if self.whole.bar < CLEAN * self.whole.gap and slopes.converged[0]:
+                break
         # A typical entry's share of the slope. An entry far below it is mostly cancellation.
         terms = view.terms(direction, weights)
         self.typical = float(np.sqrt(np.sum(terms**2) / max(np.count_nonzero(direction), 1)))
@@ -57,9 +62,15 @@ class Search:
 
     def widest_gap(self, least: float = 0.0) -> int | None:
         def gap(start: int, stop: int) -> float:
-            whole = stop - start == self.direction.size
-            found = self.whole if whole else self.compare(part(self.direction, start, stop))
-            return found.analytic - found.numeric
+            if stop - start == self.direction.size:
+                return self.whole.analytic - self.whole.numeric
+            # Choosing a half needs no error bar, so two rungs will do.
+            view, steps, direction = self.view, self.steps[:2], part(self.direction, start, stop)
+            up, down = np.split(
+                view.weighted_changes(view.values(direction, steps), self.weights), 2
+            )
+            (numeric,) = richardson((up - down) / (2 * steps), steps)
+            return float(view.terms(direction, self.weights).sum() - numeric)
 
         return bisect(self.direction.size, gap, least)
 

@@ -6,13 +6,13 @@ import numpy as np
 
 from jgradcheck._differences import directions
 from jgradcheck._differences.ladder import Slopes
-from jgradcheck._study.bench import NEIGHBOURS
 from jgradcheck._study.view import View
-from jgradcheck._verdict.comparison import Comparison, compare, norm, pooled
+from jgradcheck._verdict.comparison import Comparison, averaged, compare, norm, pooled
 from jgradcheck._verdict.tolerance import RESOLVED
 
 # With four directions of a kind, the chance that all miss nine tenths of an error is 1 in 5,000.
 _REPEATS = 4
+_AVERAGED = 16  # Aligned directions that quarter the noise of narrow arithmetic.
 
 
 @dataclass
@@ -53,7 +53,14 @@ class Trial:
 
     def _measure(self, kind: str) -> tuple[str, np.ndarray, Slopes]:
         direction = self._direction(kind)
-        return kind, direction, self.view.slopes(direction, self.steps)
+        slopes = self.view.slopes(direction, self.steps)
+        if kind == "absolute" and self.view.overshoots:
+            ignored = ~slopes.converged
+            slope, bar = (np.where(ignored, 0.0, x) for x in (slopes.slope, slopes.bar))
+            slopes = replace(
+                slopes, slope=slope, bar=bar, coarse=slope, coarse_bar=bar, blind=ignored
+            )
+        return kind, direction, slopes
 
     def _equalised(self, slopes: list[Slopes]) -> np.ndarray:
         view = self.view
@@ -95,6 +102,12 @@ class Trial:
         for kind in ("relative", "absolute"):
             while sum(probe.kind == kind for probe in self.probes) < _REPEATS:
                 self._add(*self._measure(kind), self.weights)
+        while (
+            not self.view.exact
+            and not self.resolved
+            and len(self.probes) < 2 * _REPEATS + _AVERAGED
+        ):
+            self._add_aligned()
         if self._steadied:
             self._steadied = False
             self.allow_for_jitter()
@@ -109,17 +122,13 @@ class Trial:
             terms = view.terms(probe.direction, probe.weights)
             jitter = self.jitter(probe, self.view.nudge)
             extra = norm(jitter)
-            if (
-                probe.kind == "aligned"
-            ):  # Terms that are all noise were given the sign of the noise.
+            if probe.kind == "aligned":  # Terms that are all noise took the noise's sign.
                 extra += float(jitter[2 * jitter >= np.abs(terms)].sum())
             plain = compare(terms, probe.weights, probe.slopes, scatter=view.tolerance.scatter)
             probe.comparison = replace(plain, bar=plain.bar + extra)
 
     def jitter(self, probe: Probe, step: float) -> np.ndarray:
-        # Twice the usual neighbours, because a failure may rest on their agreeing.
-        count = NEIGHBOURS * (2 if self.view.leaf in self.view.bench.unsteady else 1)
-        return self.view.jitter(probe.direction, probe.weights, step, count)
+        return self.view.jitter(probe.direction, probe.weights, step)
 
     def is_noise(self) -> bool:
         """Whether autodiff's answer is zero, or nothing but rounding."""
@@ -129,16 +138,15 @@ class Trial:
 
     def rough_probe(self) -> Probe | None:
         """A probe along which some output has no derivative, if any."""
-        # An absolute step overshoots entries that lie closer to zero than the ladder reaches.
-        scale = self.view.relative
-        overshoots = ((scale > 0) & (scale < self.view.full[-4] * self.view.absolute)).any()
-        trusted = [p for p in self.probes if p.kind != "absolute" or not overshoots]
+        trusted = [p for p in self.probes if p.kind != "absolute" or not self.view.overshoots]
         return next((probe for probe in trusted if probe.slopes.rough.any()), None)
 
     @property
     def comparisons(self) -> dict[str, Comparison]:
-        kinds = dict.fromkeys(probe.kind for probe in self.probes)
-        return {k: pooled([p.comparison for p in self.probes if p.kind == k]) for k in kinds}
+        groups: dict[str, list[Comparison]] = {}
+        for probe in self.probes:
+            groups.setdefault(probe.kind, []).append(probe.comparison)
+        return {k: (averaged if k == "aligned" else pooled)(group) for k, group in groups.items()}
 
     @property
     def finite(self) -> bool:
@@ -163,12 +171,26 @@ class Trial:
     @property
     def resolved(self) -> bool:
         """Whether the bars are narrow enough for agreement to mean something."""
-        tolerance = self.view.tolerance
-        widest = max(RESOLVED, tolerance.relative)
-        return any(
-            c.allowed(0.0, tolerance) < widest * abs(c.analytic) for c in self.comparisons.values()
-        )
+        widest = max(RESOLVED, self.view.tolerance.relative)
+        return any(c.bar < widest * abs(c.analytic) for c in self.comparisons.values())
 
     @property
     def sensitivity(self) -> float:
         return min(c.sensitivity(self.view.tolerance) for c in self.comparisons.values())
+
+
+def measure(view: View, mask: np.ndarray | None = None) -> Trial:
+    """A trial on the short ladder if that settles the matter, else on the full one."""
+    trial = Trial(view, view.short, mask)
+    tolerance = view.tolerance
+    settled = (
+        trial.finite
+        and trial.rough_probe() is None
+        and (not view.overshoots or not any(p.slopes.blind.any() for p in trial.probes))
+        and not trial.strays(tolerance.relative)
+        and all(c.bar <= tolerance.relative * c.scale for c in trial.comparisons.values())
+    )
+    if settled or len(view.short) == len(view.full):
+        return trial
+    del trial
+    return Trial(view, view.full, mask)

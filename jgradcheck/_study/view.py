@@ -47,6 +47,12 @@ class View:
         return directions.absolute_scale(self.relative, max(least, 1.0) if self.exact else least)
 
     @cached_property
+    def overshoots(self) -> bool:
+        """Whether an entry is so tiny that few absolute steps, or none, stay within its size."""
+        finest = self.full[-len(self.full) // 2]
+        return bool(((self.relative > 0) & (self.relative < finest * self.absolute)).any())
+
+    @cached_property
     def _term_size(self) -> float:
         """What a step may be absorbed in: the inputs themselves, or the 1 of log(1 + x)."""
         return max(1.0, float(self.relative.max(initial=0.0)))
@@ -67,8 +73,8 @@ class View:
 
     def weighted_changes(self, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
         used = slice(None) if weights.all() else weights != 0
-        base = self.evaluator.base[used]
-        return np.array([ladder.changes(row[used], base) @ weights[used] for row in values])
+        base, weights = self.evaluator.base[used], weights[used]
+        return np.array([(row[used] - base) @ weights for row in values])
 
     def weighted_slope(
         self, direction: np.ndarray, weights: np.ndarray, steps: np.ndarray
@@ -79,7 +85,10 @@ class View:
         return self.climb(steps, size + changes[:, None], size)
 
     def compare(self, direction: np.ndarray, weights: np.ndarray, steps: np.ndarray) -> Comparison:
-        slopes = self.weighted_slope(direction, weights, steps)
+        return self.comparison(direction, weights, self.weighted_slope(direction, weights, steps))
+
+    def comparison(self, direction: np.ndarray, weights: np.ndarray, slopes: Slopes) -> Comparison:
+        """Autodiff against a `weighted_slope` that is measured already."""
         terms = self.terms(direction, weights)
         return compare(terms, np.ones(1), slopes, scatter=self.tolerance.scatter)
 
@@ -97,10 +106,10 @@ class View:
             return _product(self.gradient(weights), direction)
         return _product(self.evaluator.push({self.leaf: direction}).tangent(), weights)
 
-    def jitter(
-        self, direction: np.ndarray, weights: np.ndarray, step: float, count: int = NEIGHBOURS
-    ) -> np.ndarray:
+    def jitter(self, direction: np.ndarray, weights: np.ndarray, step: float) -> np.ndarray:
         """How far each of `terms` ranges over neighbours a relative `step` away."""
+        # Twice the usual neighbours at a tie, because a failure may rest on their agreeing.
+        count = NEIGHBOURS * (2 if self.leaf in self.bench.unsteady else 1)
         if self.bench.reverse and step in self._spreads and self._spreads[step][0] is weights:
             return np.abs(_product(self._spreads[step][1], direction))
         low, high = np.inf, -np.inf

@@ -1,7 +1,7 @@
 """Autodiff against differences, along one direction or several: pure functions of numbers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
@@ -29,7 +29,7 @@ class Comparison:
         size: How large the slope is expected to be. A sum of terms with random signs can be small
             by chance, so this is their norm and not their sum.
         curvature: The size of the second derivative.
-        terms: How many terms the slope is a sum of.
+        noise: The part of `bar` that is new along each direction.
     """
 
     analytic: float
@@ -37,7 +37,7 @@ class Comparison:
     bar: float
     size: float
     curvature: float = 0.0
-    terms: int = 1
+    noise: float = 0.0
 
     @property
     def gap(self) -> float:
@@ -82,21 +82,26 @@ def compare(
     drift = abs(float(weights @ slopes.drift))
     views = [(slopes.slope, slopes.bar), (slopes.coarse, slopes.coarse_bar)]
     # The outputs' noise is independent and the weights' signs are random, so bars add as squares.
-    answers = [(float(weights @ slope), norm(weights * bar) + drift) for slope, bar in views]
-    numeric, bar = min(answers, key=lambda answer: abs(answer[0] - analytic) - answer[1])
-    curvature = norm(weights * slopes.curvature)
-    size = max(spread, abs(analytic))
-    return Comparison(analytic, numeric, bar + scatter * spread, size, curvature, terms.size)
+    answers = [(float(weights @ slope), norm(weights * bar)) for slope, bar in views]
+    numeric, noise = min(answers, key=lambda answer: abs(answer[0] - analytic) - answer[1])
+    bar = noise + drift + scatter * spread
+    size, curvature = max(spread, abs(analytic)), norm(weights * slopes.curvature)
+    return Comparison(analytic, numeric, bar, size, curvature, noise)
 
 
 def pooled(comparisons: Sequence[Comparison]) -> Comparison:
-    """The root mean square of independent samples of one comparison."""
+    """The root mean square of comparisons along directions with random signs."""
 
     def rms(name: str) -> float:
         return norm(np.array([getattr(c, name) for c in comparisons])) / len(comparisons) ** 0.5
 
-    analytic, numeric, gap = rms("analytic"), rms("numeric"), rms("gap")
-    numeric = analytic + (gap if numeric > analytic else -gap)
-    return Comparison(
-        analytic, numeric, rms("bar"), rms("size"), rms("curvature"), comparisons[0].terms
-    )
+    analytic, gap = rms("analytic"), rms("gap")
+    numeric = analytic + (gap if rms("numeric") > analytic else -gap)
+    return Comparison(analytic, numeric, rms("bar"), rms("size"), rms("curvature"))
+
+
+def averaged(comparisons: Sequence[Comparison]) -> Comparison:
+    """The mean of comparisons along aligned directions, in which their noise averages out."""
+    mean = Comparison(*np.mean([astuple(c) for c in comparisons], axis=0).tolist())
+    noise = norm(np.array([c.noise for c in comparisons])) / len(comparisons)
+    return replace(mean, bar=mean.bar - mean.noise + noise, noise=noise)

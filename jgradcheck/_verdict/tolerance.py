@@ -50,7 +50,7 @@ class Tolerance:
     @staticmethod
     def of(dtype: Any, path: Path, derivative_noise: float, rtol: float | None) -> "Tolerance":
         own = max(roundoff(dtype), path.constants, derivative_noise)
-        relative, grey = allowance(own), GREY * allowance(max(own, path.working))
+        relative, grey = allowance(own), GREY * allowance(own)
         if path.solver:
             relative, grey = max(relative, SOLVER), max(grey, GREY * SOLVER)
         if rtol is not None:
