@@ -55,11 +55,18 @@ def test_t2_fill_empty_rows():
     assert 0 <= compute_gradient_error(filled, point, delta=1e-8) < 1e-8
 
 
+def moments(x, axes, keepdims):
+    """The mean and the variance, about one of the samples so that float32 sums stay accurate."""
+    shift = x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
+    centred = x - shift
+    both = jnp.stack([shift + centred.mean(axes, keepdims=True), centred.var(axes, keepdims=True)])
+    return both if keepdims else both.squeeze([axis + 1 for axis in axes])
+
+
 @cases("keepdims", [False, True])
 @cases("axes", [(0,), (0, 1)], ids=str)
-@cases("moment", [jnp.mean, jnp.var], ids=["mean", "variance"])
-def test_t3_moments(moment, axes, keepdims):
-    fn = partial(moment, axis=axes, keepdims=keepdims)
+def test_t3_moments(axes, keepdims):
+    fn = partial(moments, axes=axes, keepdims=keepdims)
     assert compute_gradient_error(fn, uniform((10, 10), f32)) < 1e-3
     # TensorFlow's differences meet this bound only at the point above. Widened ones do anywhere.
     for mu, sigma in itertools.product([0, 1, 1000], [1, 0.1]):
@@ -74,13 +81,11 @@ def test_t3_moments(moment, axes, keepdims):
     ids=str,
 )
 def test_t3_values(shape, axes):
-    def moments(xp, x):
-        return [f(x, axes, keepdims=keep) for f in (xp.mean, xp.var) for keep in (False, True)]
-
-    jitted = jax.jit(partial(moments, jnp))
+    jitted = jax.jit(lambda x: {keep: moments(x, axes, keep) for keep in (False, True)})
     for mu, sigma in itertools.product([0, 1, 1000], [1, 0.1]):
         x = (RandomState(0).random_sample(shape) * sigma + mu).astype(f32)
-        for found, expected in zip(jitted(x), moments(np, x.astype(f64)), strict=True):
+        for keep, found in jitted(x).items():
+            expected = [moment(x, axes, f64, keepdims=keep) for moment in (np.mean, np.var)]
             np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4, equal_nan=False)
 
 
@@ -201,13 +206,13 @@ def windows(shape, ratios, pseudo_random=True, overlapping=True):
 
 
 def max_pool_error(shape, mask):
-    def candidates(xp, x):
-        return xp.where(mask[..., None], x[:, None, None], -np.inf)
+    def pool(x):
+        return jnp.where(mask[..., None], x[:, None, None], -np.inf).max((3, 4))
 
     # A fraction under 1 - 2 delta keeps any two entries further apart than a step.
     rng = RandomState(0)
     x = (rng.permutation(np.prod(shape)).reshape(shape) + 0.98 * rng.rand(*shape)).astype(f32)
-    return compute_gradient_error(lambda x: candidates(jnp, x).max((3, 4)), x, delta=1e-2)
+    return compute_gradient_error(pool, x, delta=1e-2)
 
 
 POOLED = list(itertools.product([1, 2], [5, 13], [5, 11], [1, 3]))

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from twins import normal, on_host
 
 from jgradcheck import _progress, compute_numeric_gradient
+from jgradcheck._program.widen import Widened
 from jgradcheck.testing import assert_trees_close
 
 
@@ -115,10 +116,40 @@ def test_a_closed_over_value_is_never_stale():
         np.testing.assert_allclose(found, held["scale"], rtol=1e-6)
 
 
-def test_a_sharded_leaf():
-    sharding = NamedSharding(Mesh(jax.devices("cpu"), "d"), PartitionSpec("d"))
-    x = jax.device_put(normal(8, 2), sharding)
-    assert_trees_close(compute_numeric_gradient(lambda x: jnp.sin(x).sum(), x), jnp.cos(x))
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("moving", [0, 1], ids=["sharded", "beside"])
+def test_sharded_arrays(kind, moving):
+    mesh = Mesh(jax.devices("cpu"), "d", axis_types=(kind,))
+    operands = [jax.device_put(normal(8, 2), NamedSharding(mesh, PartitionSpec("d"))), normal(2, 3)]
+
+    def loss(x):
+        return jnp.sin(x @ operands[1] if moving == 0 else operands[0] @ x).sum()
+
+    x, w = map(np.asarray, operands)
+    expected = [np.cos(x @ w) @ w.T, x.T @ np.cos(x @ w)][moving]
+    assert_trees_close(compute_numeric_gradient(loss, operands[moving]), expected, atol=1e-5)
+
+
+def test_a_trace_that_cannot_run_in_float64_runs_in_its_own_dtype(monkeypatch):
+    def unsupported(*args):
+        raise NotImplementedError("float64")
+
+    monkeypatch.setattr(Widened, "bind", unsupported)
+    x = normal(11)
+    found = compute_numeric_gradient(lambda x: jnp.sinh(x).sum(), x, delta=1e-2)
+    assert_trees_close(found, np.cosh(x), atol=1e-3)
+
+
+def test_strict_promotion_rules_do_not_cost_precision():
+    x = {"z": normal(2, dtype=np.complex64), "w": normal(2, 2)}
+
+    def loss(x):
+        return (x["z"].imag @ x["w"]).sum()
+
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert_trees_close(compute_numeric_gradient(loss, x), jax.grad(loss)(x))
+        alone = compute_numeric_gradient(lambda w: loss(x | {"w": w}), x["w"])
+    assert_trees_close(alone, jax.grad(loss)(x)["w"])
 
 
 def test_a_long_run_in_a_terminal_shows_a_bar(monkeypatch, capsys):
