@@ -26,11 +26,12 @@ def measure(millions, leaves):
     loss, params = tanh_stack(leaves, width=round((millions * 1e6 / leaves) ** 0.5))
     size = sum(w.nbytes for w in jax.tree.leaves(params))
     start = time.perf_counter()
-    jgradcheck.assert_gradients(loss, params)
+    report = jgradcheck.assert_gradients(loss, params)
     seconds = time.perf_counter() - start
     print(
         f"{millions:g} million parameters in {leaves} leaves: {seconds:.1f} s, "
-        f"{seconds / millions:.2f} s a million, peak {(peak_bytes() - before) / size:.1f}× their bytes"
+        f"{seconds / millions:.2f} s a million, {report.evaluations} evaluations, "
+        f"peak {(peak_bytes() - before) / size:.1f}× their bytes"
     )
 
 

@@ -33,7 +33,8 @@ def projections(
         ]
         if not leaves:
             raise ValueError(
-                f"`constrain` key {prefix!r} matches no checked leaf. Choose from: {listing(paths)}."
+                f"`constrain` key {prefix!r} matches no checked leaf. "
+                f"Choose from: {listing(paths)}."
             )
         found.update({i: _projection(kind, xs[i], paths[i]) for i in leaves})
     return found

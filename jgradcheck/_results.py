@@ -16,12 +16,12 @@ _UNRESOLVED = (
     "gradient. Take away any large constant offset, check a smaller part, or use a wider dtype."
 )
 _LOOSE_SOLVER = (
-    "Autodiff is off by {:.2g} of the gradient, which a loop that stops at a tolerance can explain. "
-    "Tighten the solver's tolerance, or allow the gap with `rtol`."
+    "Autodiff is off by {:.2g} of the gradient, which a loop that stops at a tolerance can "
+    "explain. Tighten the solver's tolerance, or allow the gap with `rtol`."
 )
 _UNTRIED = (
-    "Autodiff is off by {:.2g} of the gradient. Rounded constants might explain that, but not every "
-    "rule could be checked alone. Check the rules themselves, or use a wider dtype."
+    "Autodiff is off by {:.2g} of the gradient. Rounded constants might explain that, but not "
+    "every rule could be checked alone. Check the rules themselves, or use a wider dtype."
 )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 @contextmanager
 def checking() -> Iterator[None]:
-    """NaNs are evidence here, values go to and from the host, and the point is to test jitted code."""
+    """NaNs are evidence here, values go to and from the host, and jitted code is under test."""
     with (
         jax.debug_nans(False),
         jax.debug_infs(False),

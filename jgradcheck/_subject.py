@@ -84,7 +84,7 @@ class Subject:
         return Traces(primal, target, derivative, paths(primals, derivative, len(xs), backend))
 
     def derivative(self, modes: Sequence[str], rng: np.random.Generator) -> "Subject":
-        """The derivatives in `modes`, as a function of the leaves and then of their random seeds."""
+        """The derivatives in `modes`, as a function of the leaves and then of random seeds."""
         count, outputs = len(self.xs), self.outputs
         seeds: list[jax.Array] = []
         seed_paths: list[str] = []

@@ -17,8 +17,8 @@ _ENTRIES_LISTED = 64  # Enough for a plot to show the shape of the trouble.
 _SENTENCES = {
     Cause.NON_FINITE: "The function has a finite derivative here, but autodiff does not. A `where` "
     "does not stop a NaN in the branch that it drops: make that branch's input safe too.",
-    Cause.LOST_IN_DTYPE: "The rules are right in float64, but the gradient is lost in its own dtype, "
-    "by more than rounding explains. Look for an overflow or underflow in the backward pass.",
+    Cause.LOST_IN_DTYPE: "The rules are right in float64, but in its own dtype the gradient is "
+    "off by more than rounding explains. Look for an overflow or underflow in a rule.",
     Cause.NOT_REPEATABLE: "The function gives different answers for the same arguments, so it has "
     "no one derivative. Pass its randomness in as a key, and keep state out of it.",
     Cause.UNRESOLVED: "The function varies faster than the finest step that its arithmetic allows. "
@@ -44,7 +44,8 @@ def explain(finding: Finding, leaf: int, rtol: float | None) -> dict[str, Any]:
     elif finding.outcome is Outcome.DISAGREES:
         entry = _spoilt_entry(view, tested, evidence) if entry is None else entry
         facts |= _extent_of(view, evidence)
-    step, weights, output = evidence.direction[entry], evidence.weights, evidence.output
+    assert entry is not None
+    step, weights, output = float(evidence.direction[entry]), evidence.weights, evidence.output
     output, found = describe(view, tested, entry, step, weights, output)
     facts |= found
     if facts["cause"] is None and len(view.outputs.spans) > 1:

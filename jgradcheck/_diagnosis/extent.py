@@ -28,8 +28,9 @@ def survey(search: Search, first: int | None) -> Survey:
     shape = view.x.shape
     moving = np.flatnonzero(direction)
     complete = len(moving) <= _MEASURED
-    first = first if first is not None or complete else search.widest_gap()
-    measured = {int(i): search.entry(i) for i in (moving if complete else [first])}
+    if first is None and not complete:
+        first = search.widest_gap()
+    measured = {i: search.entry(i) for i in (moving.tolist() if complete else [first or 0])}
     box = [range(n) for n in shape]
 
     def is_wrong(mask: np.ndarray) -> bool:

@@ -29,9 +29,14 @@ def signed(rng: np.random.Generator, size: int) -> np.ndarray:
     return values
 
 
-def relative_scale(point: np.ndarray, pairs: bool) -> np.ndarray:
-    """Each entry's own size, so that no step crosses zero. An infinite entry does not move."""
-    scale = np.repeat(np.abs(point.view(np.complex128)), 2) if pairs else np.abs(point)
+def relative_scale(leaf: np.ndarray) -> np.ndarray:
+    """Each entry's own size, so that no step crosses zero. An infinite entry does not move.
+
+    It is in single precision unless the leaf's range needs more.
+    """
+    scale = np.abs(leaf.reshape(-1))
+    scale = scale.astype(np.float64 if scale.itemsize == 8 else np.float32, copy=False)
+    scale = np.repeat(scale, 2) if np.iscomplexobj(leaf) else scale
     scale[scale == 0] = median(scale)
     scale[~np.isfinite(scale)] = 0
     return scale

@@ -8,7 +8,7 @@ import numpy as np
 from jgradcheck._deadline import Deadline
 from jgradcheck._differences.evaluator import Evaluator, Setting
 from jgradcheck._differences.vectors import to_vector
-from jgradcheck._program.path import FLOAT64, Path, roundoff
+from jgradcheck._program.path import FLOAT64, Path, narrowest_cast, roundoff
 from jgradcheck._program.trace import Flat, differentiate
 
 
@@ -18,10 +18,11 @@ class Eager(Evaluator):
     def __init__(
         self, setting: Setting, fn: Flat, target: Flat, *, widened: bool, device: Any, route: str
     ) -> None:
-        narrowest_output = max(roundoff(y.dtype) for y in setting.outputs.arrays)
+        narrowest = max(roundoff(y.dtype) for y in setting.outputs.arrays)
+        narrowest = max(narrowest, narrowest_cast(fn, setting.xs))
         paths = []
         for x in setting.xs:
-            working = max(roundoff(x.dtype), narrowest_output)
+            working = max(roundoff(x.dtype), narrowest)
             paths.append(Path(working, working, FLOAT64, FLOAT64, foreign=True, stepped=True))
         super().__init__(setting, paths, widened=widened, device=device, route=route)
         self._fn, self._target, self._deadline = fn, target, Deadline()

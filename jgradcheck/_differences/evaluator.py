@@ -12,6 +12,7 @@ import numpy as np
 
 from jgradcheck._differences.vectors import Layout, from_vector, place, to_host, to_vector
 from jgradcheck._program.path import FLOAT64, Path
+from jgradcheck._program.trace import x64_enabled
 from jgradcheck._program.widen import wide
 
 
@@ -48,7 +49,7 @@ class Evaluator(ABC):
     ) -> None:
         self.setting, self.paths, self.route = setting, paths, route
         self.widened, self.device = widened, device
-        self._x64 = widened or bool(jax.config.jax_enable_x64)
+        self._x64 = widened or x64_enabled()
         self._zeros: dict[Any, jax.Array] = {}
 
     @abstractmethod

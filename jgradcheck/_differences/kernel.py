@@ -50,7 +50,7 @@ class Kernel:
             done += size
 
     def _retreat(self, error: Exception) -> None:
-        """Halve a batch that ran out of memory, and drop vmap where something has no rule for it."""
+        """Halve a batch that ran out of memory; drop vmap where something has no rule for it."""
         size = self._batch or self._wanted
         if size > 1:
             self.vmap_failed = not memory.is_exhaustion(error)

@@ -20,6 +20,9 @@ from jgradcheck._program.trace import Program, evaluate
 _BATCH = 8  # One short ladder, both sides.
 # Below this many computed entries, a run is so short that optimising it costs more than it saves.
 _BRIEF_ENTRIES = 2**20
+# A larger leaf moves inside a `cond`. That spares reading its zero direction, and keeps XLA from
+# fusing the move into a chain of products, which JAX 0.10 on a CPU runs thirty times slower.
+_LARGE_LEAF = 2**20
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Staged(Evaluator):
     ) -> None:
         super().__init__(setting, traces.paths, widened=widened, device=device, route=route)
         self.traces, self.interpreter = traces, interpreter
-        self.runs_on = device or min(setting.xs[0].sharding.addressable_devices, key=lambda d: d.id)
+        self.runs_on = device or setting.xs[0].addressable_shards[0].device
         self._consts: dict[Program, list[Any]] = {}
 
     def consts(self, program: Program) -> list[Any]:
@@ -62,10 +65,10 @@ class Staged(Evaluator):
 
     def key(self, role: Hashable, program: Program) -> Hashable:
         interpreter = self.interpreter
-        return role, type(interpreter), *vars(interpreter).values(), program.structure
+        return role, type(interpreter).__name__, *vars(interpreter).values(), program.structure
 
     def is_brief(self, program: Program) -> bool:
-        return self.runs_on.platform == "cpu" and footprint(program)[1] < _BRIEF_ENTRIES
+        return self.runs_on.platform == "cpu" and sum(footprint(program)) < _BRIEF_ENTRIES
 
     def kernel(self, single: Single, role: Hashable, batch: int, *, brief: bool) -> Kernel:
         """A batched kernel over the target. With callbacks it is a loop: under vmap a `cond` would
@@ -92,7 +95,7 @@ class Staged(Evaluator):
             np.dtype(x.dtype if x.dtype.itemsize > 4 else np.float32) for x in self.setting.xs
         ]
         directions = self.spread({leaf: direction}, dtypes)
-        shared = (self.consts(self.traces.target), self.point, directions)
+        shared = (self.consts(self.traces.target), self.point, directions, np.int32(leaf))
         layout, done = self.setting.outputs, 0
         values = np.empty((len(steps), layout.size))
         for count, outputs in self.ladder_kernel(shared, [steps.astype(np.float32)]):
@@ -118,10 +121,15 @@ class Staged(Evaluator):
 
 
 def _stepped(interpreter: Interpreter, jaxpr: Any, shared: Any, row: Any) -> list[Any]:
-    consts, point, directions = shared
-    moved = []
-    for x, direction in zip(point, directions, strict=True):
+    consts, point, directions, leaf = shared
+
+    def move(x: Any, direction: Any) -> Any:
         dtype = x.dtype if x.dtype.itemsize > 2 else jnp.float32
         step = jax.lax.convert_element_type(row[0], dtype)
-        moved.append((x.astype(dtype) + step * direction.astype(dtype)).astype(x.dtype))
+        return (x.astype(dtype) + step * direction.astype(dtype)).astype(x.dtype)
+
+    moved = [
+        jax.lax.cond(leaf == i, move, lambda x, _: x, x, v) if x.size > _LARGE_LEAF else move(x, v)
+        for i, (x, v) in enumerate(zip(point, directions, strict=True))
+    ]
     return interpreter(jaxpr, [*consts, *moved])

@@ -6,6 +6,7 @@ A complex entry is two reals, interleaved.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -60,7 +61,7 @@ class Layout:
     @cached_property
     def spans(self) -> list[slice]:
         ends = np.cumsum([0] + [int(np.prod(a.shape)) * width(a.dtype) for a in self.arrays])
-        return [slice(int(start), int(stop)) for start, stop in zip(ends, ends[1:], strict=False)]
+        return [slice(int(start), int(stop)) for start, stop in pairwise(ends)]
 
     @property
     def size(self) -> int:

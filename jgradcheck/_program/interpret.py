@@ -18,6 +18,7 @@ from jgradcheck._program.trace import with_refs
 from jgradcheck._program.walk import (
     Site,
     bodies,
+    dtype_of,
     is_call,
     is_float,
     is_jaxpr,
@@ -56,7 +57,7 @@ class Interpreter:
         def read(atom: Any) -> Any:
             if not isinstance(atom, core.Literal):
                 return known[atom]
-            value = np.asarray(atom.val, atom.aval.dtype)
+            value = np.asarray(atom.val, dtype_of(atom))
             return value.astype(self.dtype(value.dtype)) if is_float(value) else value
 
         for eqn in jaxpr.eqns:
@@ -148,7 +149,7 @@ class Interpreter:
         if site.name in primitives.CALLBACKS:
             params["callback"] = _Guarded(params["callback"], params["result_avals"])
         narrow = [
-            _convert(value, var.aval.dtype) if is_float(value) and not is_ref(var.aval) else value
+            _convert(value, dtype_of(var)) if is_float(value) and not is_ref(var.aval) else value
             for var, value in zip(eqn.invars, operands, strict=True)
         ]
         return [self.cast(result) for result in _bind(eqn, narrow, params)]

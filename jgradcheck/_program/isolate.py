@@ -14,10 +14,11 @@ from jgradcheck._program.walk import Site, is_float, manual_axes, sites
 def isolated(site: Site, operands: Sequence[Any], moving: Sequence[int]) -> Flat:
     """The equation's floating-point results as a function of its `moving` operands."""
     eqn = site.eqn
+
     invars, outvars = ([core.Var(v.aval) for v in side] for side in (eqn.invars, eqn.outvars))
     floats = [var for var in outvars if is_float(var.aval)]
     nameless = jax.make_jaxpr(lambda: None)().jaxpr.debug_info.with_unknown_names()
-    eqns = [eqn.replace(invars=invars, outvars=outvars)]
+    eqns = [eqn.replace(invars=[*invars], outvars=outvars)]
     jaxpr = core.Jaxpr([], invars, floats, eqns, eqn.effects, nameless)
     around = next((up for up in site.ancestors() if up.name == "shard_map"), None)
 
@@ -62,7 +63,7 @@ def _on_every_device(jaxpr: core.Jaxpr, inputs: Sequence[Any], around: Site) -> 
 
 
 def _require_local(call: Flat, xs: Sequence[Any]) -> None:
-    """Without `check_vma`, a rule with collectives is right only for the layout it was meant for."""
+    """Without `check_vma`, a rule with collectives is right only for the layout that it has."""
     seeds = jax.eval_shape(call, *xs)
     derivative = Program.trace(differentiate(call, "rev", len(xs)), [*xs, *seeds])
     for site in sites(derivative.jaxpr):

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
 from jgradcheck._program import primitives
-from jgradcheck._program.trace import Program
+from jgradcheck._program.trace import Flat, Program
 from jgradcheck._program.walk import CUSTOM_RULES, Site, is_float, opened, propagate, sites, union
 
 
@@ -152,6 +153,17 @@ def _is_exact(literal: Any) -> bool:
     size = np.abs(np.asarray(literal.val).astype(np.complex128))
     whole = (size == np.floor(size)) & (size * roundoff(literal.aval.dtype) <= 1)
     return bool(np.all(whole | (np.frexp(size)[0] == 0.5) | ~np.isfinite(size)))
+
+
+def narrowest_cast(fn: Flat, xs: Sequence[Any]) -> float:
+    """The roundoff inside a function that cannot be traced, as its backward pass shows it."""
+    try:
+        ys, pull = jax.vjp(fn, *xs)
+        backward = jax.make_jaxpr(pull)(ys)
+    except Exception:  # There is no reverse mode, or it needs concrete values too.
+        return FLOAT64
+    avals = (var.aval for site in sites(backward) for var in site.eqn.outvars)
+    return max(_roundoffs(avals), default=FLOAT64)
 
 
 def has_callbacks(program: Program) -> bool:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jgradcheck._program.walk import CUSTOM_RULES, Site, bodies, is_float, sites
+from jgradcheck._program.walk import CUSTOM_RULES, Site, bodies, dtype_of, is_float, sites
 
 CALLBACKS = {"pure_callback", "io_callback"}
 DEBUGGING = {"debug_callback", "debug_print", "inspect_sharding"}
@@ -98,4 +98,4 @@ def product_dtype(eqn: core.JaxprEqn, backend: str) -> Any:
         return named.get(precision.name.split("_")[0])
     if isinstance(precision, tuple) and set(precision) == {jax.lax.Precision.HIGHEST}:
         return None
-    return _PRODUCT_OPERANDS.get(backend) if eqn.invars[0].aval.dtype == np.float32 else None
+    return _PRODUCT_OPERANDS.get(backend) if dtype_of(eqn.invars[0]) == np.float32 else None

@@ -69,7 +69,7 @@ def jax_line(site: Site) -> Line:
 def _own_frames(site: Site) -> Iterator[Line]:
     # Frames outside the innermost trace belong to whichever call was traced first and cached.
     traceback = site.eqn.source_info.traceback
-    frames = traceback.frames if traceback else []
+    frames: Any = traceback.frames if traceback else []
     for frame in itertools.takewhile(lambda f: "trace_to_jaxpr" not in f.function_name, frames):
         yield Line(frame.function_name.rpartition(".")[2], frame.file_name, frame.line_num)
 

@@ -1,4 +1,4 @@
-"""The parts of a program that can be checked alone: custom rules, and JAX's composite operations."""
+"""The parts of a program that can be checked alone: custom rules and composite operations."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -168,6 +168,6 @@ def _restored(site: Site, call: Sequence[Any]) -> list[Any]:
             return jax.device_put(np.asarray(value))
         impls: list[Any] = []
         jax.eval_shape(lambda key: impls.append(jax.random.key_impl(key)), aval)
-        return jax.random.wrap_key_data(np.asarray(value), impl=impls[0])
+        return jax.random.wrap_key_data(jax.device_put(np.asarray(value)), impl=impls[0])
 
     return [restore(value, var.aval) for value, var in zip(call, site.eqn.invars, strict=True)]

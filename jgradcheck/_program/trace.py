@@ -36,7 +36,7 @@ class Program:
             for var, value in zip(jaxpr.constvars, closed.consts, strict=True)
         ]
         explicit = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
-        return Program(explicit, consts, bool(jax.config.jax_enable_x64))
+        return Program(explicit, consts, x64_enabled())
 
     @property
     def outputs(self) -> list[Any]:
@@ -55,6 +55,10 @@ class Program:
 
     def __call__(self, *args: Any) -> list[Any]:
         return evaluate(self.jaxpr, [*self.consts, *args])
+
+
+def x64_enabled() -> bool:
+    return jax.dtypes.canonicalize_dtype(jnp.float64) == jnp.float64
 
 
 def with_refs(jaxpr: core.Jaxpr, inputs: Sequence[Any]) -> list[Any]:

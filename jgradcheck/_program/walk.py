@@ -59,6 +59,11 @@ def is_float(value: Any) -> bool:
     return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.inexact)
 
 
+def dtype_of(atom: Any) -> Any:
+    """The dtype of a variable or literal that stands for an array."""
+    return atom.aval.dtype
+
+
 def is_ref(aval: Any) -> bool:
     return hasattr(aval, "inner_aval")
 
@@ -138,7 +143,7 @@ def is_call(eqn: core.JaxprEqn) -> bool:
 
 def manual_axes(eqn: core.JaxprEqn) -> frozenset[str]:
     """The mesh axes that a `shard_map` maps over. JAX 0.8 has another name for them."""
-    return eqn.params.get("newly_manual_axes", eqn.params.get("manual_axes"))
+    return eqn.params["manual_axes" if "manual_axes" in eqn.params else "newly_manual_axes"]
 
 
 def _count_same_rank(outer: Sequence[Any], inner: Sequence[Any]) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jgradcheck._program import primitives
 from jgradcheck._program.interpret import Interpreter
-from jgradcheck._program.walk import Site, bodies, is_float, is_ref
+from jgradcheck._program.walk import Site, bodies, dtype_of, is_float, is_ref
 
 # Real kernels are not correctly rounded: XLA's elementary functions and long sums err by a few
 # units in the last place. The emulation allows for that with a mantissa this much shorter.
@@ -62,7 +62,7 @@ class Rounded(Widened):
         if site.name in ("scan", "cond") or (site.parent and _reduces(site.parent)):
             return results
         return [
-            _round(value, var.aval.dtype) if not is_ref(var.aval) else value
+            _round(value, dtype_of(var)) if is_float(var.aval) and not is_ref(var.aval) else value
             for var, value in zip(eqn.outvars, results, strict=True)
         ]
 

@@ -126,7 +126,10 @@ def finding(leaf: LeafResult) -> str:
     """What is the matter with a leaf that did not pass, in a few words."""
     if leaf.verdict is Verdict.INCONCLUSIVE:
         return f"undecided, {leaf.cause}" if leaf.cause else "undecided"
-    size = f"off by {ratio(leaf.error)}" if math.isfinite(leaf.error) else ""
+    error = leaf.error
+    if leaf.index is not None and leaf.analytic is not None and leaf.numeric:
+        error = abs(leaf.analytic / leaf.numeric - 1)  # The entry that is named, not the leaf.
+    size = f"off by {ratio(error)}" if math.isfinite(error) else ""
     return ", ".join(filter(None, [leaf.cause, size])) or "wrong"
 
 

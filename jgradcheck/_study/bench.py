@@ -7,12 +7,12 @@ import numpy as np
 
 from jgradcheck._differences import directions
 from jgradcheck._differences.evaluator import Derived, Evaluator
-from jgradcheck._differences.vectors import to_vector, width
+from jgradcheck._differences.vectors import to_host, to_vector
 from jgradcheck._verdict.comparison import norm
 
 # A tie of three is resolved the same way at eight random neighbours once in thousands of times.
 NEIGHBOURS = 8
-# Some dozens of units in float64's last place: it breaks ties, and leaves smooth slopes as they are.
+# Some dozens of units in float64's last place: it breaks ties, and leaves smooth slopes alone.
 NUDGE = 2.0**-46
 # A nudge moves a smooth gradient this much only if its condition number is in the millions.
 _UNSTEADY = 2.0**-24
@@ -31,11 +31,7 @@ class Bench:
         return np.random.default_rng([self.seed, *purpose])
 
     def scale(self, leaf: int) -> np.ndarray:
-        """The leaf's relative scale, in single precision unless its range needs more."""
-        x = self.evaluator.setting.xs[leaf]
-        pairs = width(x.dtype) == 2
-        dtype = np.float64 if x.dtype.itemsize == 8 * width(x.dtype) else np.float32
-        return directions.relative_scale(to_vector(x), pairs).astype(dtype, copy=False)
+        return directions.relative_scale(to_host(self.evaluator.setting.xs[leaf]))
 
     def plain_direction(self, leaf: int) -> np.ndarray:
         scale = self.scale(leaf)
@@ -86,7 +82,7 @@ class Bench:
         """The leaves whose derivative changes abruptly next to the point.
 
         One-sided slopes miss a kink that is odd, like a median's, or that opens only when several
-        entries move together. Autodiff itself shows those, at the cost of a few runs for all leaves.
+        entries move together. Autodiff itself shows those, in a few runs for all leaves.
         """
         paths = self.evaluator.paths
         calm = {leaf for leaf, path in enumerate(paths) if path.piecewise}
@@ -102,4 +98,4 @@ class Bench:
 
 
 def _close(a: np.ndarray, b: np.ndarray) -> bool:
-    return norm(np.where(a == b, 0.0, a - b)) <= _UNSTEADY * norm(np.where(np.isfinite(b), b, 0.0))
+    return norm(a - b) <= _UNSTEADY * norm(b)

@@ -18,11 +18,17 @@ from jgradcheck._options import Options
 from jgradcheck._program.interpret import Interpreter
 from jgradcheck._program.path import has_solver, keeps_rounded_constants
 from jgradcheck._program.tap import trip_limit
+from jgradcheck._program.trace import x64_enabled
 from jgradcheck._program.widen import Rounded, Widened, wide
 from jgradcheck._study.bench import Bench
 from jgradcheck._subject import Subject
 
 FAST_FLOAT64 = {"cpu", "gpu"}
+
+_REFUSED_MODES = {
+    "forward-mode autodiff": 'A custom_vjp rule has no forward mode: pass modes=("rev",).',
+    "Reverse-mode differentiation does not work": 'To check this loop, pass modes=("fwd",).',
+}
 
 
 def host_device() -> Any:
@@ -48,7 +54,7 @@ class Routes:
         self.subject, self.options, self.backend = subject, options, backend_of(subject)
         self.setting = Setting(subject.xs, subject.outputs, mode, meter, options.max_memory)
         self.notes: list[str] = []
-        self.x64 = bool(jax.config.jax_enable_x64)
+        self.x64 = x64_enabled()
 
     @cached_property
     def traces(self) -> Traces | None:
@@ -81,7 +87,14 @@ class Routes:
         weights = weights.astype(np.float64)
         weights[:1] = -np.abs(weights[:1])  # A rule that ignores the cotangent's sign must show.
         bench = Bench(evaluator, self.options.seed, weights)
-        if not (finite := np.isfinite(bench.plain.values())).all():
+        try:
+            finite = np.isfinite(bench.plain.values())
+        except (TypeError, ValueError) as error:
+            for refusal, mend in _REFUSED_MODES.items():
+                if refusal in str(error):
+                    error.add_note(mend)
+            raise
+        if not finite.all():
             bench = Bench(evaluator, self.options.seed, np.where(finite, weights, 0.0))
         if self.traces is not None:  # Only now, so that the user's own errors came first.
             interpreter.trip_limit = self._trip_limit

@@ -17,6 +17,7 @@ _MARGIN = 4
 # Each opposite pair of these flips about every branch that the real rounding can flip.
 _SAMPLES = 16
 _SAMPLE_ROUNDINGS = 8  # How far the samples lie from the point, in unit roundoffs.
+_BLOCK = 2**18  # Entries whose temporaries stay in the cache.
 
 
 def survival(routes: Routes, finding: Finding, leaf: int, largest: float) -> tuple[Finding, float]:
@@ -27,13 +28,17 @@ def survival(routes: Routes, finding: Finding, leaf: int, largest: float) -> tup
     own, bench = routes.own, finding.bench
     assert bench is not None
     x, u = routes.subject.xs[leaf], own.evaluator.paths[leaf].working
-    scale = bench.scale(leaf) if bench.reverse else np.ones(1)
-    exact, real = bench.derivative(leaf), own.derivative(leaf)
-    exact = np.where(np.isfinite(exact) & (scale > 0), exact, 0.0)
-    gap = np.nan_to_num(np.abs(real - exact), nan=np.inf, posinf=np.inf)
-    gap[(gap < float(jnp.finfo(x.dtype).tiny)) | (scale == 0)] = 0  # Too small to be held at all.
     # Losing half the digits is the least that calls for an explanation.
     gross = min(4 * u**0.5, 1 / 4)
+    exact = bench.derivative(leaf)
+    gap = own.derivative(leaf) - exact
+    np.abs(gap, out=gap)
+    scale = bench.scale(leaf) if bench.reverse else np.ones(1)
+    if norm(gap) <= agreement(u) * norm(exact) and _is_slight(gap, exact, scale, gross):
+        return finding, 0.0
+    exact = np.where(np.isfinite(exact) & (scale > 0), exact, 0.0)
+    gap[np.isnan(gap)] = np.inf
+    gap[(gap < float(jnp.finfo(x.dtype).tiny)) | (scale == 0)] = 0  # Too small to be held at all.
     if finding.zero and norm(gap * scale) <= gross * largest:
         return finding, 0.0
     error = norm(gap) / (norm(exact) or np.inf) if np.isfinite(gap).all() else np.inf
@@ -56,6 +61,13 @@ def survival(routes: Routes, finding: Finding, leaf: int, largest: float) -> tup
         evidence=evidence,
     )
     return failed, 0.0
+
+
+def _is_slight(gap: np.ndarray, exact: np.ndarray, scale: np.ndarray, gross: float) -> bool:
+    """Whether nothing stands out in any block: the usual case, in little memory."""
+    scale = np.broadcast_to(scale, gap.shape)
+    blocks = (slice(start, start + _BLOCK) for start in range(0, gap.size, _BLOCK))
+    return not any(_stands_out(gap[b], gross * np.abs(exact[b]), scale[b]).any() for b in blocks)
 
 
 def _stands_out(gap: np.ndarray, allowed: np.ndarray, scale: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jgradcheck._differences.evaluator import Derived
 from jgradcheck._differences.ladder import changes
 from jgradcheck._differences.vectors import Layout
 from jgradcheck._program.trace import Program
@@ -36,7 +37,7 @@ def same_derivative(bench: Bench, own: Bench, leaf: int) -> bool:
 
 
 def derivative_gap(bench: Bench, other: Bench, leaf: int) -> tuple[float, float]:
-    """The relative gap that `same_derivative` judged, and the smallest that it would have refused."""
+    """The relative gap that `same_derivative` judged, and the smallest that it would refuse."""
     ours, theirs = bench.derivative(leaf), other.derivative(leaf)
     size = norm(_finite(theirs))
     if not size:
@@ -52,19 +53,14 @@ def is_repeatable(routes: Routes) -> bool:
     if not any(path.foreign for path in paths):
         return True
     relative = agreement(max(path.working for path in paths))
-    for _ in range(_REPEATS - 1):
-        again = own.run()
-        pairs = [(again.values(), first.values())]
+
+    def results(run: Derived) -> list[np.ndarray]:
         if own.reverse:
-            leaves = range(len(paths))
-            pairs.append(
-                tuple(np.concatenate([d.gradient(i) for i in leaves]) for d in (again, first))
-            )
-        else:
-            pairs.append((again.tangent(), first.tangent()))
-        if not all(close(a, b, relative) for a, b in pairs):
-            return False
-    return True
+            return [run.values(), np.concatenate([run.gradient(i) for i in range(len(paths))])]
+        return [run.values(), run.tangent()]
+
+    repeats = (zip(results(own.run()), results(first), strict=True) for _ in range(_REPEATS - 1))
+    return all(close(a, b, relative) for pairs in repeats for a, b in pairs)
 
 
 def traces_alike(routes: Routes) -> bool:

@@ -14,7 +14,7 @@ from jgradcheck._verdict.tolerance import Tolerance
 
 
 class View:
-    """Measures one leaf. Directions and weights are real vectors over its entries and the outputs."""
+    """Measures one leaf. Directions are real vectors over it, and weights over the outputs."""
 
     def __init__(self, bench: Bench, leaf: int, rtol: float | None) -> None:
         self.bench, self.leaf, self.evaluator = bench, leaf, bench.evaluator
@@ -41,16 +41,20 @@ class View:
         return self.bench.scale(self.leaf)
 
     @cached_property
-    def absolute(self) -> np.ndarray:
+    def _least_absolute(self) -> float:
         # A short ladder in narrow arithmetic cannot come down from 1 to a small leaf's own scale.
-        least = directions.median(self.relative)
-        return directions.absolute_scale(self.relative, max(least, 1.0) if self.exact else least)
+        typical = directions.median(self.relative)
+        return max(typical, 1.0) if self.exact else typical
+
+    @property
+    def absolute(self) -> np.ndarray:
+        return directions.absolute_scale(self.relative, self._least_absolute)
 
     @cached_property
     def overshoots(self) -> bool:
         """Whether an entry is so tiny that few absolute steps, or none, stay within its size."""
         finest = self.full[-len(self.full) // 2]
-        return bool(((self.relative > 0) & (self.relative < finest * self.absolute)).any())
+        return bool(((self.relative > 0) & (self.relative < finest * self._least_absolute)).any())
 
     @cached_property
     def _term_size(self) -> float:
