@@ -102,9 +102,13 @@ def inspector_for(
     """`proven` says that a gap is beyond what curvature excuses, so it excuses no rule either.
     `detailed` asks for each rule's worst entries too."""
 
-    def alone(rule: Subject, modes: Sequence[str]) -> list[tuple[int, LeafResult, bool]]:
+    def alone(
+        rule: Subject, modes: Sequence[str], rtol: float | None
+    ) -> list[tuple[int, LeafResult, bool]]:
         results = []
-        for order, routes in stages(rule, replace(options, modes=modes), meter):
+        for order, routes in stages(
+            rule, replace(options, modes=modes, rtol=rtol or options.rtol), meter
+        ):
             for i, f in examine(routes, range(len(routes.subject.xs))).items():
                 if f.outcome is Outcome.GREY and f.excused and not proven:
                     f = replace(f, outcome=Outcome.AGREES)
@@ -113,7 +117,7 @@ def inspector_for(
                     results.append((i, result, f.outcome is Outcome.DISAGREES))
         return results
 
-    return Inspector(subject, alone, options.modes)
+    return Inspector(subject, alone, options.modes, options.seed)
 
 
 def _modes(routes: Routes, options: Options, order: int) -> Sequence[str]:

@@ -139,6 +139,24 @@ def test_a_faulty_rule_that_is_overridden_is_not_blamed():
     assert names(check(model, normal(3))) == {"model"}
 
 
+@pytest.mark.parametrize(("factor", "culprits"), [(1, set()), (1.5, {"softmax"})])
+def test_a_rule_is_judged_as_the_program_uses_it(factor, culprits):
+    @jax.custom_vjp
+    def softmax(x, total):  # Right only if `total` is x's logsumexp and `spare` is not used.
+        return jnp.exp(x - total), x * x
+
+    def backward(p, gs):
+        return factor * p * (gs[0] - p @ gs[0]), jnp.zeros(())
+
+    softmax.defvjp(lambda *xs: (softmax(*xs), softmax(*xs)[0]), backward)
+
+    def model(x):
+        p, _spare = softmax(x, jax.nn.logsumexp(x))
+        return sine(2.0)(p)
+
+    assert names(check(model, normal(4))) == culprits | {"suspect"}
+
+
 def test_a_rule_that_is_wrong_in_one_iteration():
     rule = with_slope(jnp.sin, lambda x: jnp.where(x > 5, 0, jnp.cos(x)))
     assert names(check(lambda x: jax.lax.map(rule, x), jnp.array([1.0, 2, 6, 3]))) == {"suspect"}

@@ -206,7 +206,8 @@ def test_assertions_tell_wrong_from_undecided():
 
 
 def test_importing_the_package_does_not_import_jax():
-    code = "import sys, jgradcheck as j; print('jax' in sys.modules); j.check; print('jax' in sys.modules)"
+    loaded = "print('jax' in sys.modules)"
+    code = f"import sys, jgradcheck; {loaded}; jgradcheck.check; {loaded}"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == [
         "False",
         "True",

@@ -99,7 +99,9 @@ def test_second_order_covers_the_cotangent():
 
     double.defvjp(lambda x: (2 * x, None), lambda _, g: (2 * jax.lax.stop_gradient(g),))
     assert check(double, normal(3)).ok
-    assert check(double, normal(3), order=2).leaves[-1].path == "cotangent of output"
+    report = check(double, normal(3), order=2)
+    assert (report.verdict, names(report)) == ("fail", {"double"})
+    assert "cotangent of output" in report.culprits[0].why
 
 
 def test_mixed_pytrees_hold_everything_else_fixed():

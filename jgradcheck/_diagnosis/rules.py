@@ -5,14 +5,18 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from jgradcheck._program.suspects import Suspect, operands_seen
+from jgradcheck._diagnosis.context import in_context
+from jgradcheck._program.suspects import Suspect, operand_watcher
 from jgradcheck._program.walk import union
 from jgradcheck._report.results import Cause, Culprit, LeafResult, RuleResult, Verdict, worst
 from jgradcheck._subject import Subject
 
-# (subject, modes) -> for each leaf, order and mode: the leaf, its result, and whether a failure
-# is beyond what rounded constants could explain.
-Checker = Callable[[Subject, Sequence[str]], list[tuple[int, LeafResult, bool]]]
+# (subject, modes, rtol if not the user's) -> for each leaf, order and mode: the leaf, its
+# result, and whether a failure is beyond what rounded constants could explain.
+Checker = Callable[[Subject, Sequence[str], float | None], list[tuple[int, LeafResult, bool]]]
+
+_VANISHED = 64  # A real fault is seldom this much diluted by the sound operands that move with it.
+_MOTION_ACCURACY = 1e-3  # Of the operands' motions, which are differences in float32.
 
 
 @dataclass(frozen=True)
@@ -77,15 +81,17 @@ class Inspector:
     subject: Subject
     checker: Checker
     modes: Sequence[str]
+    seed: int
     done: dict[Suspect, Inspection] = field(default_factory=dict)
     skipped: list[Suspect] = field(default_factory=list)
 
     def inspect(self, suspects: Sequence[Suspect]) -> list[Inspection]:
         assert self.subject.program is not None
         new = [s for s in suspects if s.moving and s not in self.done and s not in self.skipped]
-        for suspect, calls in operands_seen(self.subject.program, self.subject.xs, new).items():
+        watch = operand_watcher(self.subject.program, new)
+        for suspect, calls in watch(self.subject.xs).items():
             try:
-                found = self._worst_call(suspect, calls)
+                found = self._worst_call(suspect, calls, watch)
             except Exception:  # It needs its surroundings: a mesh, or operands that are not moved.
                 self.skipped.append(suspect)
                 continue
@@ -104,28 +110,51 @@ class Inspector:
         passed = [s in self.done and self.done[s].verdict is Verdict.PASS for s in opaque]
         return bool(passed) and all(passed)
 
-    def _worst_call(self, suspect: Suspect, calls: list[list]) -> Inspection | None:
-        modes = [m for m in self.modes if m == "rev" or suspect.kind != "custom_vjp"] or ["rev"]
-        found: Inspection | None = None
-        for operands in calls:
-            fn = suspect.alone(operands)
+    def _worst_call(
+        self, suspect: Suspect, calls: list[list], watch: Callable
+    ) -> Inspection | None:
+        worst_so_far: Inspection | None = None
+        for call, operands in enumerate(calls):
             xs = [operands[i] for i in suspect.moving]
-            names = [f"output[{i}]" for i in range(len(suspect.site.eqn.outvars))]
-            names = names if len(names) > 1 else ["output"]
-            subject = Subject(fn, xs, suspect.names, names.copy, generic=False)
-            results = self.checker(subject, modes)
-            wrong = [(i, plain) for i, leaf, plain in results if leaf.verdict is Verdict.FAIL]
-            masks = [suspect.masks[i] for i in suspect.moving]
-            spoils = union([masks[i] if i < len(masks) else union(masks) for i, _ in wrong])
-            leaves = [leaf for _, leaf, _ in results]
-            this = Inspection(suspect, leaves, spoils, any(plain for _, plain in wrong))
-            if found is None or _rank(this) > _rank(found):
-                found = this
-            if this.plain:
-                break
-        if found and suspect.sampler and found.verdict is Verdict.FAIL:
-            return Inspection(suspect, [replace(x, **SAMPLER) for x in found.leaves])
-        return found
+            alone = Subject(
+                suspect.alone(operands), xs, suspect.names, suspect.output_names, generic=False
+            )
+            found = self._check(suspect, alone)
+            if found.plain and suspect.sampler:
+                return Inspection(suspect, [replace(x, **SAMPLER) for x in found.leaves])
+            if found.plain:
+                found = self._acquittal(found, lambda xs, i=call: watch(xs)[suspect][i]) or found
+            if found.plain:
+                return found
+            if (
+                worst_so_far is None
+                or worst([worst_so_far.verdict, found.verdict]) != worst_so_far.verdict
+            ):
+                worst_so_far = found
+        return worst_so_far
+
+    def _check(self, suspect: Suspect, alone: Subject, rtol: float | None = None) -> Inspection:
+        modes = [m for m in self.modes if m == "rev" or suspect.kind != "custom_vjp"] or ["rev"]
+        results = self.checker(alone, modes, rtol)
+        wrong = [(i, plain) for i, leaf, plain in results if leaf.verdict is Verdict.FAIL]
+        masks = [suspect.masks[i] for i in suspect.moving]
+        spoils = union([masks[i] if i < len(masks) else union(masks) for i, _ in wrong])
+        leaves = [leaf for _, leaf, _ in results]
+        return Inspection(suspect, leaves, spoils, any(plain for _, plain in wrong))
+
+    def _acquittal(self, found: Inspection, operands_at: Callable) -> Inspection | None:
+        """A pass, if the fault vanishes when the operands move only as the program moves them."""
+        suspect = found.suspect
+        if len(suspect.masks) < 2 or not found.worst_leaf.error < np.inf:
+            return None
+        leaves = [leaf for leaf in range(len(self.subject.xs)) if found.spoils >> leaf & 1]
+        tied = in_context(self.subject, suspect, leaves, operands_at, self.seed)
+        if tied is None:
+            return None
+        rtol = min(found.worst_leaf.error / _VANISHED, _MOTION_ACCURACY)
+        again = self._check(suspect, tied, rtol)
+        sharp = all(leaf.sensitivity <= 2 * rtol for leaf in again.leaves)
+        return again if again.verdict is Verdict.PASS and sharp else None
 
 
 SAMPLER: dict = {
@@ -134,11 +163,6 @@ SAMPLER: dict = {
     "detail": "The gradient passes through a rejection sampler. It is the distribution's, not that "
     "of one draw, so differences cannot judge it. Pass the draws in as an argument.",
 }
-
-
-def _rank(inspection: Inspection) -> tuple:
-    verdict = inspection.verdict
-    return inspection.plain, verdict is Verdict.FAIL, verdict is Verdict.INCONCLUSIVE
 
 
 def innermost(inspections: Sequence[Inspection]) -> list[Inspection]:

@@ -20,7 +20,9 @@ def budget(max_memory: int | None, device: Any) -> float:
         return max_memory
     stats = device.memory_stats() or {}
     if "bytes_limit" in stats:
-        return _SHARE_OF_FREE * (stats["bytes_limit"] - stats["bytes_in_use"])
+        # Several hosts must all choose the same batch, whatever each has in use.
+        used = stats["bytes_in_use"] if jax.process_count() == 1 else stats["bytes_limit"] / 2
+        return _SHARE_OF_FREE * (stats["bytes_limit"] - used)
     if not hasattr(os, "sysconf"):  # Windows
         return float("inf")
     return _SHARE_OF_FREE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

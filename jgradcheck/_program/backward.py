@@ -192,7 +192,7 @@ def _nested(site: Site, operands: list[Value]) -> Iterator[tuple[Any, list[Value
 
 def _flows(program: Program, reached: Sequence[int]) -> list[Flow]:
     count = len(reached)
-    masks = program.leaf_masks(count)
+    masks = program.masks_of(range(count))
     used = union(propagate(program.jaxpr, masks, lambda site, operands: None))
     direct, stops = _differentiable_paths(program, masks, count)
     flows = []

@@ -11,7 +11,6 @@ from jax.extend import core
 
 from jgradcheck._program import primitives, source
 from jgradcheck._program.source import Line
-from jgradcheck._program.suspects import reached
 from jgradcheck._program.tap import watcher
 from jgradcheck._program.trace import Program
 from jgradcheck._program.walk import (
@@ -57,8 +56,7 @@ def stops(program: Program, leaves: Sequence[int]) -> dict[Place, set[Site]]:
             found[place.line].add(site)
         return [union(operands)] * len(site.eqn.outvars) if site.name in CUSTOM_RULES else None
 
-    chosen = sum(1 << leaf for leaf in leaves)
-    propagate(program.jaxpr, [m & chosen for m in program.leaf_masks(max(leaves) + 1)], transfer)
+    propagate(program.jaxpr, program.masks_of(leaves), transfer)
     return {places[line]: group for line, group in found.items()}
 
 
@@ -91,21 +89,21 @@ def ties(
 ) -> list[Place]:
     """The selections and comparisons that are exactly tied at `point` and less so at `near`."""
     kinds = primitives.SELECTIONS | primitives.STEPS
-    candidates = [s.site for s in reached(program, leaves, lambda site: site.name in kinds)]
-    bits = {site: 1 << i for i, site in enumerate(candidates)}
+    moved, bits = 1, dict[Site, int]()  # The other bits stand for the selections.
 
     def transfer(site: Site, operands: list[int]) -> list[int] | None:
-        if site in bits:
-            return [union(operands) | bits[site]] * len(site.eqn.outvars)
+        if site.name in kinds and union(operands) and is_float(site.eqn.invars[0].aval):
+            return [union(operands) | bits.setdefault(site, 2 << len(bits))] * len(site.eqn.outvars)
         return [0] if site.name == "stop_gradient" else None
 
-    live = union(propagate(program.jaxpr, [0] * len(program.jaxpr.invars), transfer))
+    masks = [moved * bool(mask) for mask in program.masks_of(leaves)]
+    live = union(propagate(program.jaxpr, masks, transfer))
     watched = {site for site, bit in bits.items() if bit & live}
     if not watched:
         return []
     watch = watcher(program, lambda site, *io: _count_ties(site, *io) if site in watched else None)
     here, there = ({s: sum(map(int, n)) for s, n in watch(*xs).items()} for xs in (point, near))
-    return [Place.of(site) for site in candidates if here.get(site, 0) > there.get(site, 0)]
+    return [Place.of(site) for site in bits if here.get(site, 0) > there.get(site, 0)]
 
 
 def _count_ties(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> Any:

@@ -8,18 +8,19 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from jgradcheck._program.trace import Flat, Program, differentiate, evaluate
-from jgradcheck._program.walk import Site, is_float, manual_axes, sites
+from jgradcheck._program.walk import Site, manual_axes, sites
 
 
-def isolated(site: Site, operands: Sequence[Any], moving: Sequence[int]) -> Flat:
-    """The equation's floating-point results as a function of its `moving` operands."""
+def isolated(
+    site: Site, operands: Sequence[Any], moving: Sequence[int], kept: Sequence[int]
+) -> Flat:
+    """The equation's `kept` results as a function of its `moving` operands."""
     eqn = site.eqn
 
     invars, outvars = ([core.Var(v.aval) for v in side] for side in (eqn.invars, eqn.outvars))
-    floats = [var for var in outvars if is_float(var.aval)]
     nameless = jax.make_jaxpr(lambda: None)().jaxpr.debug_info.with_unknown_names()
     eqns = [eqn.replace(invars=[*invars], outvars=outvars)]
-    jaxpr = core.Jaxpr([], invars, floats, eqns, eqn.effects, nameless)
+    jaxpr = core.Jaxpr([], invars, [outvars[i] for i in kept], eqns, eqn.effects, nameless)
     around = next((up for up in site.ancestors() if up.name == "shard_map"), None)
 
     def call(*xs: Any) -> list[Any]:

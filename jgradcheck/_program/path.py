@@ -45,7 +45,7 @@ def paths(primals: Sequence[Program], derivative: Program, count: int, backend: 
     """The path of each of `count` leaves through a function, its surrogate and its derivative."""
     reach: dict[Any, int] = defaultdict(int)
     for program in primals:
-        for feature, mask in _reach(program, program.leaf_masks(count), backend).items():
+        for feature, mask in _reach(program, program.masks_of(range(count)), backend).items():
             reach[feature] |= mask
     # What only the derivative has came from a custom rule, so it bears on the leaves behind one.
     everything = [0] * len(derivative.consts)

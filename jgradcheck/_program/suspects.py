@@ -17,12 +17,14 @@ from jgradcheck._program.walk import (
     CUSTOM_RULES,
     Site,
     bodies,
+    follow,
     is_call,
     is_float,
     is_ref,
     opened,
     propagate,
     sites,
+    union,
 )
 
 _CALLS_CHECKED = 32  # Of one rule in a loop: evenly spaced, with the first and the last.
@@ -31,10 +33,16 @@ _CONTROL_FLOW = {"scan", "while", "cond"}
 
 @dataclass(frozen=True)
 class Suspect:
-    """One call in a program, and for each operand a mask of the leaves that it depends on."""
+    """One call in a program.
+
+    Attributes:
+        masks: For each operand, the leaves whose derivative flows into it.
+        live: The results that the program's derivative depends on. A rule owes the others nothing.
+    """
 
     site: Site
     masks: tuple[int, ...]
+    live: tuple[int, ...]
 
     @property
     def kind(self) -> str | None:
@@ -83,9 +91,12 @@ class Suspect:
         first = eqn.params.get("num_consts", 0) if self.kind else 0
         return [(known and known[i]) or f"args[{i - first}]" for i in self.moving]
 
+    def output_names(self) -> list[str]:
+        return [f"output[{i}]" for i in self.live] if len(self.site.eqn.outvars) > 1 else ["output"]
+
     def alone(self, operands: Sequence[Any]) -> Flat:
         """The call as a function of its `moving` operands, with the others as given."""
-        return isolated(self.site, operands, self.moving)
+        return isolated(self.site, operands, self.moving, self.live)
 
 
 def reached(
@@ -93,21 +104,28 @@ def reached(
 ) -> list[Suspect]:
     """The `wanted` equations that the derivatives of `leaves` pass through, outermost first."""
     found: dict[Site, tuple[int, ...]] = {}
+    count = max(leaves, default=-1) + 1
+    marks: dict[
+        tuple[Site, int], int
+    ] = {}  # The bits above the leaves' mark the suspects' results.
 
     def transfer(site: Site, operands: list[int]) -> list[int] | None:
-        masks = tuple(
-            m if is_float(v.aval) else 0 for m, v in zip(operands, site.eqn.invars, strict=True)
-        )
-        if any(masks) and wanted(site):
-            found[site] = masks
+        masks = [m * is_float(v.aval) for m, v in zip(operands, site.eqn.invars, strict=True)]
         if site.name == "stop_gradient" or not any(masks):
             return [0] * len(site.eqn.outvars)
-        return None
+        if not wanted(site):
+            return None
+        found[site] = tuple(mask & ((1 << count) - 1) for mask in masks)
+        results = enumerate(follow(site, masks, transfer))
+        return [m | marks.setdefault((site, i), 1 << (count + len(marks))) for i, m in results]
 
-    masks = program.leaf_masks(max(leaves, default=-1) + 1)
-    chosen = sum(1 << leaf for leaf in leaves)
-    propagate(program.jaxpr, [mask & chosen for mask in masks], transfer)
-    return [Suspect(site, masks) for site, masks in found.items()]
+    arriving = union(propagate(program.jaxpr, program.masks_of(leaves), transfer))
+
+    def live(site: Site) -> tuple[int, ...]:
+        floats = (i for i, var in enumerate(site.eqn.outvars) if is_float(var.aval))
+        return tuple(i for i in floats if marks[site, i] & arriving)
+
+    return [Suspect(site, masks, live(site)) for site, masks in found.items() if live(site)]
 
 
 def is_rule(site: Site) -> bool:
@@ -136,10 +154,10 @@ def _can_stand_alone(site: Site) -> bool:
     return not in_kernel and not any(is_ref(var.aval) for var in site.eqn.invars)
 
 
-def operands_seen(
-    program: Program, args: Sequence[Any], suspects: Sequence[Suspect]
-) -> dict[Suspect, list[list[Any]]]:
-    """The operands of each suspect's calls, as the program runs at `args` in its own dtypes."""
+def operand_watcher(
+    program: Program, suspects: Sequence[Suspect]
+) -> Callable[[Sequence[Any]], dict[Suspect, list[list[Any]]]]:
+    """Gives the operands of each suspect's calls, as the program runs in its own dtypes."""
     watched = {suspect.site for suspect in suspects}
 
     def probe(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> Any:
@@ -147,10 +165,14 @@ def operands_seen(
             return None
         return [jax.random.key_data(x) if _is_key(x.dtype) else x for x in operands]
 
-    seen = watcher(program, probe)(*args) if suspects else {}
-    return {
-        s: [_restored(s.site, call) for call in _spread(seen.get(s.site, []))] for s in suspects
-    }
+    watch = watcher(program, probe)
+
+    def operands(args: Sequence[Any]) -> dict[Suspect, list[list[Any]]]:
+        seen = watch(*args) if suspects else {}
+        calls = {suspect: _spread(seen.get(suspect.site, [])) for suspect in suspects}
+        return {s: [_restored(s.site, call) for call in calls[s]] for s in suspects}
+
+    return operands
 
 
 def _is_key(dtype: Any) -> bool:

@@ -1,5 +1,6 @@
 """Watch the values inside a program, however deep in calls and loops."""
 
+import pickle
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,12 +8,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
 from jgradcheck._program.fingerprint import jit_once
 from jgradcheck._program.interpret import Interpreter
 from jgradcheck._program.primitives import is_solver
 from jgradcheck._program.trace import Program
-from jgradcheck._program.walk import Site
+from jgradcheck._program.walk import Site, in_combiner
 
 # What to record of an equation, given its operands and results; None to record nothing.
 Probe = Callable[[Site, Sequence[Any], Sequence[Any]], Any]
@@ -24,32 +26,48 @@ _SPARE_TRIPS = 4096
 
 
 class _Tapped(Interpreter):
-    def __init__(self, x64: bool, probe: Probe, record: Callable[[Site, Any], None]) -> None:
+    def __init__(self, x64: bool, probe: Probe) -> None:
         super().__init__(x64)
         self._probe = probe
-        self._record = record
+        self.sites: list[Site] = []
+        self.seen: list[tuple[int, Any]] = []  # (position in `sites`, what the probe gave)
 
     def apply(self, site: Site, operands: list[Any]) -> Sequence[Any]:
         results = super().apply(site, operands)
-        combiner = site.parent and site.parent.name.startswith(("scatter", "reduce", "select_and"))
-        if not combiner and (seen := self._probe(site, operands, results)) is not None:
-            jax.debug.callback(partial(self._record, site), seen)
+        if not in_combiner(site) and (values := self._probe(site, operands, results)) is not None:
+            jax.debug.callback(partial(self._record, len(self.sites)), values)
+            self.sites.append(site)
         return results
+
+    def _record(self, position: int, values: Any) -> None:
+        self.seen.append((position, jax.tree.map(np.asarray, values)))
 
 
 def watcher(program: Program, probe: Probe) -> Callable[..., dict[Site, list[Any]]]:
     """A function of the program's arguments that gives what `probe` saw at each equation."""
-    seen: dict[Site, list[Any]] = defaultdict(list)
-    interpreter = _Tapped(program.x64, probe, lambda site, values: seen[site].append(values))
-    run = jax.jit(partial(interpreter, program.jaxpr))
+    tapped = _Tapped(program.x64, probe)
+    run = jax.jit(partial(tapped, program.jaxpr))
 
     def watch(*args: Any) -> dict[Site, list[Any]]:
-        seen.clear()
-        jax.block_until_ready(run([*program.consts, *args]))
-        jax.effects_barrier()
+        seen: dict[Site, list[Any]] = defaultdict(list)
+        for position, values in _recorded(run, [*program.consts, *args], tapped.seen):
+            seen[tapped.sites[position]].append(values)
         return dict(seen)
 
     return watch
+
+
+def _recorded(run: Callable[..., Any], inputs: list[Any], record: list[Any]) -> list[Any]:
+    """What a run's callbacks append to `record`. They fire on one host, which tells the others."""
+    record.clear()
+    jax.block_until_ready(run(inputs))
+    jax.effects_barrier()
+    if all(getattr(x, "is_fully_addressable", True) for x in inputs):
+        return list(record)
+    message = np.frombuffer(pickle.dumps(record), np.uint8)
+    size = int(multihost_utils.broadcast_one_to_all(np.int32(message.size)))
+    shared = multihost_utils.broadcast_one_to_all(np.resize(message, size))
+    return pickle.loads(np.asarray(shared, np.uint8).tobytes())
 
 
 _trips: list[int] = []  # Written by cached executables, so it cannot belong to one call.
@@ -65,11 +83,9 @@ class _Counting(Interpreter):
 
 def trip_limit(program: Program, args: Sequence[Any]) -> int:
     """A count of trips beyond which a solver's loop is taken to be endless near `args`."""
-    _trips.clear()
     count = partial(_Counting(program.x64), program.jaxpr)
     run = jit_once(("trips", program.structure), count, brief=True)
-    jax.block_until_ready(run([*program.consts, *args]))
-    jax.effects_barrier()
-    limit = _TRIP_FACTOR * max(_trips, default=0) + _SPARE_TRIPS
+    trips = _recorded(run, [*program.consts, *args], _trips)
+    limit = _TRIP_FACTOR * max(trips, default=0) + _SPARE_TRIPS
     # The limit is compiled in, so it is coarse enough to be the same at the next point.
     return min(16 ** int(np.ceil(np.log2(limit) / 4) or 1), 2**31 - 1)

@@ -1,6 +1,6 @@
 """A function traced once, with what it closed over made explicit."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -48,10 +48,10 @@ class Program:
         """Equal for programs that compute the same thing from their constants and arguments."""
         return fingerprint(self.jaxpr)
 
-    def leaf_masks(self, count: int) -> list[int]:
-        """For `propagate`: bit i marks argument i, of the first `count`."""
-        masks = [0] * len(self.consts) + [1 << i for i in range(count)]
-        return masks + [0] * (len(self.jaxpr.invars) - len(masks))
+    def masks_of(self, leaves: Collection[int]) -> list[int]:
+        """For `propagate`: bit i marks argument i, for each of `leaves`."""
+        arguments = range(len(self.jaxpr.invars) - len(self.consts))
+        return [0] * len(self.consts) + [(i in leaves) << i for i in arguments]
 
     def __call__(self, *args: Any) -> list[Any]:
         return evaluate(self.jaxpr, [*self.consts, *args])

@@ -94,13 +94,14 @@ def propagate(
         site, operands = Site(eqn, parent), read(eqn.invars)
         results = transfer(site, operands)
         if results is None:
-            results = _follow(site, operands, transfer)
+            results = follow(site, operands, transfer)
         known.update(zip(eqn.outvars, results, strict=True))
         known.update({var: union(operands) for var in eqn.invars if is_ref(var.aval)})
     return read(jaxpr.outvars)
 
 
-def _follow(site: Site, operands: list[int], transfer: Transfer) -> list[int]:
+def follow(site: Site, operands: list[int], transfer: Transfer) -> list[int]:
+    """The default masks of an equation's results."""
     eqn, inner = site.eqn, [opened(body) for body in bodies(site.eqn)]
 
     def through(body: Any, masks: Sequence[int]) -> list[int]:
@@ -139,6 +140,13 @@ def is_call(eqn: core.JaxprEqn) -> bool:
     """Whether an equation runs one body, once, on its operands."""
     names = {"jit", "closed_call", "core_call", "remat2", "checkpoint", "eval_jaxpr", "shard_map"}
     return eqn.primitive.name in names | CUSTOM_RULES.keys()
+
+
+def in_combiner(site: Site) -> bool:
+    """Whether an equation is in the scalar function that a reduction or scatter combines with."""
+    return site.parent is not None and site.parent.name.startswith(
+        ("scatter", "reduce", "select_and")
+    )
 
 
 def manual_axes(eqn: core.JaxprEqn) -> frozenset[str]:

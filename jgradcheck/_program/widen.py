@@ -9,7 +9,7 @@ import numpy as np
 
 from jgradcheck._program import primitives
 from jgradcheck._program.interpret import Interpreter
-from jgradcheck._program.walk import Site, bodies, dtype_of, is_float, is_ref
+from jgradcheck._program.walk import Site, dtype_of, in_combiner, is_float, is_ref
 
 # Real kernels are not correctly rounded: XLA's elementary functions and long sums err by a few
 # units in the last place. The emulation allows for that with a mantissa this much shorter.
@@ -59,7 +59,9 @@ class Rounded(Widened):
         if (dtype := primitives.product_dtype(eqn, self._backend)) is not None:
             operands = [_round(value, dtype) for value in operands]
         results = super().bind(site, operands)
-        if site.name in ("scan", "cond") or (site.parent and _reduces(site.parent)):
+        # A scatter adds one term at a time, so its sums can stall. A reduction's order is its own.
+        reducing = in_combiner(site) and not next(site.ancestors()).name.startswith("scatter")
+        if site.name in ("scan", "cond") or reducing:
             return results
         return [
             _round(value, dtype_of(var)) if is_float(var.aval) and not is_ref(var.aval) else value
@@ -70,11 +72,6 @@ class Rounded(Widened):
         # Rounded inputs keep `x == max(x)` true, and show the problem's own conditioning.
         pairs = zip(jaxpr.invars, inputs, strict=True)
         return super().__call__(jaxpr, [_round(self.cast(x), var.aval.dtype) for var, x in pairs])
-
-
-def _reduces(site: Site) -> bool:
-    """Whether a site's body is the combiner of a reduction, whose order of work is its own."""
-    return bool(bodies(site.eqn)) and site.name.startswith(("reduce", "select_and"))
 
 
 def _round(value: Any, dtype: Any) -> Any:

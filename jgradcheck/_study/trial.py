@@ -77,8 +77,14 @@ class Trial:
         if (weights[slopes.rough] != 0).any():
             weights = np.where(slopes.rough, 0.0, weights)
         terms = self.view.terms(direction, weights)
-        comparison = compare(terms, weights, slopes, scatter=self.view.tolerance.scatter)
+        comparison = self._compare(kind, terms, weights, slopes)
         self.probes.append(Probe(kind, direction, slopes, weights, comparison))
+
+    def _compare(
+        self, kind: str, terms: np.ndarray, weights: np.ndarray, slopes: Slopes
+    ) -> Comparison:
+        entries = None if kind == "aligned" else self.view.relative.size
+        return compare(terms, weights, slopes, scatter=self.view.tolerance.scatter, entries=entries)
 
     def _add_aligned(self) -> None:
         view, weights = self.view, self.weights
@@ -124,7 +130,7 @@ class Trial:
             extra = norm(jitter)
             if probe.kind == "aligned":  # Terms that are all noise took the noise's sign.
                 extra += float(jitter[2 * jitter >= np.abs(terms)].sum())
-            plain = compare(terms, probe.weights, probe.slopes, scatter=view.tolerance.scatter)
+            plain = self._compare(probe.kind, terms, probe.weights, probe.slopes)
             probe.comparison = replace(plain, bar=plain.bar + extra)
 
     def jitter(self, probe: Probe, step: float) -> np.ndarray:

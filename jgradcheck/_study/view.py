@@ -94,7 +94,8 @@ class View:
     def comparison(self, direction: np.ndarray, weights: np.ndarray, slopes: Slopes) -> Comparison:
         """Autodiff against a `weighted_slope` that is measured already."""
         terms = self.terms(direction, weights)
-        return compare(terms, np.ones(1), slopes, scatter=self.tolerance.scatter)
+        entries = int(np.count_nonzero(direction))
+        return compare(terms, np.ones(1), slopes, scatter=self.tolerance.scatter, entries=entries)
 
     def gradient(self, weights: np.ndarray) -> np.ndarray:
         if weights is self.bench.weights:

@@ -75,9 +75,12 @@ class Comparison:
 
 
 def compare(
-    terms: np.ndarray, weights: np.ndarray, slopes: Slopes, *, scatter: float
+    terms: np.ndarray, weights: np.ndarray, slopes: Slopes, *, scatter: float, entries: int | None
 ) -> Comparison:
-    """Autodiff's `terms`, summed, against the weighted slopes of the outputs."""
+    """Autodiff's `terms`, summed, against the weighted slopes of the outputs.
+
+    `entries` is how many move with random signs; None if the signs are aligned.
+    """
     analytic, spread = float(terms.sum()), norm(terms)
     drift = abs(float(weights @ slopes.drift))
     views = [(slopes.slope, slopes.bar), (slopes.coarse, slopes.coarse_bar)]
@@ -85,7 +88,11 @@ def compare(
     answers = [(float(weights @ slope), norm(weights * bar)) for slope, bar in views]
     numeric, noise = min(answers, key=lambda answer: abs(answer[0] - analytic) - answer[1])
     bar = noise + drift + scatter * spread
-    size, curvature = max(spread, abs(analytic)), norm(weights * slopes.curvature)
+    # The entries' curvatures all add up in an output, but errors of that size add as the terms do.
+    bends = np.abs(weights * slopes.curvature)
+    shared = max(1.0, (entries or 0) / max(weights.size, 1))
+    curvature = float(bends.sum()) if entries is None else norm(bends) / shared**0.5
+    size = max(spread, abs(analytic))
     return Comparison(analytic, numeric, bar, size, curvature, noise)
 
 
