@@ -68,7 +68,7 @@ def check(
         tally = run(subject, options, by_design=surrogate is not None)
     if not tally.culprits and any(leaf.verdict is Verdict.FAIL for leaf in tally.leaves):
         tally.culprits += untraced_culprit(fn)
-    return publish(tally.report(defined_at(fn).name, subject, options))
+    return publish(tally.report("check", defined_at(fn).name, subject, options))
 
 
 def assert_gradients(
@@ -101,7 +101,7 @@ def compare(
     with checking():
         subject = Subject.of(fn, args, parsed, label="reference")
         tally = compare_with_reference(subject, parsed)
-    return publish(tally.report(defined_at(fn).name, subject, parsed))
+    return publish(tally.report("compare", defined_at(fn).name, subject, parsed))
 
 
 def audit(fn: Callable[..., Any], *args: Any, **options: Any) -> Report:
@@ -114,4 +114,4 @@ def audit(fn: Callable[..., Any], *args: Any, **options: Any) -> Report:
     with checking():
         subject = Subject.of(fn, args, parsed)
         tally = audit_rules(subject, parsed)
-    return publish(tally.report(defined_at(fn).name, subject, parsed))
+    return publish(tally.report("audit", defined_at(fn).name, subject, parsed))

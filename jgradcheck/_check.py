@@ -36,9 +36,10 @@ class Tally:
         if names:
             self.notes.append(f"These rules could not be checked alone: {', '.join(names)}.")
 
-    def report(self, name: str, subject: Subject, options: Options) -> Report:
+    def report(self, kind: str, name: str, subject: Subject, options: Options) -> Report:
         culprits = {(c.name, c.file, c.line): c for c in reversed(self.culprits)}
         return Report(
+            kind=kind,
             function=name,
             verdict=worst([leaf.verdict for leaf in self.leaves] or [Verdict.INCONCLUSIVE]),
             leaves=tuple(self.leaves),

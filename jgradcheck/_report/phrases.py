@@ -62,6 +62,10 @@ def headline(report: Report) -> str:
     total = len(_paths(report.leaves))
     leaves = count(total, "leaf", "leaves")
     subject = f"Gradient of `{report.function}`"
+    if report.verdict is Verdict.PASS and report.kind == "audit":
+        return f"The custom rules in `{report.function}` are right, each alone ({leaves})."
+    if report.verdict is Verdict.PASS and report.kind == "compare":
+        return f"Values and gradient of `{report.function}` match the reference ({leaves})."
     if report.verdict is Verdict.PASS:
         return f"{subject} is right ({leaves}{_coverage(report)})." if total else _empty(report)
     state = "is wrong" if report.verdict is Verdict.FAIL else "could not be judged"

@@ -54,8 +54,8 @@ class LeafResult:
         order: The order of the derivative.
         mode: `"rev"` or `"fwd"`.
         verdict: The outcome for this leaf.
-        error: The gap between autodiff and differences, relative to the gradient. NaN where none
-            could be measured.
+        error: The gap between autodiff and differences, relative to the leaf's whole gradient. NaN
+            where none could be measured.
         sensitivity: The smallest uniform relative error of the leaf's gradient that the check
             would have caught. Infinite where the gradient is zero.
         cause: Why the leaf did not pass, if a known pattern fits.
@@ -154,6 +154,7 @@ class Report:
         seed: The seed that replays the check.
         backend: Where the gradient under test ran: `"cpu"`, `"gpu"` or `"tpu"`.
         route: How differences were taken, such as `"float64 on cpu"`.
+        kind: The call that made the report: `"check"`, `"compare"` or `"audit"`.
     """
 
     function: str
@@ -166,6 +167,7 @@ class Report:
     seed: int = 0
     backend: str = "cpu"
     route: str = ""
+    kind: str = "check"
 
     @property
     def ok(self) -> bool:

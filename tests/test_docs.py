@@ -1,0 +1,48 @@
+"""The examples in the README, the docs and `examples/` run, and the docs cover the API."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import jgradcheck
+import jgradcheck.graph
+import jgradcheck.testing
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_page(page, pytester, capsys):
+    code = "\n\n".join(blocks(page, "python"))
+    script = pytester.makepyfile(**{"test_" + page.stem.replace("-", "_"): code})
+    if "def test_" in code:
+        assert pytester.inline_run(script).ret == pytest.ExitCode.OK
+        return
+    runpy.run_path(str(script))
+    printed = capsys.readouterr().out
+    headlines = [text.splitlines()[0] for text in blocks(page, "text")]
+    assert [line for line in headlines if line.startswith("Gradient") and line not in printed] == []
+
+
+def test_the_main_example(capsys):
+    runpy.run_path(str(ROOT / "examples" / "check_a_model.py"), run_name="__main__")
+    assert "Culprit: `rms_norm`" in capsys.readouterr().out
+
+
+def test_the_reference_has_every_public_name():
+    reference = (ROOT / "docs" / "api.md").read_text()
+    public = [*jgradcheck.__all__, *jgradcheck.graph.__all__, *jgradcheck.testing.__all__]
+    assert [name for name in public if not re.search(rf"`{name}\b", reference)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^)#]+)[^)]*\)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
