@@ -31,6 +31,7 @@ class Kernel:
         self._bytes_each, self._device, self._max_memory = bytes_each, device, max_memory
         self._wanted = batch
         self._batch: int | None = None
+        self._by_size: dict[int, Any] = {}
         self.vmap_failed = False
 
     def __call__(self, shared: Any, rows: Sequence[np.ndarray]) -> Iterator[tuple[int, list[Any]]]:
@@ -71,6 +72,8 @@ class Kernel:
         return memory.batch_size(self._wanted, self._bytes_each, allowed, self._device, compiled)
 
     def _jitted(self, size: int) -> Any:
+        if size in self._by_size:  # Looking a program up by its structure takes milliseconds.
+            return self._by_size[size]
         single = self._single
 
         def differences(shared: Any, rows: list[Any]) -> list[Any]:
@@ -78,7 +81,8 @@ class Kernel:
                 return [y[None] for y in single(shared, [row[0] for row in rows])]
             return jax.vmap(single, in_axes=(None, 0))(shared, rows)
 
-        return jit_once((self._key, size), differences, brief=self._brief)
+        self._by_size[size] = jit_once((self._key, size), differences, brief=self._brief)
+        return self._by_size[size]
 
 
 def _padded(rows: Sequence[np.ndarray], start: int, size: int) -> list[np.ndarray]:

@@ -18,8 +18,9 @@ from jgradcheck._program.path import Path, footprint, has_callbacks
 from jgradcheck._program.trace import Program, evaluate
 
 _BATCH = 8  # One short ladder, both sides.
-# Below this many computed entries, a run is so short that optimising it costs more than it saves.
-_BRIEF_ENTRIES = 2**20
+# Below this many computed entries in all its runs, optimising a program costs more than it saves.
+_BRIEF_ENTRIES = 2**29
+_RUNS = 32  # About how often a derivative runs, and the kernel for each leaf.
 # A larger leaf moves inside a `cond`. That spares reading its zero direction, and keeps XLA from
 # fusing the move into a chain of products, which JAX 0.10 on a CPU runs thirty times slower.
 _LARGE_LEAF = 2**20
@@ -52,6 +53,7 @@ class Staged(Evaluator):
         self.traces, self.interpreter = traces, interpreter
         self.runs_on = device or setting.xs[0].addressable_shards[0].device
         self._consts: dict[Program, list[Any]] = {}
+        self._jitted: dict[str, Any] = {}
 
     def consts(self, program: Program) -> list[Any]:
         if program not in self._consts:
@@ -67,8 +69,8 @@ class Staged(Evaluator):
         interpreter = self.interpreter
         return role, type(interpreter).__name__, *vars(interpreter).values(), program.structure
 
-    def is_brief(self, program: Program) -> bool:
-        return self.runs_on.platform == "cpu" and sum(footprint(program)) < _BRIEF_ENTRIES
+    def _is_brief(self, program: Program, runs: int) -> bool:
+        return self.runs_on.platform == "cpu" and runs * sum(footprint(program)) < _BRIEF_ENTRIES
 
     def kernel(self, single: Single, role: Hashable, batch: int, *, brief: bool) -> Kernel:
         """A batched kernel over the target. With callbacks it is a loop: under vmap a `cond` would
@@ -87,7 +89,8 @@ class Staged(Evaluator):
     @cached_property
     def ladder_kernel(self) -> Kernel:
         single = partial(_stepped, self.interpreter, self.traces.target.jaxpr)
-        return self.kernel(single, "along", _BATCH, brief=self.is_brief(self.traces.target))
+        brief = self._is_brief(self.traces.target, _RUNS * len(self.setting.xs))
+        return self.kernel(single, "along", _BATCH, brief=brief)
 
     def _values(self, leaf: int, direction: np.ndarray, steps: np.ndarray) -> np.ndarray:
         # Directions are drawn in single precision unless the leaf's range needs more.
@@ -111,13 +114,24 @@ class Staged(Evaluator):
         program = self.traces.derivative
         if self.widened:
             return self._run("derivative", program, [*point, *seeds])
-        as_it_stands = jit_once(program.structure, partial(evaluate, program.jaxpr))
-        return as_it_stands([*self.consts(program), *point, *seeds])
+        return self._as_it_stands([*self.consts(program), *point, *seeds])
+
+    @cached_property
+    def _as_it_stands(self) -> Any:
+        program = self.traces.derivative
+        return jit_once(program.structure, partial(evaluate, program.jaxpr))
+
+    def lowered_gradient(self, weights: np.ndarray) -> Any:
+        """The user's gradient, ready to compile. A later `pull` finds the result."""
+        outputs = self.setting.outputs
+        seeds = outputs.cotangents(weights, [y.dtype for y in outputs.arrays])
+        return self._as_it_stands.lower([*self.consts(self.traces.derivative), *self.point, *seeds])
 
     def _run(self, role: str, program: Program, args: Sequence[Any]) -> Sequence[Any]:
-        run = partial(self.interpreter, program.jaxpr)
-        jitted = jit_once(self.key(role, program), run, brief=self.is_brief(program))
-        return jitted([*self.consts(program), *args])
+        if role not in self._jitted:
+            run, brief = partial(self.interpreter, program.jaxpr), self._is_brief(program, _RUNS)
+            self._jitted[role] = jit_once(self.key(role, program), run, brief=brief)
+        return self._jitted[role]([*self.consts(program), *args])
 
 
 def _stepped(interpreter: Interpreter, jaxpr: Any, shared: Any, row: Any) -> list[Any]:

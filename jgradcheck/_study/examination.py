@@ -23,6 +23,7 @@ def examine(
     routes: Routes, leaves: Sequence[int], advance: Callable[[float], None] = lambda share: None
 ) -> dict[int, Finding]:
     """A finding for each of `leaves`. `advance` is told of progress, in leaves."""
+    routes.compile_side_by_side()
     if (common := _without_steps(routes)) is not None:
         return dict.fromkeys(leaves, common)
     findings = {}

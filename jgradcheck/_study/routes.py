@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -55,6 +56,7 @@ class Routes:
         self.setting = Setting(subject.xs, subject.outputs, mode, meter, options.max_memory)
         self.notes: list[str] = []
         self.x64 = x64_enabled()
+        self._early: Bench | Exception | None = None
 
     @cached_property
     def traces(self) -> Traces | None:
@@ -66,26 +68,46 @@ class Routes:
             return None
 
     @cached_property
+    def _has_solver(self) -> bool:
+        assert self.traces is not None
+        return has_solver(self.traces.target) or has_solver(self.traces.derivative)
+
+    @cached_property
     def _trip_limit(self) -> int | None:
         assert self.traces is not None
-        if not (has_solver(self.traces.target) or has_solver(self.traces.derivative)):
-            return None
-        return trip_limit(self.traces.target, self.subject.xs)
+        return trip_limit(self.traces.target, self.subject.xs) if self._has_solver else None
+
+    @cached_property
+    def _own_evaluator(self) -> Evaluator:
+        how: dict[str, Any] = {"widened": False, "device": None}
+        how["route"] = f"the function's own dtype on {self.backend}"
+        if self.traces is None:
+            self.notes.append("The function cannot be traced, so it ran step by step, unjitted.")
+            return self._eager(**how)
+        return Staged(self.setting, self.traces, Interpreter(self.x64), **how)
+
+    @cached_property
+    def _weights(self) -> np.ndarray:
+        weights = signed(np.random.default_rng([self.options.seed]), self.setting.outputs.size)
+        weights[:1] = -np.abs(weights[:1])  # A rule that ignores the cotangent's sign must show.
+        return weights.astype(np.float64)
+
+    def compile_side_by_side(self) -> None:
+        """Make the widened bench while the user's gradient compiles, which takes as long.
+
+        Foreign code and loops must run in the user's dtype first, so that their faults show there.
+        """
+        own = self._own_evaluator
+        if not isinstance(own, Staged) or self.setting.mode != "rev" or self._has_solver:
+            return
+        if not any(path.foreign for path in own.paths):
+            with ThreadPoolExecutor(1) as aside:
+                aside.submit(own.lowered_gradient(self._weights).compile)
+                self._early = self._attempt(self._widen, self._weights)
 
     @cached_property
     def own(self) -> Bench:
-        route = f"the function's own dtype on {self.backend}"
-        if self.traces is None:
-            self.notes.append("The function cannot be traced, so it ran step by step, unjitted.")
-            evaluator: Evaluator = self._eager(widened=False, device=None, route=route)
-        else:
-            interpreter = Interpreter(self.x64)
-            evaluator = Staged(
-                self.setting, self.traces, interpreter, widened=False, device=None, route=route
-            )
-        weights = signed(np.random.default_rng([self.options.seed]), self.setting.outputs.size)
-        weights = weights.astype(np.float64)
-        weights[:1] = -np.abs(weights[:1])  # A rule that ignores the cotangent's sign must show.
+        evaluator, weights = self._own_evaluator, self._weights
         bench = Bench(evaluator, self.options.seed, weights)
         try:
             finite = np.isfinite(bench.plain.values())
@@ -96,17 +118,17 @@ class Routes:
             raise
         if not finite.all():
             bench = Bench(evaluator, self.options.seed, np.where(finite, weights, 0.0))
-        if self.traces is not None:  # Only now, so that the user's own errors came first.
-            interpreter.trip_limit = self._trip_limit
+            self._early = None
+        if isinstance(evaluator, Staged):  # Only now, so that the user's own errors came first.
+            evaluator.interpreter.trip_limit = self._trip_limit
         return bench
 
     @cached_property
     def widened(self) -> Bench | None:
         if self.traces is None:
             return None
-        bench = self._attempt(
-            lambda: self._staged(self.traces, Widened(self.x64, self._trip_limit))
-        )
+        weights = self.own.weights
+        bench = self._early or self._attempt(self._widen, weights)
         if isinstance(bench, Exception):
             reason = str(bench).strip().partition("\n")[0][:200]
             self.notes.append(f"The function could not run in float64 ({reason}).")
@@ -129,7 +151,7 @@ class Routes:
                 traces = replace(traces, paths=paths)
             return self._staged(traces, Widened(True, self._trip_limit))
 
-        bench = self._attempt(build) if self.subject.generic else None
+        bench = self._attempt(build, self.own.weights) if self.subject.generic else None
         return None if isinstance(bench, Exception) else bench
 
     @cached_property
@@ -137,15 +159,19 @@ class Routes:
         interpreter = Rounded(self.x64, self._trip_limit, self.backend)
         return Bench(self._staged(self.traces, interpreter), self.options.seed, self.own.weights)
 
-    def _attempt(self, build: Callable[[], Evaluator]) -> Bench | Exception:
-        weights = self.own.weights
+    def _widen(self) -> Evaluator:
+        return self._staged(self.traces, Widened(self.x64, self._trip_limit))
+
+    def _attempt(self, build: Callable[[], Evaluator], weights: np.ndarray) -> Bench | Exception:
         try:
             with warnings.catch_warnings(action="ignore"):
                 bench = Bench(build(), self.options.seed, weights)
                 _ = bench.evaluator.base, bench.plain
         except TooLargeError:
             raise
-        except Exception as error:  # The function itself has run, so only this route is closed.
+        except (
+            Exception
+        ) as error:  # Only this route is closed. The function's faults show in `own`.
             return error
         return bench
 
