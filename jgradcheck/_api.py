@@ -65,7 +65,7 @@ def check(
     )
     with checking():
         subject = Subject.of(fn, args, options)
-        tally = run(subject, options, by_design=surrogate is not None)
+        tally = run(subject, options)
     if not tally.culprits and any(leaf.verdict is Verdict.FAIL for leaf in tally.leaves):
         tally.culprits += untraced_culprit(fn)
     return publish(tally.report("check", defined_at(fn).name, subject, options))

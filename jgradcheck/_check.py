@@ -53,8 +53,9 @@ class Tally:
         )
 
 
-def run(subject: Subject, options: Options, *, by_design: bool) -> Tally:
-    """Check a subject. `by_design` says that its gradient is meant to be a surrogate's."""
+def run(subject: Subject, options: Options) -> Tally:
+    # With a surrogate, a rule may be meant to differ from its function, so it settles no doubt.
+    settles = subject.surrogate is None
     tally, count = Tally(), len(subject.xs)
     with progress_bar(count * options.order * len(options.modes), options.progress) as advance:
         for order, routes in stages(subject, options, tally.meter):
@@ -64,17 +65,17 @@ def run(subject: Subject, options: Options, *, by_design: bool) -> Tally:
             doubtful = {i: f for i, f in findings.items() if in_doubt(routes, i, f)}
             proven = any(f.mismatch and not f.excused for f in doubtful.values())
             inspector = inspector_for(subject, so_far, Meter(), proven=proven)
-            verdicts: Blame | None = Blame()
+            verdicts = Blame()
             if doubtful:
                 own = _own_leaves(doubtful, count)
                 mismatches = partial(_mismatches, so_far, routes.setting.mode)
-                verdicts = blame(routes, own, inspector, mismatches, by_design=by_design)
+                verdicts = blame(routes, own, inspector, mismatches)
             results = [
-                leaf_result(routes, i, order, f, None if by_design else verdicts, inspector)
+                leaf_result(routes, i, order, f, verdicts if settles else None, inspector)
                 for i, f in findings.items()
             ]
             tally.leaves += _shown(results, count)
-            if verdicts and any(leaf.verdict is Verdict.FAIL for leaf in results):
+            if any(leaf.verdict is Verdict.FAIL for leaf in results):
                 tally.culprits += verdicts.culprits
             tally.add_rules(inspector)
             tally.notes += routes.notes

@@ -21,14 +21,15 @@ _LOOSE_SOLVER = (
 )
 _UNTRIED = (
     "Autodiff is off by {:.2g} of the gradient. Rounded constants might explain that, but not "
-    "every rule could be checked alone. Check the rules themselves, or use a wider dtype."
+    "every rule could be checked that closely. "
+    "Use `compare` with a plain version, or a wider dtype."
 )
 
 
 def in_doubt(routes: Routes, leaf: int, finding: Finding) -> bool:
     """Whether the rules on a leaf's path have to be checked alone."""
-    if finding.mismatch:
-        return True
+    if finding.mismatch or routes.subject.surrogate is not None:
+        return finding.mismatch
     behind_island = routes.own.evaluator.paths[leaf].backward_islands > FLOAT64
     if finding.outcome is Outcome.ROUGH or finding.bench is None or not behind_island:
         return False
@@ -73,7 +74,7 @@ def _settle(
         if path.solver:
             return _undecided(_LOOSE_SOLVER.format(finding.error))
         if _rounding_may_explain(finding, leaf):
-            if not inspector.reaches_all(leaf):
+            if not inspector.rules_out(leaf, finding.error):
                 return _undecided(_UNTRIED.format(finding.error))
             routes.notes.append(
                 "A small gap that no rule accounts for comes from rounded constants."

@@ -15,7 +15,7 @@ from jgradcheck._differences.staged import Traces
 from jgradcheck._differences.vectors import Layout, from_vector, place, width
 from jgradcheck._options import Options
 from jgradcheck._program.path import paths
-from jgradcheck._program.trace import Flat, Program, differentiate
+from jgradcheck._program.trace import Flat, Program, differentiate, linearise
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +29,7 @@ class Subject:
         output_paths: Gives the outputs' names, once `fn` has been called.
         surrogate: The function whose derivative autodiff is meant to give, if not `fn`.
         generic: Whether `fn` is Python code, which may accept wider inputs, and not a jaxpr.
+        linearised: Whether it is the surrogate's autodiff that counts, and not its true slope.
     """
 
     fn: Flat
@@ -37,6 +38,7 @@ class Subject:
     output_paths: Callable[[], Sequence[str]]
     surrogate: Flat | None = None
     generic: bool = True
+    linearised: bool = False
 
     @staticmethod
     def of(
@@ -70,11 +72,16 @@ class Subject:
         shapes = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in arrays]
         return Layout(shapes, list(self.output_paths()))
 
+    def target(self, mode: str) -> Flat:
+        """The function whose differences autodiff must match."""
+        fn = self.surrogate or self.fn
+        return linearise(fn, self.xs, mode) if self.linearised else fn
+
     def traces(self, mode: str, backend: str, xs: Sequence[Any] | None = None) -> Traces:
         """The programs of one mode, for the subject's own leaves or for stand-ins `xs`."""
         primal = (xs is None and self.program) or Program.trace(self.fn, xs or self.xs)
         xs = xs or self.xs
-        target = Program.trace(self.surrogate, xs) if self.surrogate else primal
+        target = Program.trace(self.target(mode), xs) if self.surrogate else primal
         seeds = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in primal.outputs]
         # The trace is what is differentiated, so randomness on the host is drawn only once.
         derivative = Program.trace(
@@ -118,6 +125,7 @@ class Subject:
             lambda: names,
             derived(self.surrogate) if self.surrogate else None,
             self.generic,
+            self.linearised,
         )
 
 

@@ -93,7 +93,10 @@ def test_a_rule_that_ignores_its_cotangent():
         return x.sum()
 
     total.defvjp(lambda x: (x.sum(), x), lambda x, g: (jnp.ones_like(x),))
-    assert names(check(total, normal(3))) == {"total"}
+    report = check(total, normal(3))
+    assert names(report) == {"total"}
+    assert "not proportional to the cotangent" in report.leaves[0].detail
+    assert report.leaves[0].analytic != pytest.approx(report.leaves[0].numeric)
 
 
 def test_a_culprit_has_its_file_line_and_call_site():
@@ -256,10 +259,28 @@ def test_compare_checks_values_and_gradients():
         compare(jnp.sin, normal(3))
 
 
-@pytest.mark.parametrize(("slope", "verdict"), [(0.0, "pass"), (1.0, "inconclusive")])
+@pytest.mark.parametrize(("slope", "verdict"), [(0.0, "pass"), (1.0, "fail")])
 def test_compare_at_a_kink_asks_for_the_same_slope(slope, verdict):
     relu = with_slope(jax.nn.relu, lambda x: jnp.heaviside(x, slope))
     assert compare(relu, jax.nn.relu, jnp.array([0.0, 1.0, -1.0])).verdict == verdict
+
+
+def test_compare_holds_to_the_references_autodiff():
+    def detached(x):
+        return x * jax.lax.stop_gradient(x)
+
+    assert (
+        compare(with_slope(jnp.square, lambda x: x), detached, normal(3), order=2).verdict == "fail"
+    )
+    assert compare(with_slope(jnp.square, lambda x: x), detached, normal(3)).ok
+    assert compare(jnp.square, detached, normal(3)).verdict == "fail"
+    assert compare(sine(), scaled(jnp.sin, 1), normal(3, dtype=jnp.complex64), order=2).ok
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.04, "fail")])
+def test_compare_resolves_an_opaque_kernel(factor, verdict):
+    kernel = with_slope(lambda x: on_host(np.sin, x), lambda x: factor * jnp.cos(x))
+    assert compare(kernel, jnp.sin, normal(64, dtype=jnp.bfloat16)).verdict == verdict
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -94,11 +94,28 @@ def test_overflow_in_a_rule_is_seen_only_in_the_users_dtype():
     assert names(report) == {"suspect"}
 
 
+@pytest.mark.parametrize(("dtype", "verdict"), [(jnp.float32, "pass"), (jnp.bfloat16, "fail")])
+def test_a_sum_that_stalls_is_lost(dtype, verdict):
+    @jax.custom_vjp
+    def total(b):
+        return 2048 * b
+
+    def backward(_, g):
+        steps = jax.lax.fori_loop(
+            0, 2048, lambda _, s: s + g.astype(dtype), jnp.zeros_like(g, dtype)
+        )
+        return (steps.astype(g.dtype),)
+
+    total.defvjp(lambda b: (total(b), None), backward)
+    report = check(total, normal(3, dtype=jnp.bfloat16))
+    assert (report.verdict, names(report)) == (verdict, {"total"} if verdict == "fail" else set())
+
+
 def test_ordinary_rounding_is_a_note():
     # In float32, 1 - tanh(x)^2 cancels to zero here.
     report = check(with_slope(jnp.tanh, lambda x: 1 - jnp.tanh(x) ** 2), jnp.array([9.5, 10.0]))
     assert report.ok
-    assert "Rounding in your dtype" in report.notes[0]
+    assert "Rounding in your dtypes" in report.notes[0]
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.01, "fail")])

@@ -193,12 +193,14 @@ def test_an_adjoint_iteration_must_converge(steps, verdict):
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_pallas_kernel(dtype):
     def kernel(x_ref, y_ref):
-        y_ref[...] = jnp.sin(x_ref[...])
+        y_ref[...] = (jnp.sin(x_ref[...].astype(jnp.float32)) + pl.program_id(0)).astype(dtype)
 
     def call(x):
-        return pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=True)(x)
+        block, result = pl.BlockSpec((2,), lambda i: (i,)), jax.ShapeDtypeStruct(x.shape, dtype)
+        layout = {"grid": (2,), "in_specs": [block], "out_specs": block}
+        return pl.pallas_call(kernel, result, **layout, interpret=True)(x)
 
-    x = normal(64, dtype=dtype)
+    x = normal(4, dtype=dtype)
     assert check(with_slope(call, jnp.cos), x).ok
     assert names(check(with_slope(call, lambda x: 1.02 * jnp.cos(x)), x)) == {"suspect"}
 

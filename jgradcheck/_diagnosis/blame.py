@@ -40,13 +40,8 @@ def blame(
     findings: Mapping[int, Finding],
     inspector: Inspector,
     mismatches: Mismatches,
-    *,
-    by_design: bool,
 ) -> Blame:
-    """Look for culprits of `findings`, which are those that are wrong or in doubt.
-
-    `by_design` says that some rule or stop is meant to differ from differences: a surrogate's.
-    """
+    """Look for culprits of `findings`, which are those that are wrong or in doubt."""
     subject, result = inspector.subject, Blame()
     if subject.program is None:
         return result
@@ -70,13 +65,19 @@ def blame(
     rules = reached(subject.program, list(findings), is_rule)
     likely = [s for s in rules if not s.definition.installed or s.opaque]
     faulty = _faulty(inspector, likely, rules)
-    if by_design:  # The rule that is meant to differ is among them, so a second one is a guess.
-        convict(faulty if len(faulty) == 1 else [])
-        return result
+    if subject.surrogate is not None:
+        faulty = [found for found in faulty if not found.suspect.quantises] or faulty
+        if not subject.linearised:  # Some rule or stop is meant to differ: a second is a guess.
+            convict(faulty if len(faulty) == 1 else [])
+            return result
     convict(faulty)
 
     if leaves := open_cases(lambda f: f.cause is Cause.NON_FINITE or np.isinf(f.error)):
-        name(_births(routes, leaves), leaves, "A NaN or infinity is born in the derivative of {}.")
+        name(
+            _births(routes, leaves),
+            leaves,
+            "A NaN or infinity is born in the derivative of this line, at its {}.",
+        )
     if leaves := open_cases(lambda f: f.mismatch and f.cause is None):
         places, mended = _stops(subject, leaves, mismatches)
         name(places, mended, "{} cuts the path here. Without it, the gradient is right.")

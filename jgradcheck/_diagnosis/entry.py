@@ -30,7 +30,9 @@ def describe(
     if output is None:
         slope = view.climb(view.full, values[own], view.evaluator.base).slope
         output = _worst_output(tested, moves[own], weights, slope)
-    column, only = slice(output, output + 1), _only(weights.size, output)
+    # The weight at which it was wrong: a rule may be right for a cotangent of 1 alone.
+    weight = float(weights[output]) if tested is view and view.exact and weights[output] else 1.0
+    column, only = slice(output, output + 1), weight * _only(weights.size, output)
     base = view.evaluator.base[column]
     found = [view.climb(view.full, v[:, column], base) for v in values]
     sides = [
@@ -45,7 +47,7 @@ def describe(
     return output, {
         "index": tuple(int(i) for i in np.unravel_index(entry, view.x.shape)),
         "output": view.outputs.name(output),
-        "analytic": number([tested.terms(move, only).sum() for move in moves]),
+        "analytic": number([tested.terms(move, only).sum() / weight for move in moves]),
         "numeric": number([np.nan if s.undefined[0] or s.jump[0] else s.slope[0] for s in found]),
         "uncertainty": max(np.inf if s.undefined[0] else float(s.bar[0]) for s in found) / step,
         "slopes": tuple(number([side[k] for side in sides]) for k in (0, 1)),

@@ -15,10 +15,10 @@ from jgradcheck._study.view import View
 _ENTRIES_LISTED = 64  # Enough for a plot to show the shape of the trouble.
 
 _SENTENCES = {
-    Cause.NON_FINITE: "The function has a finite derivative here, but autodiff does not. A `where` "
-    "does not stop a NaN in the branch that it drops: make that branch's input safe too.",
+    Cause.NON_FINITE: "The function has a finite derivative here, but autodiff does not. Look for "
+    "a root, log or division at zero. A `where` after it does not help: make its input safe.",
     Cause.LOST_IN_DTYPE: "The rules are right in float64, but in its own dtype the gradient is "
-    "off by more than rounding explains. Look for an overflow or underflow in a rule.",
+    "off by more than ordinary rounding. Look for an overflow, an underflow or a stalled sum.",
     Cause.NOT_REPEATABLE: "The function gives different answers for the same arguments, so it has "
     "no one derivative. Pass its randomness in as a key, and keep state out of it.",
     Cause.UNRESOLVED: "The function varies faster than the finest step that its arithmetic allows. "

@@ -23,6 +23,11 @@ _SENTENCES = {
 
 def recognise(search: Search, wrong: Mapping[int, Comparison]) -> tuple[Cause | None, str]:
     """The cause and a sentence about it, from the entries that were measured and are wrong."""
+    if not _is_linear(search):
+        return None, (
+            "Autodiff's answer is not proportional to the cotangent or tangent that it is given. "
+            "Look for a rule that ignores it, or clips it."
+        )
     for cause, undo in _rearrangements(search):
         if all(_undoes(search, undo) for _ in range(_CONFIRMATIONS)):
             return cause, _SENTENCES[cause]
@@ -58,6 +63,16 @@ def recognise(search: Search, wrong: Mapping[int, Comparison]) -> tuple[Cause | 
             "extra scale, or a mean in place of a sum."
         )
     return None, "The error fits no known pattern."
+
+
+def _is_linear(search: Search) -> bool:
+    view, direction, weights = search.view, search.direction, search.weights
+    # A power of two scales a linear rule's answer exactly, in any dtype.
+    seeds = (direction, weights / -4) if view.bench.reverse else (direction / -4, weights)
+    quarter = view.terms(*seeds).sum()
+    return bool(
+        abs(4 * quarter + search.whole.analytic) <= search.whole.bar + _FIT * search.whole.gap
+    )
 
 
 def _rearrangements(search: Search) -> Iterator[tuple[Cause, Undo]]:

@@ -8,6 +8,7 @@ import numpy as np
 from jgradcheck._diagnosis.context import in_context
 from jgradcheck._program.suspects import Suspect, operand_watcher
 from jgradcheck._program.walk import union
+from jgradcheck._report.phrases import ratio
 from jgradcheck._report.results import Cause, Culprit, LeafResult, RuleResult, Verdict, worst
 from jgradcheck._subject import Subject
 
@@ -56,7 +57,7 @@ class Inspection:
         if leaf.cause is Cause.FORWARD_DIFFERS:
             return "returns a value that differs from the function's own"
         derivative = "derivative" if leaf.order == 1 else f"derivative of order {leaf.order}"
-        size = f"off by {leaf.error:.2g} of its size" if np.isfinite(leaf.error) else "not finite"
+        size = f"off by {ratio(leaf.error)}" if np.isfinite(leaf.error) else "not finite"
         return f"gives a {derivative} for {leaf.path} that is {size}" + (
             f" ({leaf.cause})" if leaf.cause and np.isfinite(leaf.error) else ""
         )
@@ -99,9 +100,15 @@ class Inspector:
                 self.done[suspect] = found
         return [self.done[suspect] for suspect in suspects if suspect in self.done]
 
-    def reaches_all(self, leaf: int) -> bool:
-        """Whether no rule on the leaf's path was out of reach."""
-        missed = any(s.kind and union(s.masks) >> leaf & 1 for s in self.skipped)
+    def rules_out(self, leaf: int, error: float) -> bool:
+        """Whether a rule on the leaf's path with an error of this size would have shown."""
+        blurred = [
+            suspect
+            for suspect, found in self.done.items()
+            if suspect.opaque
+            and (found.verdict is not Verdict.PASS or found.result().sensitivity > error)
+        ]
+        missed = any(s.kind and union(s.masks) >> leaf & 1 for s in self.skipped + blurred)
         return self.subject.program is not None and not missed
 
     def vouches_for(self, leaf: int) -> bool:

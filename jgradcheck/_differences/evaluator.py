@@ -32,6 +32,7 @@ class Setting:
     mode: str
     meter: Meter
     max_memory: int | None = None
+    linear: bool = False  # Differences are of a tangent map: only the point itself matters.
 
 
 class Evaluator(ABC):

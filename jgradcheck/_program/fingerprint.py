@@ -55,6 +55,8 @@ def _parameter(value: Any) -> Hashable:
 
 
 def _constant(value: Any) -> Hashable:
+    if isinstance(value, jax.core.Tracer):  # In a jaxpr that a library carries as a static value.
+        return object()
     if jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
     array = np.asarray(value)

@@ -124,13 +124,14 @@ class Interpreter:
         return trips, carry
 
     def _rewritten(self, jaxpr: Any, site: Site) -> Any:
-        avals = [self._aval(var.aval) for var in opened(jaxpr).invars]
+        avals = [self.aval(var.aval) for var in opened(jaxpr).invars]
         closed = jax.make_jaxpr(lambda *xs: self.run(jaxpr, xs, site))(*avals)
         return closed if isinstance(jaxpr, core.ClosedJaxpr) else closed.jaxpr
 
-    def _aval(self, aval: Any) -> Any:
+    def aval(self, aval: Any) -> Any:
+        """The abstract value that stands in for `aval`."""
         if is_ref(aval):
-            return aval.update(inner_aval=self._aval(aval.inner_aval))
+            return aval.update(inner_aval=self.aval(aval.inner_aval))
         return aval.update(dtype=np.dtype(self.dtype(aval.dtype))) if is_float(aval) else aval
 
     def _shard_map(self, site: Site, operands: list[Any]) -> Sequence[Any]:

@@ -34,6 +34,7 @@ class Path:
     islands: float  # of the narrowest operation that cannot be widened
     backward_islands: float  # the same, with those that only the derivative has
     foreign: bool = False  # through code that we cannot see into, such as a callback
+    only_kernels: bool = False  # its islands, if any, are all Pallas kernels
     solver: bool = False  # through a loop that stops at a tolerance
     sampler: bool = False  # through a rejection sampler
     quantised: bool = False  # through round, floor or a cast to integers
@@ -46,13 +47,14 @@ def paths(primals: Sequence[Program], derivative: Program, count: int, backend: 
     reach: dict[Any, int] = defaultdict(int)
     for program in primals:
         for feature, mask in _reach(program, program.masks_of(range(count)), backend).items():
-            reach[feature] |= mask
+            differenced = program is primals[-1] or feature[0] != "island"
+            reach[feature if differenced else ("backward island", feature[1])] |= mask
     # What only the derivative has came from a custom rule, so it bears on the leaves behind one.
     everything = [0] * len(derivative.consts)
     everything += [1] * (len(derivative.jaxpr.invars) - len(everything))
     for feature in _reach(derivative, everything, backend):
         if isinstance(feature, tuple) and feature[0] == "island":
-            reach["backward island", feature[1]] = reach["rule"]
+            reach["backward island", feature[1]] |= reach["rule"]
         elif feature not in reach and feature not in ("stepped", "quantised"):
             reach[feature] = reach["rule"]
     rounded = {u for program in (*primals, derivative) for u in _rounded_constants(program)}
@@ -69,6 +71,7 @@ def _path(features: set[Any], rounded: set[float]) -> Path:
         constants=max(found("dtype") & (rounded | {FLOAT64})),
         islands=max(found("island")),
         backward_islands=max(found("island", "backward island")),
+        only_kernels=not features & {"foreign", "bits"},
         **{flag: flag in features for flag in flags},
     )
 
@@ -104,8 +107,9 @@ def _features(site: Site, backend: str) -> Iterator[Any]:
     island = primitives.is_island(eqn) and any(is_float(var.aval) for var in eqn.outvars)
     if island or in_kernel:
         yield from (("island", u) for u in own)
-    if island and site.name not in ("pallas_call", "bitcast_convert_type") and not in_kernel:
-        yield from ("foreign", "piecewise")
+    if island and site.name != "pallas_call":
+        bits = site.name == "bitcast_convert_type" or in_kernel
+        yield from ("bits",) if bits else ("foreign", "piecewise")
     if site.name in CUSTOM_RULES or island:
         yield "rule"
     if primitives.is_solver(eqn):

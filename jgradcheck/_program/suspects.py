@@ -66,6 +66,12 @@ class Suspect:
         return any(primitives.is_island(eqn) and eqn.outvars for eqn in inner)
 
     @property
+    def quantises(self) -> bool:
+        """Whether it rounds or takes a sign, as a straight-through estimator does."""
+        inner = (site.eqn for body in bodies(self.site.eqn) for site in sites(body))
+        return any(primitives.is_quantiser(eqn) or eqn.primitive.name == "sign" for eqn in inner)
+
+    @property
     def sampler(self) -> bool:
         return primitives.is_sampler(self.site)
 

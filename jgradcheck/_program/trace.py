@@ -90,6 +90,20 @@ def differentiate(fn: Flat, mode: str, count: int) -> Flat:
     return derivative
 
 
+def linearise(fn: Flat, origin: Sequence[Any], mode: str) -> Flat:
+    """Autodiff's tangent map of `fn` at `origin`, as a function whose differences give it back."""
+
+    def tangents(*xs: Any) -> Sequence[Any]:
+        at = [jnp.asarray(a).astype(x.dtype) for a, x in zip(origin, xs, strict=True)]
+        moves = [jnp.where(jnp.isfinite(a), x - a, 0) for a, x in zip(at, xs, strict=True)]
+        if mode == "fwd":
+            return jax.jvp(fn, at, moves)[1]
+        ys, pull = jax.vjp(fn, *at)  # A custom_vjp rule has no jvp, but its pullback has a vjp.
+        return jax.vjp(pull, [jnp.zeros_like(y) for y in ys])[1](tuple(moves))[0]
+
+    return tangents
+
+
 def _shaped_as(seed: Any, value: Any) -> Any:
     """`seed` in the dtype of `value`, and on an explicit mesh with its sharding."""
     seed = seed.astype(value.dtype)

@@ -84,7 +84,7 @@ class Bench:
         One-sided slopes miss a kink that is odd, like a median's, or that opens only when several
         entries move together. Autodiff itself shows those, in a few runs for all leaves.
         """
-        paths = self.evaluator.paths
+        paths = () if self.evaluator.setting.linear else self.evaluator.paths
         calm = {leaf for leaf, path in enumerate(paths) if path.piecewise}
         watched = set(calm)
         for point in self.neighbours(NUDGE) if calm and self.evaluator.widened else ():

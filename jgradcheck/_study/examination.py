@@ -7,6 +7,7 @@ import numpy as np
 
 from jgradcheck._differences.staged import Staged
 from jgradcheck._program.path import FLOAT64
+from jgradcheck._report.phrases import ratio
 from jgradcheck._report.results import Cause
 from jgradcheck._study import values
 from jgradcheck._study.bench import Bench
@@ -94,22 +95,31 @@ def _decide(routes: Routes, leaf: int) -> Finding:
     def faithful(bench: Bench) -> bool:
         return values.same_values(bench, own) and values.same_derivative(bench, own, leaf)
 
+    def with_exact_constants(bench: Bench) -> Finding:
+        finding = on(bench)
+        if finding.outcome is Outcome.GREY and path.constants > FLOAT64:
+            exact = routes.retraced
+            if exact and exact.evaluator.derivative_noise(leaf) <= FLOAT64 and faithful(exact):
+                return on(exact)
+        return finding
+
     path = own.evaluator.paths[leaf]
+    if routes.traces is None:
+        # Code that we cannot trace may hide a cast, so wider inputs can only acquit it.
+        finding = on(exact) if (exact := routes.retraced) and faithful(exact) else None
+        return finding if finding and finding.outcome is Outcome.AGREES else on(own)
     if widened is None or path.backward_islands > FLOAT64:
-        # Part of the program stays narrow. Wider inputs may reach inside it.
-        exact = routes.retraced if not path.foreign or routes.traces is None else None
-        if exact and exact.evaluator.derivative_noise(leaf) <= FLOAT64 and faithful(exact):
-            finding = on(exact)
-            # Code that we cannot trace may hide a cast, so it can only acquit.
-            if routes.traces is not None or finding.outcome is Outcome.AGREES:
-                return finding
+        if widened and (opened := routes.unwrapped) and faithful(opened):
+            return with_exact_constants(opened)
+        exact = None if path.foreign else routes.retraced
+        noise = path.backward_islands if widened else path.working
+        if exact and exact.evaluator.derivative_noise(leaf) < noise and faithful(exact):
+            return on(exact)
         return on(widened if widened and faithful(widened) else own)
 
-    finding = on(widened)
-    if finding.outcome is Outcome.GREY and path.constants > FLOAT64:
-        exact = routes.retraced
-        if exact and exact.evaluator.derivative_noise(leaf) <= FLOAT64 and faithful(exact):
-            return on(exact)
+    finding = with_exact_constants(widened)
+    if finding.bench is not widened:
+        return finding
     if finding.outcome is Outcome.AGREES or faithful(widened):
         return finding
     return _second_opinion(finding, on(own), values.same_values(widened, own))
@@ -165,7 +175,7 @@ def _in_the_users_dtype(routes: Routes, findings: dict[int, Finding]) -> dict[in
     if any(errors.values()):
         leaf = max(errors, key=errors.__getitem__)
         routes.notes.append(
-            f"Rounding in your dtype moves the gradient of {routes.subject.paths[leaf]} by "
-            f"{errors[leaf]:.2g} of its size. The rules are not at fault."
+            f"Rounding in your dtypes moves the gradient of {routes.subject.paths[leaf]} by "
+            f"{ratio(errors[leaf])}. The verdict and the sensitivity are those of exact arithmetic."
         )
     return results

@@ -17,7 +17,8 @@ from jgradcheck._differences.memory import TooLargeError
 from jgradcheck._differences.staged import Staged, Traces
 from jgradcheck._options import Options
 from jgradcheck._program.interpret import Interpreter
-from jgradcheck._program.path import has_solver, keeps_rounded_constants
+from jgradcheck._program.kernels import WidenedKernels
+from jgradcheck._program.path import FLOAT64, has_solver, keeps_rounded_constants
 from jgradcheck._program.tap import trip_limit
 from jgradcheck._program.trace import x64_enabled
 from jgradcheck._program.widen import Rounded, Widened, wide
@@ -25,6 +26,10 @@ from jgradcheck._study.bench import Bench
 from jgradcheck._subject import Subject
 
 FAST_FLOAT64 = {"cpu", "gpu"}
+
+# A scalar's cotangent. It is as large as `jax.grad`'s, so that it trips a clip that that would, but
+# has another sign and size, so that a rule that ignores either shows.
+_FIRST_WEIGHT = -17 / 16
 
 _REFUSED_MODES = {
     "forward-mode autodiff": 'A custom_vjp rule has no forward mode: pass modes=("rev",).',
@@ -41,11 +46,12 @@ def backend_of(subject: Subject) -> str:
 
 
 class Routes:
-    """Up to four benches. One that cannot be built or run is None, and leaves a note.
+    """Up to five benches. One that cannot be built or run is None, and leaves a note.
 
     Attributes:
         own: The function as it stands, on the user's device. Its derivative is the one under test.
         widened: Its trace in float64.
+        unwrapped: The same, with its Pallas kernels widened too.
         retraced: A new trace, or plain calls, with float64 inputs. Its constants are exact, and it
             reaches inside kernels that accept any dtype. It may not be the same function.
         rounded: The widened trace with the user's rounding put back.
@@ -53,7 +59,9 @@ class Routes:
 
     def __init__(self, subject: Subject, mode: str, options: Options, meter: Meter) -> None:
         self.subject, self.options, self.backend = subject, options, backend_of(subject)
-        self.setting = Setting(subject.xs, subject.outputs, mode, meter, options.max_memory)
+        self.setting = Setting(
+            subject.xs, subject.outputs, mode, meter, options.max_memory, subject.linearised
+        )
         self.notes: list[str] = []
         self.x64 = x64_enabled()
         self._early: Bench | Exception | None = None
@@ -89,7 +97,7 @@ class Routes:
     @cached_property
     def _weights(self) -> np.ndarray:
         weights = signed(np.random.default_rng([self.options.seed]), self.setting.outputs.size)
-        weights[:1] = -np.abs(weights[:1])  # A rule that ignores the cotangent's sign must show.
+        weights[:1] = _FIRST_WEIGHT
         return weights.astype(np.float64)
 
     def compile_side_by_side(self) -> None:
@@ -134,6 +142,21 @@ class Routes:
             self.notes.append(f"The function could not run in float64 ({reason}).")
             return None
         return bench
+
+    @cached_property
+    def unwrapped(self) -> Bench | None:
+        def build() -> Evaluator:
+            assert self.traces is not None
+            paths = [
+                replace(p, islands=FLOAT64, backward_islands=FLOAT64) for p in self.traces.paths
+            ]
+            interpreter = WidenedKernels(self.x64, self._trip_limit)
+            return self._staged(replace(self.traces, paths=paths), interpreter)
+
+        if self.traces is None or not all(path.only_kernels for path in self.traces.paths):
+            return None
+        bench = self._attempt(build, self.own.weights)
+        return None if isinstance(bench, Exception) else bench
 
     @cached_property
     def retraced(self) -> Bench | None:
@@ -185,5 +208,4 @@ class Routes:
         return Staged(self.setting, traces, interpreter, widened=True, **self._where())
 
     def _eager(self, **how: Any) -> Evaluator:
-        fn = self.subject.fn
-        return Eager(self.setting, fn, self.subject.surrogate or fn, **how)
+        return Eager(self.setting, self.subject.fn, self.subject.target(self.setting.mode), **how)

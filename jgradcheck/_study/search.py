@@ -7,7 +7,7 @@ import numpy as np
 from jgradcheck._differences.ladder import richardson
 from jgradcheck._study.view import View
 from jgradcheck._verdict.comparison import Comparison
-from jgradcheck._verdict.tolerance import CLEAN
+from jgradcheck._verdict.tolerance import CLEAN, GREY
 
 
 def part(vector: np.ndarray, start: int, stop: int) -> np.ndarray:
@@ -58,7 +58,9 @@ class Search:
 
     def is_wrong(self, comparison: Comparison) -> bool:
         """Whether a part shares in the gap of a leaf that is known to be wrong."""
-        return comparison.strays(self.view.tolerance.relative)
+        # An error near the tolerance is below it in many entries, which are no less wrong.
+        relative = self.view.tolerance.relative
+        return comparison.strays(np.clip(self.whole.error / 4, relative / GREY, relative))
 
     def widest_gap(self, least: float = 0.0) -> int | None:
         def gap(start: int, stop: int) -> float:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import jax.numpy as jnp
 import numpy as np
 
+from jgradcheck._program.path import roundoff
 from jgradcheck._report.results import Cause
 from jgradcheck._study.bench import Bench
 from jgradcheck._study.finding import Evidence, Finding, Outcome
@@ -17,6 +18,7 @@ _MARGIN = 4
 # Each opposite pair of these flips about every branch that the real rounding can flip.
 _SAMPLES = 16
 _SAMPLE_ROUNDINGS = 8  # How far the samples lie from the point, in unit roundoffs.
+_RUINED = 1 / 2  # Not one bit of such a gradient is right.
 _BLOCK = 2**18  # Entries whose temporaries stay in the cache.
 
 
@@ -34,7 +36,8 @@ def survival(routes: Routes, finding: Finding, leaf: int, largest: float) -> tup
     gap = own.derivative(leaf) - exact
     np.abs(gap, out=gap)
     scale = bench.scale(leaf) if bench.reverse else np.ones(1)
-    if norm(gap) <= agreement(u) * norm(exact) and _is_slight(gap, exact, scale, gross):
+    noticeable = agreement(roundoff(x.dtype))
+    if norm(gap) <= noticeable * norm(exact) and _is_slight(gap, exact, scale, gross):
         return finding, 0.0
     exact = np.where(np.isfinite(exact) & (scale > 0), exact, 0.0)
     gap[np.isnan(gap)] = np.inf
@@ -44,9 +47,16 @@ def survival(routes: Routes, finding: Finding, leaf: int, largest: float) -> tup
     error = norm(gap) / (norm(exact) or np.inf) if np.isfinite(gap).all() else np.inf
     lost = _stands_out(gap, gross * np.abs(exact), scale)
     if lost.any() and np.isfinite(gap).all():
-        lost &= _beyond_rounding(routes.rounded, leaf, u, exact, gap, scale, lost)
+        # Rounding excuses no gradient that is mostly lost, if the value itself resolves the loss.
+        # Only ill conditioning does, and the exact gradient shows that at the same neighbours.
+        resolution = _SAMPLE_ROUNDINGS * u * norm(np.nan_to_num(own.weights * bench.evaluator.base))
+        ruined = error > _RUINED and not finding.zero and norm(gap * scale) > resolution
+        excuse = (
+            bench if ruined and _is_one_sided(gap, exact, own.derivative(leaf)) else routes.rounded
+        )
+        lost &= _beyond_rounding(excuse, leaf, u, exact, gap, scale, lost)
     if not lost.any():
-        return finding, error if error > agreement(u) and not finding.zero else 0.0
+        return finding, error if error > noticeable and not finding.zero else 0.0
     position = int(np.argmax(np.where(lost, gap * scale, -1)))
     evidence = Evidence(bench.plain_direction(leaf), bench.weights, under_test=own)
     if bench.reverse:
@@ -61,6 +71,11 @@ def survival(routes: Routes, finding: Finding, leaf: int, largest: float) -> tup
         evidence=evidence,
     )
     return failed, 0.0
+
+
+def _is_one_sided(gap: np.ndarray, exact: np.ndarray, real: np.ndarray) -> bool:
+    """Whether the real gradient only falls short, as a stalled sum does and noise does not."""
+    return bool(norm(np.where(np.abs(real) > np.abs(exact), gap, 0.0)) < norm(gap) / _MARGIN**2)
 
 
 def _is_slight(gap: np.ndarray, exact: np.ndarray, scale: np.ndarray, gross: float) -> bool:

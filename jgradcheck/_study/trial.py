@@ -6,6 +6,7 @@ import numpy as np
 
 from jgradcheck._differences import directions
 from jgradcheck._differences.ladder import Slopes
+from jgradcheck._study.bench import NUDGE
 from jgradcheck._study.view import View
 from jgradcheck._verdict.comparison import Comparison, averaged, compare, norm, pooled
 from jgradcheck._verdict.tolerance import RESOLVED
@@ -120,7 +121,7 @@ class Trial:
 
     def allow_for_jitter(self) -> None:
         """Widen each bar by autodiff's own noise, as it shows between neighbouring points."""
-        if self._steadied:
+        if self._steadied or (self.view.evaluator.setting.linear and self.view.nudge == NUDGE):
             return
         self._steadied = True
         for probe in self.probes:

@@ -36,16 +36,6 @@ def same_derivative(bench: Bench, own: Bench, leaf: int) -> bool:
     return close(bench.derivative(leaf), own.derivative(leaf), relative)
 
 
-def derivative_gap(bench: Bench, other: Bench, leaf: int) -> tuple[float, float]:
-    """The relative gap that `same_derivative` judged, and the smallest that it would refuse."""
-    ours, theirs = bench.derivative(leaf), other.derivative(leaf)
-    size = norm(_finite(theirs))
-    if not size:
-        return 0.0, np.inf
-    gap = norm(distance(ours, theirs)) / size
-    return gap, gap + agreement(other.evaluator.paths[leaf].working)
-
-
 def is_repeatable(routes: Routes) -> bool:
     """Whether foreign code gives the same answers twice. A scatter's order of sums may vary."""
     own = routes.own
