@@ -51,7 +51,7 @@ class Evaluator(ABC):
         self.setting, self.paths, self.route = setting, paths, route
         self.widened, self.device = widened, device
         self._x64 = widened or x64_enabled()
-        self._zeros: dict[Any, jax.Array] = {}
+        self._zeros: dict[tuple, list[jax.Array]] = {}
 
     @abstractmethod
     def _values(self, leaf: int, direction: np.ndarray, steps: np.ndarray) -> np.ndarray:
@@ -138,15 +138,17 @@ class Evaluator(ABC):
         self, directions: Mapping[int, np.ndarray], dtypes: Sequence[Any]
     ) -> list[jax.Array]:
         """An array for every leaf: its direction, or zeros shared among leaves of one layout."""
-        arrays = []
-        for leaf, (x, dtype) in enumerate(zip(self.setting.xs, dtypes, strict=True)):
-            if leaf in directions:
-                arrays.append(self.placed(leaf, directions[leaf], dtype))
-                continue
-            key = (x.shape, dtype, x.sharding, x.committed)
-            if key not in self._zeros:
-                self._zeros[key] = place(np.zeros(x.shape, dtype), x, self.device)
-            arrays.append(self._zeros[key])
+        if tuple(dtypes) not in self._zeros:
+            layouts = [
+                (x.shape, d, x.sharding, x.committed)
+                for x, d in zip(self.setting.xs, dtypes, strict=True)
+            ]
+            examples = dict(zip(layouts, self.setting.xs, strict=True))
+            shared = {key: place(np.zeros(*key[:2]), x, self.device) for key, x in examples.items()}
+            self._zeros[tuple(dtypes)] = [shared[key] for key in layouts]
+        arrays = list(self._zeros[tuple(dtypes)])
+        for leaf, direction in directions.items():
+            arrays[leaf] = self.placed(leaf, direction, dtypes[leaf])
         return arrays
 
 

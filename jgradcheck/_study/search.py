@@ -7,7 +7,9 @@ import numpy as np
 from jgradcheck._differences.ladder import richardson
 from jgradcheck._study.view import View
 from jgradcheck._verdict.comparison import Comparison
-from jgradcheck._verdict.tolerance import CLEAN, GREY
+from jgradcheck._verdict.tolerance import CLEAN
+
+_SHARE = 16  # A wrong part's error is under 1/16 of the whole's only by an unlikely cancellation.
 
 
 def part(vector: np.ndarray, start: int, stop: int) -> np.ndarray:
@@ -59,8 +61,7 @@ class Search:
     def is_wrong(self, comparison: Comparison) -> bool:
         """Whether a part shares in the gap of a leaf that is known to be wrong."""
         # An error near the tolerance is below it in many entries, which are no less wrong.
-        relative = self.view.tolerance.relative
-        return comparison.strays(np.clip(self.whole.error / 4, relative / GREY, relative))
+        return comparison.strays(min(self.whole.error / _SHARE, self.view.tolerance.relative))
 
     def widest_gap(self, least: float = 0.0) -> int | None:
         def gap(start: int, stop: int) -> float:
