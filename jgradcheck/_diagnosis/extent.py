@@ -34,7 +34,9 @@ def survey(search: Search, first: int | None) -> Survey:
     box = [range(n) for n in shape]
 
     def is_wrong(mask: np.ndarray) -> bool:
-        return search.is_wrong(search.compare(direction * np.repeat(mask, view.width)))
+        # Along one direction the errors may cancel by chance, so a second must agree.
+        moves = (v * np.repeat(mask, view.width) for v in (direction, view.draw(np.abs(direction))))
+        return any(search.is_wrong(search.compare(move)) for move in moves)
 
     if not complete:
         assert first is not None
