@@ -184,7 +184,7 @@ def test_sharded_arguments_stay_sharded(axis_type, factor, verdict, runs):
     columns = jax.NamedSharding(mesh, jax.P(None, "model"))
     w = jax.device_put(normal(4, 16), columns)
     with jax.set_mesh(mesh):
-        report = check(lambda w, x: sine(factor)(x @ w), w, np.asarray(normal(2, 4)))
+        report = check(lambda w, x: sine(factor)(x @ w), w, np.asarray(normal(2, 4)), wrt="w")
     assert (report.verdict, report.route) == (verdict, "float64 on cpu")
     assert names(report) == ({"suspect"} if factor != 1 else set())
     arrays = [array for _, shared in runs for array in (shared[1][0], shared[2][0])]
