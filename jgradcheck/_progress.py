@@ -12,7 +12,8 @@ _LONG_SECONDS = 3  # A run that ends sooner needs no bar.
 @contextmanager
 def progress_bar(total: int, progress: bool | None) -> Iterator[Callable[[float, float], None]]:
     """Gives `advance(weight, amount)`, which moves the bar on by their product."""
-    watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    watched = sys.stderr.isatty() or hasattr(shell, "kernel")
     with tqdm(
         total=total,
         desc="jgradcheck",

@@ -128,15 +128,18 @@ def test_closed_over_values_are_never_stale(kind):
 
 
 def test_batches_shrink_to_fit_and_then_it_is_refused(runs):
+    def fn(w, x):
+        return jnp.sin(x @ w)
+
     args = normal(64, 64), normal(256, 64)
     sizes = []
     for max_memory in (None, 400_000):
         runs.clear()
-        assert check(layer(jnp.sin), *args, max_memory=max_memory).ok
+        assert check(fn, *args, max_memory=max_memory).ok
         sizes.append(max(size for size, _ in runs))
     assert sizes == [8, 1]
     with pytest.raises(ValueError, match="Raise `max_memory`"):
-        check(layer(jnp.sin), *args, max_memory=1000)
+        check(fn, *args, max_memory=1000)
 
 
 @pytest.mark.parametrize("fits", [2, 0])
@@ -161,7 +164,6 @@ def test_a_batch_that_runs_out_of_memory_is_halved(fits, monkeypatch):
 @pytest.mark.parametrize(("progress", "shown"), [(True, True), (False, False), (None, False)])
 def test_progress(progress, shown, capsys, monkeypatch):
     monkeypatch.setattr(_progress, "_LONG_SECONDS", 0)
-    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
     check(jnp.sin, normal(3), progress=progress)
     assert ("to go" in capsys.readouterr().err) == shown
 

@@ -50,7 +50,7 @@ def ratio(value: float) -> str:
     if math.isinf(value):
         return "infinite"
     if 9.99 <= value < 1000:
-        return f"{100 * value:,.0f}%"
+        return f"{100 * value:.0f}%"
     return f"{100 * value:.3g}%" if 1e-4 <= value < 9.99 else f"{value:.2g}"
 
 
