@@ -50,6 +50,14 @@ def test_rtol(rtol, verdict):
     assert check(sine(1.02), normal(4), rtol=rtol).verdict == verdict
 
 
+@pytest.mark.parametrize(("error", "verdict"), [(0.01, "pass"), (0.5, "fail")])
+def test_rtol_holds_when_the_outputs_gradients_cancel(error, verdict):
+    def fn(x):  # Under a cotangent of opposite signs, little is left but the error.
+        return jnp.stack([sine(1 + error)(x), sine(1 - error)(x)])
+
+    assert {str(check(fn, 0.5, rtol=0.03, seed=seed).verdict) for seed in range(8)} == {verdict}
+
+
 def straight_through(x):
     return x + jax.lax.stop_gradient(jnp.round(x) - x)
 

@@ -11,7 +11,7 @@ from jgradcheck._study.search import Search
 from jgradcheck._study.summary import non_finite, summarise
 from jgradcheck._study.trial import Probe, Trial, measure
 from jgradcheck._study.view import View
-from jgradcheck._verdict.tolerance import CLEAN
+from jgradcheck._verdict.tolerance import CLEAN, GREY
 
 
 def study(view: View) -> Finding:
@@ -59,7 +59,7 @@ def _lone_defect(trial: Trial) -> Finding | None:
     view = trial.view
     probe = _widest(trial)
     found = probe.comparison
-    least = view.tolerance.grey * found.size / np.sqrt(probe.direction.size)
+    least = GREY * view.tolerance.relative * found.size / np.sqrt(probe.direction.size)
     if found.gap <= found.bar + max(least, view.tolerance.constants * found.curvature):
         return None
     search = Search(view, probe.direction, probe.weights)

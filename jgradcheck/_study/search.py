@@ -7,7 +7,7 @@ import numpy as np
 from jgradcheck._differences.ladder import richardson
 from jgradcheck._study.view import View
 from jgradcheck._verdict.comparison import Comparison
-from jgradcheck._verdict.tolerance import CLEAN
+from jgradcheck._verdict.tolerance import CLEAN, GREY
 
 _SHARE = 16  # A wrong part's error is under 1/16 of the whole's only by an unlikely cancellation.
 
@@ -82,8 +82,8 @@ class Search:
         direction = part(self.direction, position, position + 1)
         alone = self.view.compare(direction, self.weights, self.view.full)
         tolerance = self.view.tolerance
-        plain = alone.exceeds(tolerance.grey, tolerance)
-        return plain and alone.gap > tolerance.grey * self.typical
+        plainly = GREY * tolerance.relative  # An error that is allowed a leaf is uneven across it.
+        return alone.exceeds(plainly, tolerance) and alone.gap > plainly * self.typical
 
 
 def rough_entry(view: View, direction: np.ndarray, output: int) -> int:

@@ -85,7 +85,12 @@ class Trial:
         self, kind: str, terms: np.ndarray, weights: np.ndarray, slopes: Slopes
     ) -> Comparison:
         entries = None if kind == "aligned" else self.view.relative.size
-        return compare(terms, weights, slopes, scatter=self.view.tolerance.scatter, entries=entries)
+        tolerance = self.view.tolerance
+        found = compare(terms, weights, slopes, scatter=tolerance.scatter, entries=entries)
+        # The outputs' gradients can cancel under one cotangent while their errors do not. A grey
+        # band absorbs that. An rtol has none, so it applies to the size without the cancellation.
+        uncancelled = norm(weights * slopes.slope) if tolerance.stated else 0.0
+        return replace(found, size=max(found.size, uncancelled))
 
     def _add_aligned(self) -> None:
         view, weights = self.view, self.weights

@@ -46,6 +46,7 @@ class Tolerance:
     grey: float  # Beyond this no rounded constant explains a gap.
     constants: float  # What rounded constants may cost, relative to the curvature.
     scatter: float  # The rounding of the derivative itself, which averages out over entries.
+    stated: bool  # Whether `relative` is the user's `rtol`, which has no grey band above it.
 
     @staticmethod
     def of(dtype: Any, path: Path, derivative_noise: float, rtol: float | None) -> "Tolerance":
@@ -55,4 +56,6 @@ class Tolerance:
             relative, grey = max(relative, SOLVER), max(grey, GREY * SOLVER)
         if rtol is not None:
             relative = grey = rtol
-        return Tolerance(relative, grey, 2 * path.constants, _ROUNDINGS * derivative_noise)
+        return Tolerance(
+            relative, grey, 2 * path.constants, _ROUNDINGS * derivative_noise, rtol is not None
+        )
