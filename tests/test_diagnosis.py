@@ -283,7 +283,7 @@ def test_compare_resolves_an_opaque_kernel(factor, verdict):
     assert compare(kernel, jnp.sin, normal(64, dtype=jnp.bfloat16)).verdict == verdict
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(12), 1879])  # The last has a loss that cancels to zero.
 def test_random_programs(seed):
     recipe = Recipe.draw(seed)
     assert recipe.check(broken=False).ok

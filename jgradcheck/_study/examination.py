@@ -122,7 +122,11 @@ def _decide(routes: Routes, leaf: int) -> Finding:
         return finding
     if finding.outcome is Outcome.AGREES or faithful(widened):
         return finding
-    return _second_opinion(finding, on(own), values.same_values(widened, own))
+    same = values.same_values(widened, own)
+    if finding.mismatch and not same:
+        # A value that cancels has no size of its own: judge it by how far rounding moves it.
+        same = not values.value_mismatch(widened, own.plain.values(), widened.plain.values(), None)
+    return _second_opinion(finding, on(own), same)
 
 
 def _second_opinion(widened: Finding, own: Finding, same_values: bool) -> Finding:
