@@ -31,7 +31,7 @@ def test_any_report_survives_strict_json(report):
 
 def test_version_1_loads_for_ever():
     # Never rewrite this file: users have its like in their archives.
-    text = (Path(__file__).parent / "data" / "report_v1.json").read_text()
+    text = (Path(__file__).parents[1] / "data" / "report_v1.json").read_text()
     assert exactly(Report.from_json(text)) == exactly(EVERYTHING)
 
 

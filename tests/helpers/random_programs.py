@@ -1,6 +1,6 @@
 """Random programs, each with a twin that has one planted fault.
 
-Run this file with a count to try that many: `python tests/random_programs.py 2000`.
+Run this file with a count to try that many: `python tests/helpers/random_programs.py 2000`.
 """
 
 import sys

@@ -196,7 +196,7 @@ def test_sharded_arguments_stay_sharded(axis_type, factor, verdict, runs):
 def test_every_process_gets_the_same_report(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    script = Path(__file__).with_name("two_hosts.py")
+    script = Path(__file__).parents[1] / "helpers" / "two_hosts.py"
     commands = [[sys.executable, script, str(port), str(i), tmp_path / f"{i}"] for i in range(2)]
     processes = [subprocess.Popen(command) for command in commands]
     try:

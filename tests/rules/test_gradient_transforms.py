@@ -23,7 +23,8 @@ from jgradcheck.testing import assert_trees_close
 
 G = np.float32([1, 2, 3])
 SCALED = np.float32([3.7, 7.4, 11.1])
-RECORDED = json.loads((Path(__file__).parent / "data" / "slim_golden.json").read_text())["entries"]
+DATA = Path(__file__).parents[1] / "data"
+RECORDED = json.loads((DATA / "slim_golden.json").read_text())["entries"]
 
 
 @dataclass(eq=False)
@@ -287,7 +288,7 @@ def test_densify_refuses_slices_that_do_not_fit(indices, shape, error, message):
 
 
 def test_the_optax_example_learns(capsys):
-    example = Path(__file__).parents[1] / "examples" / "optax_transforms.py"
+    example = Path(__file__).parents[2] / "examples" / "optax_transforms.py"
     runpy.run_path(str(example), run_name="__main__")
     losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
     assert losses[-1] < losses[0] / 100

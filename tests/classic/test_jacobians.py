@@ -12,7 +12,8 @@ from twins import normal, on_host, scaled, sine, tampered, with_slope
 
 from jgradcheck import compute_gradient, compute_gradient_error
 
-RECORDED = json.loads((Path(__file__).parent / "data/jacobian_golden.json").read_text())["entries"]
+DATA = Path(__file__).parents[1] / "data"
+RECORDED = json.loads((DATA / "jacobian_golden.json").read_text())["entries"]
 FUNCTIONS = {
     "real_3_to_2": lambda x: jnp.stack([x[0] * x[1] + x[2] ** 3, jnp.sin(x[0]) + 5 * x[2]]),
     "real_matrix_row_major": lambda x: x[:, 1:].T ** 3,

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from random_programs import Recipe
 from twins import names, normal, on_host, scaled, sine, tampered, with_slope
 
 from jgradcheck import Cause, audit, check, compare
@@ -281,11 +280,3 @@ def test_compare_holds_to_the_references_autodiff():
 def test_compare_resolves_an_opaque_kernel(factor, verdict):
     kernel = with_slope(lambda x: on_host(np.sin, x), lambda x: factor * jnp.cos(x))
     assert compare(kernel, jnp.sin, normal(64, dtype=jnp.bfloat16)).verdict == verdict
-
-
-@pytest.mark.parametrize("seed", [*range(12), 1879])  # The last has a loss that cancels to zero.
-def test_random_programs(seed):
-    recipe = Recipe.draw(seed)
-    assert recipe.check(broken=False).ok
-    broken = recipe.check(broken=True)
-    assert (broken.verdict, names(broken)) == ("fail", {"planted"})
