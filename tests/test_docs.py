@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+from libraries import require_imports_of
 
 import jgradcheck
 import jgradcheck.graph
@@ -21,6 +22,7 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_page(page, pytester, capsys):
     code = "\n\n".join(blocks(page, "python"))
+    require_imports_of(code)
     script = pytester.makepyfile(**{"test_" + page.stem.replace("-", "_"): code})
     if "def test_" in code:
         assert pytester.inline_run(script).ret == pytest.ExitCode.OK
@@ -32,7 +34,9 @@ def test_page(page, pytester, capsys):
 
 
 def test_the_main_example(capsys):
-    runpy.run_path(str(ROOT / "examples" / "check_a_model.py"), run_name="__main__")
+    example = ROOT / "examples" / "check_a_model.py"
+    require_imports_of(example.read_text())
+    runpy.run_path(str(example), run_name="__main__")
     assert "Culprit: `rms_norm`" in capsys.readouterr().out
 
 

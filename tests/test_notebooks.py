@@ -3,6 +3,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
+from libraries import require_imports_of
 from nbclient import NotebookClient
 
 COLAB = Path(__file__).parents[1] / "colab"
@@ -21,6 +22,7 @@ def test_notebook_shows_what_it_says(path, tmp_path, monkeypatch):
     notebook = nbformat.read(path, as_version=4)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
     assert not any(cell.outputs for cell in cells), "Store the notebook without outputs."
+    require_imports_of("\n".join(cell.source for cell in cells))
 
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
 

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from libraries import require_imports_of
 
 from jgradcheck.graph import inspect_backward
 
@@ -221,8 +222,9 @@ def test_dot_keeps_users_text_as_text():
 
 
 def test_example_finds_the_frozen_layer(capsys):
-    pytest.importorskip("flax")
-    runpy.run_path(str(Path(__file__).parents[2] / "examples/frozen_layer.py"), run_name="__main__")
+    example = Path(__file__).parents[2] / "examples" / "frozen_layer.py"
+    require_imports_of(example.read_text())
+    runpy.run_path(str(example), run_name="__main__")
     text = capsys.readouterr().out
     assert re.findall(r"params\['(\w+)'\].*blocked", text) == ["encoder", "encoder"]
     plain, checkpointed = (int(n.replace(",", "")) for n in re.findall(r"([\d,]+) bytes", text))

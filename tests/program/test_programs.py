@@ -1,17 +1,12 @@
 """Functions and arguments as people write them, each with a sound rule in it and a broken one."""
 
-import diffrax
-import equinox as eqx
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import lineax as lx
 import numpy as np
-import optimistix as optx
 import pytest
-from flax import nnx
 from jax.experimental import pallas as pl
 from jax.experimental import sparse
+from libraries import require
 from twins import names, normal, on_host, scaled, sine, with_slope
 
 from jgradcheck import check
@@ -125,6 +120,7 @@ def test_sparse_matrix():
 
 
 def test_linen_attention_with_its_zero_key_bias():
+    nn = require("flax.linen")
     attention, x = nn.MultiHeadDotProductAttention(2), normal(1, 4, 4)
     params = jax.jit(attention.init)(jax.random.key(0), x)
     report = assert_twins(lambda f: lambda p: f(attention.apply(p, x)).sum(), params)
@@ -133,6 +129,7 @@ def test_linen_attention_with_its_zero_key_bias():
 
 
 def test_nnx_module_with_state():
+    nnx = require("flax.nnx")
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(
         nnx.Linear(3, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.3, rngs=rngs)
@@ -142,12 +139,15 @@ def test_nnx_module_with_state():
 
 
 def test_equinox_module_with_function_leaves():
+    eqx = require("equinox")
     model = eqx.nn.MLP(3, 2, 4, 1, activation=jax.nn.softplus, key=jax.random.key(0))
     report = assert_twins(lambda f: lambda model, x: f(model(x)), model, normal(3))
     assert report.leaves[0].path == "model.layers[0].weight"
 
 
 def test_diffrax():
+    diffrax = require("diffrax")
+
     def make(f):
         def solve(rate):
             term = diffrax.ODETerm(lambda t, y, rate: -rate * y)
@@ -161,6 +161,8 @@ def test_diffrax():
 
 
 def test_optimistix_and_lineax():
+    optx, lx = require("optimistix"), require("lineax")
+
     def make(f):
         def fn(a, b):
             root = optx.root_find(lambda u, b: u + u**3 - b, optx.Newton(1e-5, 1e-5), 0 * b, f(b))

@@ -3,11 +3,11 @@
 import functools
 import inspect
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from libraries import require
 
 from jgradcheck import IndexedSlices, fn_with_custom_grad, recompute_grad
 from jgradcheck.testing import assert_trees_close
@@ -178,6 +178,8 @@ def test_a_second_derivative_also_goes_through_the_rule():
 
 
 def test_the_rule_works_in_a_flax_module():
+    nn = require("flax.linen")
+
     class Layer(nn.Module):
         grad_fn: object
 

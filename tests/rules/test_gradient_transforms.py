@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.tree_util import DictKey
+from libraries import require_imports_of
 
 from jgradcheck import (
     IndexedSlices,
@@ -289,6 +290,7 @@ def test_densify_refuses_slices_that_do_not_fit(indices, shape, error, message):
 
 def test_the_optax_example_learns(capsys):
     example = Path(__file__).parents[2] / "examples" / "optax_transforms.py"
+    require_imports_of(example.read_text())
     runpy.run_path(str(example), run_name="__main__")
     losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
     assert losses[-1] < losses[0] / 100
