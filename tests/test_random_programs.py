@@ -1,13 +1,42 @@
 """A seeded few of the random programs: the sound one passes, and its broken twin is caught."""
 
+from dataclasses import replace
+
 import pytest
-from random_programs import Recipe
-from twins import names
+from random_programs import KINDS, Layer, Recipe, WrongRule, outcome
+
+# A loss that cancels to zero in bfloat16. Written out, so that no change to the drawing loses it.
+CANCELLING_LOSS = WrongRule(
+    seed=1879,
+    kind="rule",
+    dtype="bfloat16",
+    layers=[Layer("softmax", ("jit",), "custom_vjp"), Layer("tanh", ("plain",), None)],
+    where=0,
+    fault="row",
+    ending=1,
+)
 
 
-@pytest.mark.parametrize("seed", [*range(12), 1879])  # The last has a loss that cancels to zero.
+def assert_both_twins_are_judged_rightly(recipe):
+    # Added to something far larger, a tiny leaf can vanish even in float64. Undecided is then an
+    # honest answer.
+    may_vanish = recipe.kind == "tiny leaf" and recipe.route != "own output"
+    allowed = {"right", "undecided"} if may_vanish else {"right"}
+    for broken in (False, True):
+        report = recipe.check(broken=broken)
+        assert outcome(recipe, report, broken=broken) in allowed, f"{recipe}\n{report}"
+
+
+@pytest.mark.parametrize("seed", range(20), ids=lambda seed: f"{seed}-{KINDS[seed % len(KINDS)]}")
 def test_random_programs(seed):
-    recipe = Recipe.draw(seed)
-    assert recipe.check(broken=False).ok
-    broken = recipe.check(broken=True)
-    assert (broken.verdict, names(broken)) == ("fail", {"planted"})
+    assert_both_twins_are_judged_rightly(Recipe.draw(seed))
+
+
+def test_a_loss_that_cancels_to_zero():
+    assert_both_twins_are_judged_rightly(CANCELLING_LOSS)
+
+
+def test_a_fault_that_changes_nothing_is_not_labelled_as_one():
+    assert CANCELLING_LOSS.labels_are_true()
+    beyond_the_last_layer = replace(CANCELLING_LOSS, where=2)
+    assert not beyond_the_last_layer.labels_are_true()
