@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from jgradcheck._lazy import lazy_exports
+from jgradcheck._runtime.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from jgradcheck._api import assert_gradients as assert_gradients
     from jgradcheck._api import audit as audit
     from jgradcheck._api import check as check
     from jgradcheck._api import compare as compare
-    from jgradcheck._check_grads import check_grads as check_grads
+    from jgradcheck._classic.check_grads import check_grads as check_grads
     from jgradcheck._classic.jacobians import compute_gradient as compute_gradient
     from jgradcheck._classic.jacobians import compute_gradient_error as compute_gradient_error
     from jgradcheck._classic.numeric import compute_numeric_gradient as compute_numeric_gradient
@@ -34,7 +34,7 @@ __getattr__, __dir__, __all__ = lazy_exports(
     __name__,
     {
         "._api": ["assert_gradients", "audit", "check", "compare"],
-        "._check_grads": ["check_grads"],
+        "._classic.check_grads": ["check_grads"],
         "._classic.jacobians": ["compute_gradient", "compute_gradient_error"],
         "._classic.numeric": ["compute_numeric_gradient"],
         "._report.errors": ["GradientError", "InconclusiveError"],

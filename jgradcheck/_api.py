@@ -4,18 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jgradcheck._arguments import Wrt
-from jgradcheck._audit import audit_rules
-from jgradcheck._check import run
-from jgradcheck._compare import compare_with_reference
-from jgradcheck._diagnosis.blame import untraced_culprit
-from jgradcheck._options import Options
+from jgradcheck._explain.culprits import untraced_culprit
+from jgradcheck._options import Options, Wrt
+from jgradcheck._problem.problem import Problem
 from jgradcheck._program.source import defined_at
 from jgradcheck._report.errors import require_pass
 from jgradcheck._report.listeners import publish
 from jgradcheck._report.results import Report, Verdict
-from jgradcheck._scope import checking
-from jgradcheck._subject import Subject
+from jgradcheck._run import run, run_rules
+from jgradcheck._runtime.scope import checking
 
 
 def check(
@@ -31,6 +28,7 @@ def check(
     seed: int = 0,
     max_memory: int | None = None,
     progress: bool | None = None,
+    max_rounding: float | None = None,
 ) -> Report:
     """Compare the derivatives of `fn(*args)` by autodiff with finite differences.
 
@@ -53,6 +51,9 @@ def check(
         seed: The same seed gives the same report.
         max_memory: Bytes for a batch of evaluations. None takes a share of what the device has.
         progress: Whether to show a bar. None shows one on long runs, in a terminal or notebook.
+        max_rounding: Fail if the gradient in your dtypes is further than this from the exact one,
+            relatively. None allows what plain autodiff loses, and `math.inf` judges the
+            mathematics alone.
 
     Returns:
         The report. A wrong gradient is a verdict, not an exception.
@@ -61,14 +62,24 @@ def check(
         TypeError, ValueError: For bad arguments. What `fn` itself raises comes through unchanged.
     """
     options = Options(
-        wrt, order, modes, rtol, surrogate, constrain, exhaustive, seed, max_memory, progress
+        wrt,
+        order,
+        modes,
+        rtol,
+        surrogate,
+        constrain,
+        exhaustive,
+        seed,
+        max_memory,
+        progress,
+        max_rounding,
     )
     with checking():
-        subject = Subject.of(fn, args, options)
-        tally = run(subject, options)
+        problem = Problem.of(fn, args, options)
+        tally = run(problem, options)
     if not tally.culprits and any(leaf.verdict is Verdict.FAIL for leaf in tally.leaves):
         tally.culprits += untraced_culprit(fn)
-    return publish(tally.report("check", defined_at(fn).name, subject, options))
+    return publish(tally.report("check", defined_at(fn).name))
 
 
 def assert_gradients(
@@ -99,9 +110,9 @@ def compare(
         )
     parsed = replace(Options.parse(options, without="surrogate"), surrogate=reference)
     with checking():
-        subject = Subject.of(fn, args, parsed, label="reference")
-        tally = compare_with_reference(subject, parsed)
-    return publish(tally.report("compare", defined_at(fn).name, subject, parsed))
+        problem = Problem.of(fn, args, parsed, comparing=True)
+        tally = run(problem, parsed)
+    return publish(tally.report("compare", defined_at(fn).name))
 
 
 def audit(fn: Callable[..., Any], *args: Any, **options: Any) -> Report:
@@ -112,6 +123,6 @@ def audit(fn: Callable[..., Any], *args: Any, **options: Any) -> Report:
     """
     parsed = Options.parse(options, without="surrogate")
     with checking():
-        subject = Subject.of(fn, args, parsed)
-        tally = audit_rules(subject, parsed)
-    return publish(tally.report("audit", defined_at(fn).name, subject, parsed))
+        problem = Problem.of(fn, args, parsed)
+        tally = run_rules(problem, parsed)
+    return publish(tally.report("audit", defined_at(fn).name))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
 
-from jgradcheck._arguments import Wrt
+Wrt = int | str | Sequence[int | str] | Callable[[str], bool] | None
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Options:
     seed: int = 0
     max_memory: int | None = None
     progress: bool | None = None
+    max_rounding: float | None = None
 
     @staticmethod
     def parse(options: Mapping[str, Any], *, without: str = "") -> "Options":
@@ -42,6 +43,9 @@ class Options:
             require_positive("rtol", self.rtol)
         if self.max_memory is not None:
             require_positive("max_memory", self.max_memory)
+        unlimited = isinstance(self.max_rounding, Real) and self.max_rounding == math.inf
+        if self.max_rounding is not None and not unlimited:
+            require_positive("max_rounding", self.max_rounding, "positive, or math.inf")
         if self.surrogate is not None and not callable(self.surrogate):
             _reject("surrogate", self.surrogate, "a function of the same arguments, or None")
         if self.constrain is not None and not isinstance(self.constrain, Mapping):
@@ -63,11 +67,11 @@ def require_integer(name: str, value: Any, *, least: int) -> None:
         _reject(name, value, f"{least} or more", ValueError)
 
 
-def require_positive(name: str, value: Any) -> None:
+def require_positive(name: str, value: Any, wanted: str = "positive and finite") -> None:
     if isinstance(value, bool) or not isinstance(value, Real):
         _reject(name, value, "a positive number")
     if not 0 < value < math.inf:
-        _reject(name, value, "positive and finite", ValueError)
+        _reject(name, value, wanted, ValueError)
 
 
 def _modes(modes: Any) -> tuple[str, ...]:

@@ -7,16 +7,16 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jgradcheck._classic.point import arrays, describe_outputs, subject_at
+from jgradcheck._classic.point import arrays, describe_outputs, problem_at
 from jgradcheck._classic.slopes import central_slopes
-from jgradcheck._differences import memory
-from jgradcheck._differences.evaluator import Evaluator, Meter
-from jgradcheck._differences.vectors import width
+from jgradcheck._evaluate import memory
+from jgradcheck._evaluate.evaluator import Evaluator, Meter
+from jgradcheck._evaluate.routes import Routes, host_device
 from jgradcheck._options import Options, require_positive
-from jgradcheck._progress import progress_bar
-from jgradcheck._scope import checking
-from jgradcheck._study.routes import Routes, host_device
-from jgradcheck._subject import Subject
+from jgradcheck._problem.problem import Problem
+from jgradcheck._problem.vectors import width
+from jgradcheck._runtime.progress import progress_bar
+from jgradcheck._runtime.scope import checking
 
 Pair = tuple[np.ndarray, np.ndarray]
 
@@ -74,14 +74,14 @@ def compute_gradient_error(fn: Callable[..., Any], x: Any, *, delta: float = 1e-
 def _jacobians(fn: Callable[..., Any], x: Any, delta: float) -> list[Pair]:
     require_positive("delta", delta)
     with checking():
-        subject = subject_at(fn, arrays(x))
-        if len(subject.outputs.arrays) != 1:
+        problem = problem_at(fn, arrays(x))
+        if len(problem.outputs.arrays) != 1:
             raise ValueError(
-                f"`fn` must return one floating-point array, not {describe_outputs(subject)}. "
+                f"`fn` must return one floating-point array, not {describe_outputs(problem)}. "
                 "Choose one or join them, or use jgradcheck.check, which takes any pytrees."
             )
-        pairs, outputs = _allocated(subject), subject.outputs.size
-        reverse = _reverse_mode(subject)
+        pairs, outputs = _allocated(problem), problem.outputs.size
+        reverse = _reverse_mode(problem)
         positions = [np.arange(len(numerical)) for _, numerical in pairs]
         with progress_bar(outputs + sum(map(len, positions)), None) as advance:
             for output in range(outputs):
@@ -95,13 +95,13 @@ def _jacobians(fn: Callable[..., Any], x: Any, delta: float) -> list[Pair]:
                 advance(1, len(at))
 
             if outputs:
-                central_slopes(subject, positions, float(delta), store)
+                central_slopes(problem, positions, float(delta), store)
     return pairs
 
 
-def _allocated(subject: Subject) -> list[Pair]:
-    outputs = subject.outputs.size
-    kinds = [((x.size * width(x.dtype), outputs), jnp.finfo(x.dtype).dtype) for x in subject.xs]
+def _allocated(problem: Problem) -> list[Pair]:
+    outputs = problem.outputs.size
+    kinds = [((x.size * width(x.dtype), outputs), jnp.finfo(x.dtype).dtype) for x in problem.xs]
     needed = sum(2 * inputs * outputs * dtype.itemsize for (inputs, _), dtype in kinds)
     if needed > (allowed := memory.budget(None, host_device())):
         raise memory.TooLargeError(
@@ -112,11 +112,11 @@ def _allocated(subject: Subject) -> list[Pair]:
     return [(np.zeros(*kind), np.zeros(*kind)) for kind in kinds]
 
 
-def _reverse_mode(subject: Subject) -> Evaluator:
+def _reverse_mode(problem: Problem) -> Evaluator:
     """The function as it stands, after one backward pass, which an empty output must have too."""
-    empty = subject.outputs.size == 0
+    empty = problem.outputs.size == 0
     try:
-        bench = Routes(subject, "rev", Options(), Meter()).own
+        own = Routes(problem, "rev", Options(), Meter()).own
     except ValueError as error:
         if not (empty and (refused := _REFUSED_SHAPE.search(str(error)))):
             raise
@@ -124,10 +124,10 @@ def _reverse_mode(subject: Subject) -> Evaluator:
         raise ValueError(
             f"Empty gradient has wrong shape: expected {expected}, got {got}"
         ) from error
-    for leaf, path in enumerate(subject.paths if empty else ()):
-        if bench.plain.gradient(leaf).any():
+    for leaf, path in enumerate(problem.paths if empty else ()):
+        if own.at_point.gradient(leaf).any():
             raise ValueError(
                 f"Empty tensor with nonzero gradients: `fn` returns no entries, so the gradient "
                 f"of {path} must be zero. Mend the backward rule."
             )
-    return bench.evaluator
+    return own

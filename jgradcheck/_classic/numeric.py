@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jgradcheck._arguments import is_floating
-from jgradcheck._classic.point import describe_outputs, subject_at
+from jgradcheck._classic.point import describe_outputs, problem_at
 from jgradcheck._classic.slopes import central_slopes
-from jgradcheck._differences.vectors import from_vector, width
 from jgradcheck._options import require_integer, require_positive
-from jgradcheck._progress import progress_bar
-from jgradcheck._scope import checking
+from jgradcheck._problem.arguments import is_floating
+from jgradcheck._problem.vectors import from_vector, width
+from jgradcheck._runtime.progress import progress_bar
+from jgradcheck._runtime.scope import checking
 
 
 def compute_numeric_gradient(
@@ -39,13 +39,13 @@ def compute_numeric_gradient(
     require_positive("delta", delta)
     require_integer("step", step, least=1)
     with checking():
-        subject = subject_at(fn, [x])
-        if [(y.shape, width(y.dtype)) for y in subject.outputs.arrays] != [((), 1)]:
+        problem = problem_at(fn, [x])
+        if [(y.shape, width(y.dtype)) for y in problem.outputs.arrays] != [((), 1)]:
             raise ValueError(
-                f"`fn` must return one real scalar, not {describe_outputs(subject)}. "
+                f"`fn` must return one real scalar, not {describe_outputs(problem)}. "
                 "Reduce its result to a loss, or use compute_gradient for a Jacobian."
             )
-        reals = [np.zeros((leaf.size, width(leaf.dtype))) for leaf in subject.xs]
+        reals = [np.zeros((leaf.size, width(leaf.dtype))) for leaf in problem.xs]
         positions = [np.arange(r.size).reshape(r.shape)[::step].reshape(-1) for r in reals]
         with progress_bar(sum(map(len, positions)), None) as advance:
 
@@ -53,9 +53,9 @@ def compute_numeric_gradient(
                 reals[leaf].flat[at] = slopes[:, 0]
                 advance(1, len(at))
 
-            central_slopes(subject, positions, float(delta), store)
+            central_slopes(problem, positions, float(delta), store)
         gradients = []
-        for parts, leaf in zip(reals, subject.xs, strict=True):
+        for parts, leaf in zip(reals, problem.xs, strict=True):
             parts[:, 1:] *= -1
             gradients.append(from_vector(parts.reshape(-1), leaf.shape, leaf.dtype))
     remaining = iter(gradients)

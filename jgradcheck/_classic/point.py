@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgradcheck._arguments import is_floating
-from jgradcheck._differences.vectors import width
 from jgradcheck._options import Options
-from jgradcheck._subject import Subject
+from jgradcheck._problem.arguments import is_floating
+from jgradcheck._problem.problem import Problem
+from jgradcheck._problem.vectors import width
 
 _SAMPLE_SEED = 0  # With RandomState, it gives TensorFlow's point after `numpy.random.seed(0)`.
 
 
-def subject_at(fn: Callable[..., Any], args: Sequence[Any]) -> Subject:
+def problem_at(fn: Callable[..., Any], args: Sequence[Any]) -> Problem:
     leaves = jax.tree.leaves(args)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
         raise TypeError(
@@ -26,11 +26,11 @@ def subject_at(fn: Callable[..., Any], args: Sequence[Any]) -> Subject:
             "`x` holds nothing to differentiate. Pass at least one floating-point array or "
             "number (2.0, not 2)."
         )
-    return Subject.of(fn, args, Options())
+    return Problem.of(fn, args, Options())
 
 
-def describe_outputs(subject: Subject) -> str:
-    return ", ".join(f"{y.dtype}{list(y.shape)}" for y in subject.outputs.arrays)
+def describe_outputs(problem: Problem) -> str:
+    return ", ".join(f"{y.dtype}{list(y.shape)}" for y in problem.outputs.arrays)
 
 
 def arrays(x: Any) -> list[Any]:

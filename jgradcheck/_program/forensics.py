@@ -1,13 +1,11 @@
 """Lines that can make a gradient wrong with no rule at fault: stops, ties, and births of NaN."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax.extend import core
 
 from jgradcheck._program import primitives, source
 from jgradcheck._program.source import Line
@@ -19,9 +17,7 @@ from jgradcheck._program.walk import (
     bodies,
     is_call,
     is_float,
-    is_jaxpr,
     is_ref,
-    opened,
     propagate,
     union,
 )
@@ -58,30 +54,6 @@ def stops(program: Program, leaves: Sequence[int]) -> dict[Place, set[Site]]:
 
     propagate(program.jaxpr, program.masks_of(leaves), transfer)
     return {places[line]: group for line, group in found.items()}
-
-
-def without_stops(program: Program, removed: Collection[Site]) -> Program:
-    """The program with those `stop_gradient` calls letting the gradient through."""
-    enclosing = {up for site in removed for up in site.ancestors()}
-
-    def edit(value: Any, parent: Site | None) -> Any:
-        if isinstance(value, tuple) and any(map(is_jaxpr, value)):
-            items = [edit(item, parent) for item in value]
-            return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-        if not is_jaxpr(value):
-            return value
-        jaxpr = opened(value)
-        edited = jaxpr.replace(eqns=[edit_equation(Site(eqn, parent)) for eqn in jaxpr.eqns])
-        return edited if jaxpr is value else core.ClosedJaxpr(edited, value.consts)
-
-    def edit_equation(site: Site) -> core.JaxprEqn:
-        if site in removed:
-            return site.eqn.replace(primitive=jax.lax.copy_p)
-        if site not in enclosing:
-            return site.eqn
-        return site.eqn.replace(params={k: edit(v, site) for k, v in site.eqn.params.items()})
-
-    return replace(program, jaxpr=edit(program.jaxpr, None))
 
 
 def ties(

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jgradcheck._deadline import Deadline
 from jgradcheck._program import primitives
 from jgradcheck._program.trace import with_refs
 from jgradcheck._program.walk import (
@@ -26,6 +25,7 @@ from jgradcheck._program.walk import (
     manual_axes,
     opened,
 )
+from jgradcheck._runtime.deadline import Deadline
 
 
 class Interpreter:

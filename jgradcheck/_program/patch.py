@@ -13,15 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jgradcheck._program.primitives import COMPARISONS, ELEMENTARY
 from jgradcheck._program.trace import with_refs
 from jgradcheck._program.walk import Site, is_call, is_float
 from jgradcheck._program.widen import Widened
 
 # An operation that is missing here is still evaluated correctly, on whole arrays.
-_ELEMENTWISE = {"add", "add_any", "sub", "mul", "div", "neg", "max", "min", "abs", "select_n"}
-_ELEMENTWISE |= {"pow", "integer_pow", "square", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p"}
-_ELEMENTWISE |= {"tanh", "logistic", "erf", "erfc", "sin", "cos", "convert_element_type", "copy"}
-_ELEMENTWISE |= {"eq", "ne", "lt", "le", "gt", "ge", "stop_gradient"}
+_ELEMENTWISE = ELEMENTARY | COMPARISONS | {"neg", "max", "min", "abs", "select_n"}
+_ELEMENTWISE |= {"convert_element_type", "copy", "stop_gradient"}
 
 Index = dict[int, Any]  # For some axes, none of length one, a position along each.
 

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -11,9 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from jgradcheck._numerics.path import FLOAT64, Path
 from jgradcheck._program import primitives
 from jgradcheck._program.trace import Flat, Program
-from jgradcheck._program.walk import CUSTOM_RULES, Site, is_float, opened, propagate, sites, union
+from jgradcheck._program.walk import (
+    CUSTOM_RULES,
+    Site,
+    in_kernel,
+    is_float,
+    opened,
+    propagate,
+    sites,
+    union,
+)
 
 
 @cache
@@ -22,24 +31,8 @@ def roundoff(dtype: Any) -> float:
     return float(jnp.finfo(dtype).eps) / 2
 
 
-FLOAT64 = roundoff(np.float64)
-
-
-@dataclass(frozen=True)
-class Path:
-    """One leaf's way through a program. The first four are unit roundoffs."""
-
-    working: float  # of the narrowest arithmetic, as the user runs it
-    constants: float  # of the narrowest constants, which were rounded when they were traced
-    islands: float  # of the narrowest operation that cannot be widened
-    backward_islands: float  # the same, with those that only the derivative has
-    foreign: bool = False  # through code that we cannot see into, such as a callback
-    only_kernels: bool = False  # its islands, if any, are all Pallas kernels
-    solver: bool = False  # through a loop that stops at a tolerance
-    sampler: bool = False  # through a rejection sampler
-    quantised: bool = False  # through round, floor or a cast to integers
-    stepped: bool = False  # through any piecewise-constant operation
-    piecewise: bool = True  # through any operation that has a kink or a step
+# The name of a jitted call whose results stay as they are at the point, whatever the leaves do.
+HELD = "held_at_the_point"
 
 
 def paths(primals: Sequence[Program], derivative: Program, count: int, backend: str) -> list[Path]:
@@ -55,7 +48,7 @@ def paths(primals: Sequence[Program], derivative: Program, count: int, backend: 
     for feature in _reach(derivative, everything, backend):
         if isinstance(feature, tuple) and feature[0] == "island":
             reach["backward island", feature[1]] |= reach["rule"]
-        elif feature not in reach and feature not in ("stepped", "quantised"):
+        elif feature not in reach and feature not in ("stepped", "quantised", "stop"):
             reach[feature] = reach["rule"]
     rounded = {u for program in (*primals, derivative) for u in _rounded_constants(program)}
     return [_path({f for f, mask in reach.items() if mask >> i & 1}, rounded) for i in range(count)]
@@ -65,7 +58,7 @@ def _path(features: set[Any], rounded: set[float]) -> Path:
     def found(*kinds: str) -> set[float]:
         return {FLOAT64} | {f[1] for f in features if isinstance(f, tuple) and f[0] in kinds}
 
-    flags = ("foreign", "solver", "sampler", "quantised", "stepped", "piecewise")
+    flags = ("foreign", "rule", "stop", "solver", "sampler", "quantised", "stepped", "piecewise")
     return Path(
         working=max(found("dtype", "product")),
         constants=max(found("dtype") & (rounded | {FLOAT64})),
@@ -81,6 +74,8 @@ def _reach(program: Program, masks: list[int], backend: str) -> dict[Any, int]:
     reach: dict[Any, int] = defaultdict(int)
 
     def transfer(site: Site, operands: list[int]) -> list[int] | None:
+        if site.eqn.params.get("name") == HELD:
+            return [0] * len(site.eqn.outvars)
         if (expanded := primitives.expansion(site.eqn, program.x64)) is not None:
             return propagate(expanded, operands, transfer, site)
         pairs = zip(operands, site.eqn.invars, strict=True)
@@ -103,15 +98,16 @@ def _features(site: Site, backend: str) -> Iterator[Any]:
         yield "product", roundoff(dtype)
     if site.name == "reduce_precision":
         yield "product", 2.0 ** -(eqn.params["mantissa_bits"] + 1)
-    in_kernel = any(up.name == "pallas_call" for up in site.ancestors())
     island = primitives.is_island(eqn) and any(is_float(var.aval) for var in eqn.outvars)
-    if island or in_kernel:
+    if island or in_kernel(site):
         yield from (("island", u) for u in own)
     if island and site.name != "pallas_call":
-        bits = site.name == "bitcast_convert_type" or in_kernel
+        bits = site.name == "bitcast_convert_type" or in_kernel(site)
         yield from ("bits",) if bits else ("foreign", "piecewise")
     if site.name in CUSTOM_RULES or island:
         yield "rule"
+    if site.name == "stop_gradient":
+        yield "stop"
     if primitives.is_solver(eqn):
         yield "solver"
     if primitives.is_sampler(site):

@@ -14,6 +14,21 @@ from jgradcheck._program.walk import CUSTOM_RULES, Site, bodies, dtype_of, is_fl
 CALLBACKS = {"pure_callback", "io_callback"}
 DEBUGGING = {"debug_callback", "debug_print", "inspect_sharding"}
 PRODUCTS = {"dot_general", "conv_general_dilated", "ragged_dot_general"}
+# The operations that round their results, as opposed to moving or selecting values.
+ELEMENTARY = {
+    "add",
+    "add_any",
+    "sub",
+    "mul",
+    "div",
+    "pow",
+    "integer_pow",
+    "square",
+    "sqrt",
+    "rsqrt",
+}
+ELEMENTARY |= {"exp", "expm1", "log", "log1p", "tanh", "logistic", "erf", "erfc", "sin", "cos"}
+ARITHMETIC = ELEMENTARY | PRODUCTS | {"reduce_sum", "reduce_prod", "cumsum", "lgamma", "digamma"}
 QUANTISERS = {"round", "floor", "ceil"}
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 STEPS = QUANTISERS | COMPARISONS | {"sign", "argmax", "argmin"}
@@ -58,6 +73,12 @@ def is_island(eqn: core.JaxprEqn) -> bool:
     if name in _FIXED_DTYPE or name.startswith(_VENDOR_PREFIXES):
         return True
     return not _belongs_to_jax(eqn.primitive)
+
+
+def is_opaque(site: Site) -> bool:
+    """Whether plain autodiff cannot go through a call: it holds an island, or a `while` loop."""
+    inner = (inside.eqn for body in bodies(site.eqn) for inside in sites(body))
+    return any((is_island(eqn) and eqn.outvars) or eqn.primitive.name == "while" for eqn in inner)
 
 
 def is_solver(eqn: core.JaxprEqn) -> bool:

@@ -18,6 +18,7 @@ from jgradcheck._program.walk import (
     Site,
     bodies,
     follow,
+    in_kernel,
     is_call,
     is_float,
     is_ref,
@@ -61,19 +62,13 @@ class Suspect:
 
     @property
     def opaque(self) -> bool:
-        """Whether it holds code that cannot be widened."""
-        inner = (site.eqn for body in bodies(self.site.eqn) for site in sites(body))
-        return any(primitives.is_island(eqn) and eqn.outvars for eqn in inner)
+        return primitives.is_opaque(self.site)
 
     @property
     def quantises(self) -> bool:
         """Whether it rounds or takes a sign, as a straight-through estimator does."""
         inner = (site.eqn for body in bodies(self.site.eqn) for site in sites(body))
         return any(primitives.is_quantiser(eqn) or eqn.primitive.name == "sign" for eqn in inner)
-
-    @property
-    def sampler(self) -> bool:
-        return primitives.is_sampler(self.site)
 
     def contains(self, other: "Suspect") -> bool:
         return self.site in other.site.ancestors()
@@ -156,8 +151,7 @@ def _is_intricate(site: Site) -> bool:
 
 
 def _can_stand_alone(site: Site) -> bool:
-    in_kernel = any(up.name == "pallas_call" for up in site.ancestors())
-    return not in_kernel and not any(is_ref(var.aval) for var in site.eqn.invars)
+    return not in_kernel(site) and not any(is_ref(var.aval) for var in site.eqn.invars)
 
 
 def operand_watcher(

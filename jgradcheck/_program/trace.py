@@ -76,11 +76,13 @@ def differentiate(fn: Flat, mode: str, count: int) -> Flat:
     """Maps `count` arguments and their seeds to `fn`'s outputs followed by its derivatives.
 
     In mode "rev" the seeds are cotangents and the derivatives gradients; in "fwd" both are
-    tangents.
+    tangents. Mode "values" has neither, so `fn` need not be differentiable.
     """
 
     def derivative(*args: Any) -> list[Any]:
         xs, seeds = args[:count], args[count:]
+        if mode == "values":
+            return list(fn(*xs))
         if mode == "fwd":
             ys, tangents = jax.jvp(fn, xs, tuple(map(_shaped_as, seeds, xs)))
             return [*ys, *tangents]

@@ -149,6 +149,10 @@ def in_combiner(site: Site) -> bool:
     )
 
 
+def in_kernel(site: Site) -> bool:
+    return any(up.name == "pallas_call" for up in site.ancestors())
+
+
 def manual_axes(eqn: core.JaxprEqn) -> frozenset[str]:
     """The mesh axes that a `shard_map` maps over. JAX 0.8 has another name for them."""
     return eqn.params["manual_axes" if "manual_axes" in eqn.params else "newly_manual_axes"]

@@ -1,19 +1,34 @@
-"""Evaluate a program in float64, exactly or with its own rounding put back."""
+"""Evaluate a program in float64: exactly, or with rounding put back to show what it does."""
 
 from collections.abc import Sequence
+from dataclasses import fields, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jgradcheck._numerics.path import FLOAT64
 from jgradcheck._program import primitives
 from jgradcheck._program.interpret import Interpreter
-from jgradcheck._program.walk import Site, dtype_of, in_combiner, is_float, is_ref
+from jgradcheck._program.walk import (
+    Site,
+    bodies,
+    dtype_of,
+    in_combiner,
+    in_kernel,
+    is_float,
+    is_ref,
+    opened,
+)
 
 # Real kernels are not correctly rounded: XLA's elementary functions and long sums err by a few
-# units in the last place. The emulation allows for that with a mantissa this much shorter.
+# units in the last place. The emulation allows for that with a mantissa this much shorter. Half
+# precision needs no such room, because it is computed in float32 and rounded once.
 _SPARE_BITS = 2
+# Float64's own rounding is made this many times larger, so that it is not itself rounded away.
+EXAGGERATION = 2**8
+_HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio spreads nearby keys.
 _FLOAT64_EXPONENT_BITS = 11
 
 
@@ -23,7 +38,35 @@ def wide(dtype: Any) -> np.dtype:
 
 
 class Widened(Interpreter):
-    """Every float is float64: casts vanish, while constants and random bits stay as traced."""
+    """Every float is float64: casts vanish, while constants and random bits stay as traced.
+
+    With `kernels`, the bodies of Pallas kernels are widened too, and run on Pallas's interpreter.
+    """
+
+    def __init__(self, x64: bool, trip_limit: int | None, kernels: bool = False) -> None:
+        super().__init__(x64, trip_limit)
+        self.kernels = kernels
+
+    def apply(self, site: Site, operands: list[Any]) -> Sequence[Any]:
+        if not (self.kernels and site.name == "pallas_call"):
+            return super().apply(site, operands)
+        params = site.eqn.params
+        grid = params["grid_mapping"]
+        grid = replace(
+            grid,
+            block_mappings=tuple(map(self._block, grid.block_mappings)),
+            scratch_avals=tuple(map(self.aval, grid.scratch_avals)),
+        )
+        with grid.trace_env():
+            body = self.parameter(site, "jaxpr", params["jaxpr"])
+        changed = {"jaxpr": body, "grid_mapping": grid, "interpret": True}
+        changed["out_avals"] = tuple(map(self.aval, params["out_avals"]))
+        return site.eqn.primitive.bind(*operands, **params | changed)
+
+    def _block(self, mapping: Any) -> Any:
+        # The fields that hold abstract values have other names in each version of JAX.
+        values = {field.name: getattr(mapping, field.name) for field in fields(mapping)}
+        return replace(mapping, **{k: self.aval(v) for k, v in values.items() if is_float(v)})
 
     def dtype(self, dtype: Any) -> Any:
         return wide(dtype)
@@ -41,27 +84,48 @@ class Widened(Interpreter):
         return super().parameter(site, name, value)
 
 
+class Perturbed(Widened):
+    """Makes an exaggerated float64 rounding error in each arithmetic result.
+
+    Its distance from the widened program shows the noise of intermediates. In `1 + tanh(-18)` that
+    is 1e-16, as large as the result. An error depends only on the value, so ties stay tied.
+    """
+
+    def bind(self, site: Site, operands: list[Any]) -> Sequence[Any]:
+        results = super().bind(site, operands)
+        if site.name not in primitives.ARITHMETIC or in_combiner(site):
+            return results
+        return [_perturbed(value) if is_float(value) else value for value in results]
+
+
+def _perturbed(value: Any) -> Any:
+    if jnp.iscomplexobj(value):
+        return jax.lax.complex(_perturbed(value.real), _perturbed(value.imag))
+    hashed = jax.lax.bitcast_convert_type(value, np.uint64) * _HASH_FACTOR
+    uniform = hashed.astype(np.float64) * 2.0**-63 - 1  # Between -1 and 1.
+    roundings = uniform + jnp.sign(uniform)  # One or two, up or down.
+    return value * (1 + EXAGGERATION * FLOAT64 * roundings)
+
+
 class Rounded(Widened):
-    """Rounds each result as its dtype would, but never overflows or underflows.
+    """Rounds each result as its dtype would, but has no limit of range, and sums without loss.
 
     Its distance from the widened program is what rounding alone can do, cancellation and flipped
     branches included.
     """
 
-    def __init__(self, x64: bool, trip_limit: int | None, backend: str) -> None:
-        super().__init__(x64, trip_limit)
+    def __init__(self, x64: bool, trip_limit: int | None, kernels: bool, backend: str) -> None:
+        super().__init__(x64, trip_limit, kernels)
         self._backend = backend
 
     def bind(self, site: Site, operands: list[Any]) -> Sequence[Any]:
         eqn = site.eqn
         if site.name == "reduce_precision":
-            return [_keep_bits(operands[0], eqn.params["mantissa_bits"] - _SPARE_BITS)]
+            return [_keep_bits(operands[0], eqn.params["mantissa_bits"])]
         if (dtype := primitives.product_dtype(eqn, self._backend)) is not None:
             operands = [_round(value, dtype) for value in operands]
         results = super().bind(site, operands)
-        # A scatter adds one term at a time, so its sums can stall. A reduction's order is its own.
-        reducing = in_combiner(site) and not next(site.ancestors()).name.startswith("scatter")
-        if site.name in ("scan", "cond") or reducing:
+        if site.name == "cond" or in_combiner(site) or _accumulates(site):
             return results
         return [
             _round(value, dtype_of(var)) if is_float(var.aval) and not is_ref(var.aval) else value
@@ -74,8 +138,24 @@ class Rounded(Widened):
         return super().__call__(jaxpr, [_round(self.cast(x), var.aval.dtype) for var, x in pairs])
 
 
+def _accumulates(site: Site) -> bool:
+    """Whether an equation adds to a running sum: of cotangents, in a kernel, or over a loop."""
+    if site.name not in ("add", "sub", "scatter-add"):
+        return site.name == "add_any"
+    if in_kernel(site):
+        return True
+    loop = site.parent
+    if loop is None or loop.name not in ("scan", "while"):
+        return False
+    returned = (var for body in bodies(loop.eqn) for var in opened(body).outvars)
+    return any(var is site.eqn.outvars[0] for var in returned)
+
+
 def _round(value: Any, dtype: Any) -> Any:
-    return _keep_bits(value, jnp.finfo(dtype).nmant - _SPARE_BITS) if is_float(value) else value
+    if not is_float(value):
+        return value
+    kind = jnp.finfo(dtype)
+    return _keep_bits(value, kind.nmant - (_SPARE_BITS if kind.bits > 16 else 0))
 
 
 def _keep_bits(value: Any, bits: int) -> Any:

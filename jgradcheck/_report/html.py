@@ -99,9 +99,10 @@ def _culprit(culprit: Culprit) -> str:
 def _leaf_table(leaves: Sequence[LeafResult]) -> str:
     def cells(leaf: LeafResult) -> tuple[str, ...]:
         what = leaf.path, phrases.array_type(leaf), phrases.derivative(leaf)
-        return *what, *_figures(leaf), leaf.cause or ""
+        rounding = "" if math.isnan(leaf.rounding) else phrases.ratio(leaf.rounding)
+        return *what, *_figures(leaf), rounding, leaf.cause or ""
 
-    columns = "leaf", "type", "derivative", "error", "sensitivity", "cause"
+    columns = "leaf", "type", "derivative", "error", "sensitivity", "rounding", "cause"
     rows = [_row(leaf.verdict, cells(leaf)) for leaf in leaves]
     return _folded_table("Results by leaf", columns, rows, "leaves")
 

@@ -64,12 +64,21 @@ def headline(report: Report) -> str:
     total = len(_paths(report.leaves))
     leaves = count(total, "leaf", "leaves")
     subject = f"Gradient of `{report.function}`"
+    rounding = _rounding(report)
     if report.verdict is Verdict.PASS and report.kind == "audit":
-        return f"The custom rules in `{report.function}` are right, each alone ({leaves})."
+        return (
+            f"The custom rules in `{report.function}` are right, each alone ({leaves}){rounding}."
+        )
     if report.verdict is Verdict.PASS and report.kind == "compare":
-        return f"Values and gradient of `{report.function}` match the reference ({leaves})."
+        return (
+            f"Values and gradient of `{report.function}` match the reference ({leaves}){rounding}."
+        )
     if report.verdict is Verdict.PASS:
-        return f"{subject} is right ({leaves}{_coverage(report)})." if total else _empty(report)
+        return (
+            f"{subject} is right ({leaves}{_coverage(report)}){rounding}."
+            if total
+            else _empty(report)
+        )
     state = "is wrong" if report.verdict is Verdict.FAIL else "could not be judged"
     alike = worst_first(leaf for leaf in report.leaves if leaf.verdict is report.verdict)
     if not alike:
@@ -104,13 +113,20 @@ def assurance(report: Report) -> list[str]:
         zero = _paths(
             leaf
             for leaf in report.leaves
-            if leaf.order == order and math.isinf(leaf.sensitivity) and leaf.path not in said
+            if leaf.order == order and has_zero_gradient(leaf) and leaf.path not in said
         )
         said.update(zero)
         if zero:
             what = "The gradient" if order == 1 else f"The derivative of order {order}"
             sentences.append(f"{what} is zero for {_listing(zero)}.")
+    for reason in dict.fromkeys(leaf.detail for leaf in report.leaves if leaf.detail):
+        names = _paths(leaf for leaf in report.leaves if leaf.detail == reason)
+        sentences.append(f"{_listing(names)}: {reason}")
     return sentences
+
+
+def has_zero_gradient(leaf: LeafResult) -> bool:
+    return leaf.verdict is Verdict.PASS and math.isinf(leaf.sensitivity) and not leaf.detail
 
 
 def entry(leaf: LeafResult) -> str:
@@ -177,6 +193,16 @@ def footer(report: Report) -> str:
         f"Autodiff on {report.backend}{route}; {count(report.evaluations, 'evaluation')}. "
         f"Replay with seed={report.seed}."
     )
+
+
+def _rounding(report: Report) -> str:
+    """A clause on the largest rounding error, if that is more than the check's sensitivity."""
+    rounded = [leaf for leaf in report.leaves if leaf.rounding > leaf.sensitivity]
+    if not rounded:
+        return ""
+    leaf = max(rounded, key=lambda leaf: leaf.rounding)
+    where = f" in {leaf.path}" if len(_paths(report.leaves)) > 1 else ""
+    return f", but for rounding of {ratio(leaf.rounding)}{where}"
 
 
 def _empty(report: Report) -> str:

@@ -1,7 +1,8 @@
 """What a check returns."""
 
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TYPE_CHECKING
 
@@ -58,8 +59,11 @@ class LeafResult:
             where none could be measured.
         sensitivity: The smallest uniform relative error of the leaf's gradient that the check
             would have caught. Infinite where the gradient is zero.
+        rounding: How far the gradient in your dtypes is from the exact one, relative to the leaf's
+            gradient. NaN where it was not measured.
         cause: Why the leaf did not pass, if a known pattern fits.
-        detail: The cause in a sentence or two, with what to try. Empty for a pass.
+        detail: The cause in a sentence or two, with what to try. For a pass it is empty, unless
+            the leaf passes for a reason other than its sensitivity or a zero gradient.
         shape: The leaf's shape.
         dtype: The name of the leaf's dtype.
         index: The worst entry. It and the next six are None for a pass, and where unknown.
@@ -80,6 +84,7 @@ class LeafResult:
     verdict: Verdict
     error: float
     sensitivity: float
+    rounding: float = field(default=math.nan, compare=False)  # NaN would make equal results differ.
     cause: Cause | None = None
     detail: str = ""
     shape: tuple[int, ...] = ()

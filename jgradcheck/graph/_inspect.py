@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jgradcheck._arguments import Arguments, Wrt
+from jgradcheck._options import Wrt
+from jgradcheck._problem.arguments import Arguments
 from jgradcheck._program.backward import Backward, Flow, Value, read_backward
 from jgradcheck._program.source import Line, defined_at
 from jgradcheck.graph._inspection import (

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from jgradcheck._lazy import lazy_exports
+from jgradcheck._runtime.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from jgradcheck.testing._absltest import GradientTestCase as GradientTestCase

@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jgradcheck._evaluate import kernel, routes, staged
 from twins import names, normal, sine
 
 from jgradcheck import Report, _progress, check
-from jgradcheck._differences import kernel, staged
 from jgradcheck._program import primitives
-from jgradcheck._study import routes
 
 
 def layer(rule):

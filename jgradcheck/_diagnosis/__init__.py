@@ -1,1 +1,0 @@
-"""What went wrong: the pattern of an error, and the rule or line behind it."""

@@ -1,1 +1,0 @@
-"""Finite differences: directions, the vmapped kernel and the ladder of steps."""

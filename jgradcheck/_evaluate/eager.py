@@ -1,0 +1,50 @@
+"""The evaluator of a function that cannot be traced: one plain call for each step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jgradcheck._evaluate.evaluator import Evaluator, Setting
+from jgradcheck._numerics.path import FLOAT64, Path
+from jgradcheck._problem.vectors import to_vector
+from jgradcheck._program.path import narrowest_cast, roundoff
+from jgradcheck._program.trace import Flat, differentiate
+from jgradcheck._runtime.deadline import Deadline
+
+
+class Eager(Evaluator):
+    """Calls the function on concrete arrays, as `jax.grad` does outside `jit`."""
+
+    def __init__(self, setting: Setting, fn: Flat, target: Flat, *, widened: bool, device: Any):
+        narrowest = max(roundoff(y.dtype) for y in setting.outputs.arrays)
+        narrowest = max(narrowest, narrowest_cast(fn, setting.xs))
+        paths = []
+        for x in setting.xs:
+            working = max(roundoff(x.dtype), narrowest)
+            paths.append(Path(working, working, FLOAT64, FLOAT64, foreign=True, stepped=True))
+        super().__init__(setting, paths, widened=widened, device=device)
+        self._fn, self._target, self._deadline = fn, target, Deadline()
+
+    def _values(self, leaf: int, direction: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        outputs, x = self.outputs, to_vector(self.xs[leaf])
+        values = np.full((len(steps), outputs.size), np.nan)
+        endless = np.inf
+        for row in np.argsort(np.abs(steps)):
+            if abs(steps[row]) >= endless:
+                break
+            point = list(self.point)
+            point[leaf] = self.placed(leaf, x + steps[row] * direction)
+            try:
+                values[row] = outputs.pack(self._deadline(self._target, *point))
+            except Exception as error:  # Outside the domain, unless it is the point itself.
+                if steps[row] == 0:
+                    raise
+                endless = abs(steps[row]) if isinstance(error, TimeoutError) else endless
+        return values
+
+    def _plain_values(self) -> Sequence[Any]:
+        return self._fn(*self.point)
+
+    def _derive(self, point: Sequence[Any], seeds: Sequence[Any]) -> Sequence[Any]:
+        return differentiate(self._fn, self.setting.mode, len(point))(*point, *seeds)

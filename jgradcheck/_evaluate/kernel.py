@@ -1,0 +1,91 @@
+"""The vmapped kernel: a program's outputs at many points near one point."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jgradcheck._evaluate import memory
+from jgradcheck._program.fingerprint import jit_once
+
+# (shared arguments, one row of each batched argument) -> outputs
+Single = Callable[[Any, Any], list[Any]]
+
+
+class Kernel:
+    """Runs `single` over rows of arguments, in batches that fit in memory."""
+
+    def __init__(
+        self,
+        single: Single,
+        key: Hashable,
+        *,
+        batch: int,
+        bytes_each: int,
+        brief: bool,
+        device: Any,
+        max_memory: int | None,
+    ) -> None:
+        self._single, self._key, self._brief = single, key, brief
+        self._bytes_each, self._device, self._max_memory = bytes_each, device, max_memory
+        self._wanted = batch
+        self._batch: int | None = None
+        self._by_size: dict[int, Any] = {}
+        self.vmap_failed = False
+
+    def __call__(self, shared: Any, rows: Sequence[np.ndarray]) -> Iterator[tuple[int, list[Any]]]:
+        """For each batch: its count of real rows, and outputs whose leading rows are those."""
+        done, total = 0, len(rows[0])
+        while done < total:
+            try:
+                self._batch = size = self._batch or self._fitting_batch(shared, rows)
+                outputs = self._jitted(size)(shared, _padded(rows, done, size))
+                jax.block_until_ready(outputs)
+            except memory.TooLargeError:
+                raise
+            except Exception as error:
+                self._retreat(error)
+                continue
+            yield min(size, total - done), outputs
+            done += size
+
+    def _retreat(self, error: Exception) -> None:
+        """Halve a batch that ran out of memory; drop vmap where something has no rule for it."""
+        size = self._batch or self._wanted
+        if size > 1:
+            self.vmap_failed = not memory.is_exhaustion(error)
+            self._batch = 1 if self.vmap_failed else size // 2
+        elif memory.is_exhaustion(error):
+            raise memory.TooLargeError(
+                "One evaluation does not fit in the device's memory, whatever `max_memory` is. "
+                "Check a smaller batch or model, or shard the arguments."
+            ) from error
+        else:
+            raise error
+
+    def _fitting_batch(self, shared: Any, rows: Sequence[np.ndarray]) -> int:
+        def compiled(size: int) -> Any:
+            return self._jitted(size).lower(shared, _padded(rows, 0, size)).compile()
+
+        allowed = memory.budget(self._max_memory, self._device)
+        return memory.batch_size(self._wanted, self._bytes_each, allowed, self._device, compiled)
+
+    def _jitted(self, size: int) -> Any:
+        if size in self._by_size:  # Looking a program up by its structure takes milliseconds.
+            return self._by_size[size]
+        single = self._single
+
+        def differences(shared: Any, rows: list[Any]) -> list[Any]:
+            if size == 1:
+                return [y[None] for y in single(shared, [row[0] for row in rows])]
+            return jax.vmap(single, in_axes=(None, 0))(shared, rows)
+
+        self._by_size[size] = jit_once((self._key, size), differences, brief=self._brief)
+        return self._by_size[size]
+
+
+def _padded(rows: Sequence[np.ndarray], start: int, size: int) -> list[np.ndarray]:
+    """`size` rows from `start`, the last one repeated so that every batch has one shape."""
+    index = np.minimum(np.arange(start, start + size), len(rows[0]) - 1)
+    return [row[index] for row in rows]

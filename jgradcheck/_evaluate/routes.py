@@ -1,0 +1,228 @@
+"""The evaluators of one function, made only when they are needed."""
+
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from jgradcheck._evaluate.eager import Eager
+from jgradcheck._evaluate.evaluator import Evaluator, Meter, Setting
+from jgradcheck._evaluate.memory import TooLargeError
+from jgradcheck._evaluate.staged import Staged
+from jgradcheck._judge import agreement
+from jgradcheck._numerics.comparison import close
+from jgradcheck._numerics.directions import signed
+from jgradcheck._numerics.path import BFLOAT16, FLOAT64
+from jgradcheck._options import Options
+from jgradcheck._problem.problem import Problem, Traces
+from jgradcheck._program.interpret import Interpreter
+from jgradcheck._program.path import has_solver, keeps_rounded_constants
+from jgradcheck._program.tap import trip_limit
+from jgradcheck._program.trace import x64_enabled
+from jgradcheck._program.widen import Rounded, Widened, wide
+
+FAST_FLOAT64 = {"cpu", "gpu"}
+
+# A scalar's cotangent. It is as large as `jax.grad`'s, so that it trips a clip that that would, but
+# has another sign and size, so that a rule that ignores either shows.
+_FIRST_WEIGHT = -17 / 16
+
+_REFUSED_MODES = {
+    "forward-mode autodiff": 'A custom_vjp rule has no forward mode: pass modes=("rev",).',
+    "Reverse-mode differentiation does not work": 'To check this loop, pass modes=("fwd",).',
+}
+
+
+def host_device() -> Any:
+    return jax.local_devices(backend="cpu")[0]
+
+
+class Routes:
+    """Up to four evaluators. One that cannot be built or run is None.
+
+    Attributes:
+        own: The function as it stands, on the user's device. Its derivative is the one under test.
+        widened: Its trace in float64, with the bodies of Pallas kernels if they allow it.
+        retraced: A new trace, or plain calls, with float64 inputs. Its constants are exact, and it
+            reaches inside kernels that accept any dtype. It may not be the same function.
+        rounded: The widened trace with the user's rounding put back.
+    """
+
+    def __init__(self, problem: Problem, mode: str, options: Options, meter: Meter) -> None:
+        self.problem, self.mode, self.x64 = problem, mode, x64_enabled()
+        self.notes: list[str] = []
+        weights = _plain_weights(options.seed, problem.outputs.size)
+        self._setting = Setting(
+            problem.xs,
+            problem.outputs,
+            mode,
+            meter,
+            options.seed,
+            weights,
+            options.max_memory,
+            problem.linearised,
+        )
+        self._early: Evaluator | Exception | None = None
+
+    @cached_property
+    def traces(self) -> Traces | None:
+        if self.problem.program is None:
+            return None
+        try:
+            return self.problem.traces(self.mode)
+        except Exception:  # A rule may need concrete values. Its own faults come up again eagerly.
+            return None
+
+    def describe(self, evaluator: Evaluator) -> str:
+        """Words for the report."""
+        if not evaluator.widened:
+            return f"the function's own dtype on {self.problem.backend}"
+        return f"float64 on {self.problem.backend if evaluator.device is None else 'the host cpu'}"
+
+    @cached_property
+    def _has_solver(self) -> bool:
+        assert self.traces is not None
+        return has_solver(self.traces.target) or has_solver(self.traces.derivative)
+
+    @cached_property
+    def _trip_limit(self) -> int | None:
+        assert self.traces is not None
+        return trip_limit(self.traces.target, self.problem.xs) if self._has_solver else None
+
+    @cached_property
+    def _wide_device(self) -> Any:
+        return None if self.problem.backend in FAST_FLOAT64 else host_device()
+
+    def compile_side_by_side(self) -> None:
+        """Make the widened evaluator while the user's gradient compiles, which takes as long.
+
+        Islands and loops must run in the user's dtype first, so that their faults show there.
+        """
+        if self.traces is None or self.mode != "rev" or self._has_solver:
+            return
+        if not any(path.foreign or path.backward_islands > FLOAT64 for path in self.traces.paths):
+            own = Staged(self._setting, self.traces, Interpreter(self.x64))
+            with ThreadPoolExecutor(1) as aside:
+                aside.submit(own.lowered_gradient().compile)
+                self._early = _attempt(self._widen)
+
+    @cached_property
+    def own(self) -> Evaluator:
+        evaluator = self._as_it_stands()
+        try:
+            finite = np.isfinite(evaluator.at_point.values())
+        except (TypeError, ValueError) as error:
+            for refusal, mend in _REFUSED_MODES.items():
+                if refusal in str(error):
+                    error.add_note(mend)
+            raise
+        if not finite.all():
+            self._setting = replace(self._setting, weights=np.where(finite, evaluator.weights, 0))
+            evaluator, self._early = self._as_it_stands(), None
+        if isinstance(evaluator, Staged):  # Only now, so that the user's own errors came first.
+            evaluator.interpreter.trip_limit = self._trip_limit
+        else:
+            self.notes.append("The function cannot be traced, so it ran step by step, unjitted.")
+        return evaluator
+
+    def _as_it_stands(self) -> Evaluator:
+        if self.traces is None:
+            return self._eager(widened=False, device=None)
+        return Staged(self._setting, self.traces, Interpreter(self.x64))
+
+    @cached_property
+    def widened(self) -> Evaluator | None:
+        own = self.own
+        if self.traces is None:
+            return None
+        has_islands = any(path.backward_islands > FLOAT64 for path in own.paths)
+        if has_islands and all(path.only_kernels for path in own.paths):
+            opened = _attempt(self._widen_kernels)
+            if isinstance(opened, Evaluator) and has_same_values(opened, own):
+                return opened
+        evaluator = self._early or _attempt(self._widen)
+        if isinstance(evaluator, Exception):
+            reason = str(evaluator).strip().partition("\n")[0][:200]
+            self.notes.append(f"The function could not run in float64 ({reason}).")
+            return None
+        return evaluator
+
+    def _widen(self) -> Evaluator:
+        assert self.traces is not None
+        interpreter = Widened(self.x64, self._trip_limit)
+        return Staged(self._setting, self.traces, interpreter, self._wide_device)
+
+    def _widen_kernels(self) -> Evaluator:
+        assert self.traces is not None
+        paths = [replace(p, islands=FLOAT64, backward_islands=FLOAT64) for p in self.traces.paths]
+        traces = replace(self.traces, paths=paths)
+        interpreter = Widened(self.x64, self._trip_limit, kernels=True)
+        return Staged(self._setting, traces, interpreter, self._wide_device)
+
+    @cached_property
+    def retraced(self) -> Evaluator | None:
+        _ = self.own
+        evaluator = _attempt(self._retrace) if self.problem.generic else None
+        return evaluator if isinstance(evaluator, Evaluator) else None
+
+    def _retrace(self) -> Evaluator:
+        if self.traces is None:
+            return self._eager(widened=True, device=self._wide_device)
+        with jax.enable_x64(True):
+            xs = [jax.typeof(x).update(dtype=wide(x.dtype)) for x in self.problem.xs]
+            traces = self.problem.traces(self.mode, xs)
+        if keeps_rounded_constants(self.traces.primal, traces.primal):
+            pairs = zip(traces.paths, self.traces.paths, strict=True)
+            paths = [replace(new, constants=old.constants) for new, old in pairs]
+            traces = replace(traces, paths=paths)
+        return Staged(self._setting, traces, Widened(True, self._trip_limit), self._wide_device)
+
+    @cached_property
+    def rounded(self) -> Evaluator | None:
+        widened = self.widened
+        if not (isinstance(widened, Staged) and isinstance(widened.interpreter, Widened)):
+            return None
+        kernels = widened.interpreter.kernels
+        interpreter = Rounded(self.x64, self._trip_limit, kernels, self.problem.backend)
+        evaluator = Staged(self._setting, widened.traces, interpreter, self._wide_device)
+        evaluator.point = widened.point
+        return evaluator
+
+    def _eager(self, *, widened: bool, device: Any) -> Evaluator:
+        fn, target = self.problem.fn, self.problem.target(self.mode)
+        return Eager(self._setting, fn, target, widened=widened, device=device)
+
+
+def has_same_values(evaluator: Evaluator, own: Evaluator) -> bool:
+    """Whether an evaluator computes what the user's function does, to within ordinary rounding."""
+    theirs, ours = evaluator.at_point.values(), own.at_point.values()
+    relative = agreement(max(path.working for path in own.paths))
+    return all(close(theirs[span], ours[span], relative) for span in own.outputs.spans)
+
+
+def _plain_weights(seed: int, size: int) -> np.ndarray:
+    """Random weights that bfloat16 holds exactly, so that every route gets the same cotangent."""
+    weights = signed(np.random.default_rng([seed]), size).astype(np.float64)
+    weights = np.round(weights / BFLOAT16) * BFLOAT16
+    weights[:1] = _FIRST_WEIGHT
+    return weights
+
+
+def _attempt(build: Callable[[], Evaluator]) -> Evaluator | Exception:
+    """An evaluator that has run once, or the reason why it cannot."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            evaluator = build()
+            _ = evaluator.at_point
+            if evaluator.setting.mode != "values":
+                _ = evaluator.base
+    except TooLargeError:
+        raise
+    except Exception as error:  # Only this route is closed. The function's faults show in `own`.
+        return error
+    return evaluator

@@ -1,0 +1,155 @@
+"""The evaluator of a traced function: two compiled programs, whatever the number of leaves."""
+
+from collections.abc import Hashable, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jgradcheck._evaluate.evaluator import Evaluator, Setting
+from jgradcheck._evaluate.kernel import Kernel, Single
+from jgradcheck._numerics.comparison import finite_sizes
+from jgradcheck._numerics.path import FLOAT64
+from jgradcheck._problem.problem import Traces
+from jgradcheck._problem.vectors import to_host
+from jgradcheck._program.fingerprint import jit_once
+from jgradcheck._program.interpret import Interpreter
+from jgradcheck._program.path import footprint, has_callbacks
+from jgradcheck._program.trace import Program, evaluate
+from jgradcheck._program.widen import EXAGGERATION, Perturbed, Widened
+
+_BATCH = 8  # One short ladder, both sides.
+# Below this many computed entries in all its runs, optimising a program costs more than it saves.
+_BRIEF_ENTRIES = 2**29
+_RUNS = 32  # About how often a derivative runs, and the kernel for each leaf.
+# A larger leaf moves inside a `cond`. That spares reading its zero direction, and keeps XLA from
+# fusing the move into a chain of products, which JAX 0.10 on a CPU runs thirty times slower.
+_LARGE_LEAF = 2**20
+# Relative steps at which noise is sampled: far enough to be clear of a tie at the point itself.
+_NOISE_STEPS = 2.0**-36 * np.arange(1, _BATCH + 1)
+
+
+class Staged(Evaluator):
+    """Runs traces through an interpreter. Unwidened, the derivative is run just as JAX jits it."""
+
+    def __init__(
+        self, setting: Setting, traces: Traces, interpreter: Interpreter, device: Any = None
+    ) -> None:
+        widened = isinstance(interpreter, Widened)
+        super().__init__(setting, traces.paths, widened=widened, device=device)
+        self.traces, self.interpreter = traces, interpreter
+        self.runs_on = device or setting.xs[0].addressable_shards[0].device
+        self._consts: dict[Program, list[Any]] = {}
+        self._jitted: dict[str, Any] = {}
+
+    def consts(self, program: Program) -> list[Any]:
+        if program not in self._consts:
+            self._consts[program] = [self._moved(value) for value in program.consts]
+        return self._consts[program]
+
+    def _moved(self, value: Any) -> Any:
+        if not isinstance(value, jax.Array):
+            return jax.device_put(np.asarray(value), self.device)
+        return value if self.device is None else jax.device_put(value, self.device)
+
+    def key(self, role: Hashable, program: Program) -> Hashable:
+        interpreter = self.interpreter
+        return role, type(interpreter).__name__, *vars(interpreter).values(), program.structure
+
+    def _is_brief(self, program: Program, runs: int) -> bool:
+        return self.runs_on.platform == "cpu" and runs * sum(footprint(program)) < _BRIEF_ENTRIES
+
+    def kernel(self, single: Single, role: Hashable, batch: int, *, brief: bool) -> Kernel:
+        """A batched kernel over the target. With callbacks it is a loop: under vmap a `cond` would
+        run both its branches, and one step outside the domain would spoil the others."""
+        target = self.traces.target
+        return Kernel(
+            single,
+            self.key(role, target),
+            batch=1 if has_callbacks(target) else batch,
+            bytes_each=footprint(target)[0] * (8 if self.widened else 4),
+            brief=brief,
+            device=self.runs_on,
+            max_memory=self.setting.max_memory,
+        )
+
+    @cached_property
+    def ladder_kernel(self) -> Kernel:
+        single = partial(_stepped, self.interpreter, self.traces.target.jaxpr)
+        brief = self._is_brief(self.traces.target, _RUNS * len(self.xs))
+        return self.kernel(single, "along", _BATCH, brief=brief)
+
+    def _values(self, leaf: int, direction: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        # Directions are drawn in single precision unless the leaf's range needs more.
+        dtypes = [np.dtype(x.dtype if x.dtype.itemsize > 4 else np.float32) for x in self.xs]
+        directions = self.spread({leaf: direction}, dtypes)
+        shared = (self.consts(self.traces.target), self.point, directions, np.int32(leaf))
+        layout, done = self.outputs, 0
+        values = np.empty((len(steps), layout.size))
+        for count, outputs in self.ladder_kernel(shared, [steps.astype(np.float32)]):
+            rows = [to_host(y)[:count] for y in outputs]
+            values[done : done + count] = layout.pack_rows(rows, count)
+            done += count
+        return values
+
+    def noise_floor(self, leaf: int) -> np.ndarray:
+        measured = self._intermediate_noise if self.noise(leaf) <= FLOAT64 else None
+        return super().noise_floor(leaf) if measured is None else measured
+
+    @cached_property
+    def _intermediate_noise(self) -> np.ndarray | None:
+        """How far each output moves when every intermediate result is off by a rounding."""
+        exact = self.interpreter
+        if not isinstance(exact, Widened):
+            return None
+        interpreter = Perturbed(exact.x64, exact.trip_limit, exact.kernels)
+        perturbed = Staged(self.setting, self.traces, interpreter, self.device)
+        perturbed.point = self.point
+        line = 0, self.plain_direction(0), _NOISE_STEPS
+        try:
+            moves = finite_sizes(perturbed.along(*line) - self.along(*line))
+        except Exception:  # Some operation cannot be perturbed where it stands.
+            return None
+        return moves.max(axis=0) / EXAGGERATION
+
+    def _plain_values(self) -> Sequence[Any]:
+        return self._run("values", self.traces.primal, self.point)
+
+    def _derive(self, point: Sequence[Any], seeds: Sequence[Any]) -> Sequence[Any]:
+        program = self.traces.derivative
+        if self.widened:
+            return self._run("derivative", program, [*point, *seeds])
+        return self._as_it_stands([*self.consts(program), *point, *seeds])
+
+    @cached_property
+    def _as_it_stands(self) -> Any:
+        program = self.traces.derivative
+        return jit_once(program.structure, partial(evaluate, program.jaxpr))
+
+    def lowered_gradient(self) -> Any:
+        """The user's gradient, ready to compile. A later `pull` finds the result."""
+        seeds = self.outputs.cotangents(self.weights, [y.dtype for y in self.outputs.arrays])
+        return self._as_it_stands.lower([*self.consts(self.traces.derivative), *self.point, *seeds])
+
+    def _run(self, role: str, program: Program, args: Sequence[Any]) -> Sequence[Any]:
+        if role not in self._jitted:
+            run, brief = partial(self.interpreter, program.jaxpr), self._is_brief(program, _RUNS)
+            self._jitted[role] = jit_once(self.key(role, program), run, brief=brief)
+        return self._jitted[role]([*self.consts(program), *args])
+
+
+def _stepped(interpreter: Interpreter, jaxpr: Any, shared: Any, row: Any) -> list[Any]:
+    consts, point, directions, leaf = shared
+
+    def move(x: Any, direction: Any) -> Any:
+        dtype = x.dtype if x.dtype.itemsize > 2 else jnp.float32
+        step = jax.lax.convert_element_type(row[0], dtype)
+        return (x.astype(dtype) + step * direction.astype(dtype)).astype(x.dtype)
+
+    moved = [
+        jax.lax.cond(leaf == i, move, lambda x, _: x, x, v) if x.size > _LARGE_LEAF else move(x, v)
+        for i, (x, v) in enumerate(zip(point, directions, strict=True))
+    ]
+    return interpreter(jaxpr, [*consts, *moved])

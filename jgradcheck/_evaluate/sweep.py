@@ -1,0 +1,144 @@
+"""Move the entries of a leaf one at a time: the outputs on either side, or their tangents."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jgradcheck._evaluate.evaluator import Evaluator
+from jgradcheck._evaluate.kernel import Kernel
+from jgradcheck._evaluate.staged import Staged
+from jgradcheck._problem.vectors import to_host, width
+from jgradcheck._program.cost import compilation_cost
+from jgradcheck._program.interpret import Interpreter
+from jgradcheck._program.patch import Patch, Patched
+from jgradcheck._program.path import footprint, has_callbacks
+from jgradcheck._program.trace import Program
+from jgradcheck._program.widen import Widened
+
+_CPU_BATCH = 256  # A smaller batch pays more for dispatch, and a larger one leaves the cache.
+_ACCELERATOR_BATCH = 4096  # Enough to keep a large GPU busy with a small model.
+_BYTES_PER_ENTRY = 8
+
+
+def columns(
+    evaluator: Evaluator, leaf: int, positions: np.ndarray, steps: np.ndarray
+) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+    """The outputs with one position of the leaf moved up by its step, and down by it.
+
+    Yields a range of `positions`, and the two arrays with a row for each position in the range.
+    """
+    if not isinstance(evaluator, Staged):
+        for row, direction in enumerate(_directions(evaluator, leaf, positions, steps)):
+            up, down = evaluator.along(leaf, direction, np.array([1.0, -1.0]))
+            yield slice(row, row + 1), up[None], down[None]
+        return
+    moves = np.repeat(positions, 2), np.stack([steps, -steps], axis=1).reshape(-1)
+    done, held = 0, np.empty((0, evaluator.outputs.size))
+    for values in _runs(evaluator, evaluator.traces.target, [], leaf, *moves):
+        held = np.concatenate([held, values]) if len(held) else values  # A batch may split a pair.
+        if pairs := len(held) // 2:
+            yield slice(done, done + pairs), held[0 : 2 * pairs : 2], held[1 : 2 * pairs : 2]
+            done, held = done + pairs, held[2 * pairs :]
+
+
+def tangents(
+    evaluator: Evaluator, leaf: int, positions: np.ndarray, sizes: np.ndarray
+) -> Iterator[tuple[slice, np.ndarray]]:
+    """Forward mode along one position at a time: a range of `positions`, and a row for each."""
+    if not (isinstance(evaluator, Staged) and evaluator.widened):
+        for row, direction in enumerate(_directions(evaluator, leaf, positions, sizes)):
+            yield slice(row, row + 1), evaluator.push({leaf: direction}).tangent()[None]
+        return
+    with evaluator.precision():
+        zeros = evaluator.spread({}, [x.dtype for x in evaluator.point])
+    done = 0
+    for values in _runs(evaluator, evaluator.traces.derivative, zeros, leaf, positions, sizes):
+        yield slice(done, done + len(values)), values
+        done += len(values)
+
+
+def _directions(
+    evaluator: Evaluator, leaf: int, positions: np.ndarray, sizes: np.ndarray
+) -> Iterator[np.ndarray]:
+    x = evaluator.xs[leaf]
+    for position, size in zip(positions, sizes, strict=True):
+        direction = np.zeros(x.size * width(x.dtype))
+        direction[position] = size
+        yield direction
+
+
+def _runs(
+    evaluator: Staged,
+    program: Program,
+    seeds: Sequence[Any],
+    leaf: int,
+    positions: np.ndarray,
+    steps: np.ndarray,
+) -> Iterator[np.ndarray]:
+    """The program's last outputs for each move of the leaf, or of its seed if there are seeds."""
+    kernel, layout = _kernel(evaluator, program, leaf), evaluator.outputs
+    fixed, arrays = (evaluator.point, list(seeds)) if seeds else ([], evaluator.point)
+    with evaluator.precision():
+        shared = evaluator.consts(program), fixed, arrays, jax.device_put(np.int32(leaf))
+        steps = steps.astype(jax.dtypes.canonicalize_dtype(np.float64))
+    batches = kernel(shared, [positions.astype(np.int32), steps])
+    while True:
+        with evaluator.precision():  # Not around the yield, or the caller would be inside it.
+            count, outputs = next(batches, (0, []))
+        if not count:
+            return
+        evaluator.meter.evaluations += count
+        yield layout.pack_rows([to_host(y)[:count] for y in outputs], count)
+
+
+def _kernel(evaluator: Staged, program: Program, leaf: int) -> Kernel:
+    """A leaf's own kernel shares all the work that does not depend on the entry that moves.
+
+    Leaves too small to repay a compilation have one kernel between them. The choice depends on the
+    program alone, so that a second look at a few entries finds its kernel compiled.
+    """
+    sizes = [x.size * width(x.dtype) for x in evaluator.xs]
+    (held, computed), compiling = footprint(program), compilation_cost(program)
+    small = tuple(i for i, n in enumerate(sizes) if 2 * n * (computed + n) <= compiling)
+    moving = small if leaf in small else (leaf,)
+    moved = sum(sizes[i] for i in moving)
+    interpreter = evaluator.interpreter
+    whole = len(evaluator.point[leaf].sharding.device_set) == 1
+    if len(moving) == 1 and whole and type(interpreter) is Widened:
+        interpreter = Patched(interpreter.x64, interpreter.trip_limit, interpreter.kernels)
+    on_cpu = evaluator.runs_on.platform == "cpu"
+    batch = min(_CPU_BATCH if on_cpu else _ACCELERATOR_BATCH, 2 << moved.bit_length())
+    count = len(evaluator.outputs.arrays)
+    return Kernel(
+        partial(_moved, interpreter, program.jaxpr, moving, count),
+        evaluator.key(("entries", isinstance(interpreter, Patched), moving, count), program),
+        # Under vmap a `cond` would run both its branches, and so call back where it must not.
+        batch=1 if has_callbacks(program) else batch,
+        bytes_each=(held - sum(x.size for x in evaluator.point) + moved) * _BYTES_PER_ENTRY,
+        brief=on_cpu and 2 * moved * (computed + moved) <= compiling,
+        device=evaluator.runs_on,
+        max_memory=evaluator.setting.max_memory,
+    )
+
+
+def _moved(
+    interpreter: Interpreter, jaxpr: Any, moving: tuple[int, ...], count: int, shared: Any, row: Any
+) -> list[Any]:
+    (consts, fixed, arrays, leaf), (position, step) = shared, row
+    arrays = list(arrays)
+    for i in moving:
+        x, entry = arrays[i], position
+        change = step.astype(x.dtype)
+        if width(x.dtype) == 2:
+            entry = position >> 1
+            change = jnp.where(position & 1, change * np.asarray(1j, x.dtype), change)
+        if isinstance(interpreter, Patched):
+            arrays[i] = Patch.of_entry(x, entry, change)
+        else:
+            entries = jax.lax.iota(np.int32, x.size).reshape(x.shape)
+            arrays[i] = jnp.where(entries == jnp.where(leaf == i, entry, -1), x + change, x)
+    return interpreter(jaxpr, [*consts, *fixed, *arrays])[-count:]

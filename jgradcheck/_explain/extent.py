@@ -1,0 +1,114 @@
+"""How much of a leaf is wrong."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from jgradcheck._measure.search import Search
+from jgradcheck._numerics.comparison import Comparison
+
+Box = list[range]
+
+_MEASURED = 32  # Entries that are measured alone: all of a leaf this small, else a sample.
+_NEARLY_ALL = 0.9  # A wrong rule is right by chance in a few entries.
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The positions that were measured alone and are wrong, and the extent in words."""
+
+    wrong: dict[int, Comparison]
+    extent: str
+
+
+def survey(search: Search, first: int | None) -> Survey:
+    """`first` is a position that is known to be wrong, if any."""
+    view, direction = search.view, search.direction
+    shape = view.x.shape
+    moving = np.flatnonzero(direction)
+    complete = len(moving) <= _MEASURED
+    if first is None and not complete:
+        first = search.widest_gap()
+    measured = {i: search.entry(i) for i in (moving.tolist() if complete else [first or 0])}
+    box = [range(n) for n in shape]
+
+    def is_wrong(mask: np.ndarray) -> bool:
+        # Along one direction the errors may cancel by chance, so a second must agree.
+        moves = (v * np.repeat(mask, view.width) for v in (direction, view.draw(np.abs(direction))))
+        return any(search.is_wrong(search.compare(move)) for move in moves)
+
+    if not complete:
+        assert first is not None
+        if not is_wrong(np.arange(view.x.size) != first // view.width):
+            return Survey(measured, "one entry")
+        inside = np.unravel_index(first // view.width, shape)
+        box = [_bounds(shape, axis, int(inside[axis]), is_wrong) for axis in range(len(shape))]
+        picks = [view.rng.integers(side.start, side.stop, _MEASURED) for side in box]
+        sample = np.ravel_multi_index(picks, shape) * view.width + first % view.width
+        measured |= {int(i): search.entry(i) for i in np.unique(sample) if direction[i]}
+
+    wrong = {i: c for i, c in measured.items() if search.is_wrong(c) or i == first}
+    if not wrong:  # Only their sum is clear of the noise.
+        worst = max(measured, key=lambda i: measured[i].gap)
+        return Survey({worst: measured[worst]}, "spread over the leaf")
+    # An entry too small to show a relative error says nothing about the extent.
+    telling = {i // view.width for i, c in measured.items() if c.scale > search.typical / 2}
+    entries = {i // view.width for i in wrong}
+    if complete:
+        quiet = {i // view.width for i in measured} - telling - entries
+        if len(entries) > 1 and not telling - entries and len(quiet) < len(entries):
+            return Survey(wrong, "the whole leaf")
+        return Survey(wrong, words(shape, np.array(sorted(entries))))
+    return Survey(wrong, _box_words(shape, box, len(entries) / len(telling | entries)))
+
+
+def words(shape: tuple[int, ...], entries: np.ndarray) -> str:
+    """The extent of a known set of flat `entries`."""
+    if len(entries) == 1:
+        return "one entry"
+    box = [range(i.min(), i.max() + 1) for i in np.unravel_index(entries, shape)]
+    if len(entries) == np.prod([len(side) for side in box]):
+        return _box_words(shape, box, 1.0)
+    return f"{len(entries)} of {np.prod(shape)} entries"
+
+
+def _bounds(
+    shape: tuple[int, ...], axis: int, inside: int, is_wrong: Callable[[np.ndarray], bool]
+) -> range:
+    """The shortest range of one axis that holds all that is wrong."""
+    along = np.arange(shape[axis]).reshape([-1 if i == axis else 1 for i in range(len(shape))])
+
+    def last_wrong(positions: np.ndarray, known: int) -> int:
+        low, high = known, shape[axis] - 1
+        middle = high  # The far end first: it is the usual answer.
+        while low < high:
+            if is_wrong(np.broadcast_to(positions >= middle, shape).reshape(-1)):
+                low = middle
+            else:
+                high = middle - 1
+            middle = (low + high + 1) // 2
+        return low
+
+    end = shape[axis] - 1
+    return range(end - last_wrong(end - along, end - inside), last_wrong(along, inside) + 1)
+
+
+def _box_words(shape: tuple[int, ...], box: Box, share: float) -> str:
+    narrowed = [axis for axis, side in enumerate(box) if len(side) < shape[axis]]
+    if not narrowed:
+        region = "the whole leaf"
+    elif len(shape) <= 2 and len(narrowed) == 1:
+        side = box[narrowed[0]]
+        one, many = ("entry", "entries") if len(shape) == 1 else _AXES[narrowed[0]]
+        region = f"{one} {side.start}" if len(side) == 1 else f"{many} {side.start} to {side[-1]}"
+    else:
+        spans = [
+            ":" if axis not in narrowed else f"{side.start}" + f":{side.stop}" * (len(side) > 1)
+            for axis, side in enumerate(box)
+        ]
+        region = f"the block [{', '.join(spans)}]"
+    return region if share >= _NEARLY_ALL else f"scattered entries of {region}"
+
+
+_AXES = [("row", "rows"), ("column", "columns")]

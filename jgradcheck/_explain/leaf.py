@@ -1,0 +1,168 @@
+"""From a decision to a leaf's result: where, by how much, and what to try."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jgradcheck._evidence import Effort
+from jgradcheck._explain import extent, patterns, rules
+from jgradcheck._explain.entry import describe
+from jgradcheck._explain.sentences import MOVE, SENTENCES
+from jgradcheck._judge import SKIPPED, Doubt, Fault
+from jgradcheck._measure.rules import Inspector
+from jgradcheck._measure.search import Search, bisect, part
+from jgradcheck._measure.stage import Judged
+from jgradcheck._measure.values import Mismatch
+from jgradcheck._measure.view import Location, View
+from jgradcheck._report.phrases import ratio
+from jgradcheck._report.results import Cause, LeafResult
+
+_ENTRIES_LISTED = 64  # Enough for a plot to show the shape of the trouble.
+
+_GAPS = (Fault.DISAGREES, Fault.SLIGHTLY_OFF)
+_ROUGH = (Doubt.KINK, Doubt.JUMP, Doubt.UNDEFINED, Doubt.TOO_FAST)
+
+
+def leaf_result(judged: Judged, inspector: Inspector) -> LeafResult:
+    stage, finding = judged.stage, judged.decision.finding
+    x = stage.problem.xs[judged.leaf]
+    cause, sentence = SENTENCES.get(finding.reason, (None, ""))
+    result = LeafResult(
+        path=stage.problem.paths[judged.leaf],
+        order=stage.options.order,
+        mode=stage.mode,
+        verdict=judged.decision.verdict,
+        error=float(finding.error),
+        sensitivity=float(finding.sensitivity),
+        rounding=float(finding.rounding),
+        cause=cause,
+        detail=sentence.format(error=ratio(finding.error)),
+        shape=tuple(x.shape),
+        dtype=x.dtype.name,
+        error_by_step=judged.error_by_step,
+    )
+    try:
+        return replace(result, **_particulars(judged, inspector))
+    except Exception as error:  # The verdict stands, even if the function fails at a new step.
+        return replace(result, detail=f"{result.detail} No entry could be named: {error!r}".strip())
+
+
+def skipped_result(name: str, mode: str) -> LeafResult:
+    """Stands for the operands of a rule that could not be checked."""
+    cause, detail = SENTENCES[SKIPPED.finding.reason]
+    figures: dict[str, Any] = {"error": math.nan, "sensitivity": math.inf}
+    return LeafResult(
+        path=name,
+        order=1,
+        mode=mode,
+        verdict=SKIPPED.verdict,
+        cause=cause,
+        detail=detail,
+        **figures,
+    )
+
+
+def _particulars(judged: Judged, inspector: Inspector) -> dict[str, Any]:
+    """The fields of a result that take further measurements."""
+    stage, reason = judged.stage, judged.decision.finding.reason
+    if reason is Fault.REFERENCE_DIFFERS:
+        return _values(stage.reference_mismatch, "but the reference gives")
+    if reason is Fault.FORWARD_DIFFERS:
+        return _values(stage.forward_mismatch, "in the forward rule, but the function itself gives")
+    if reason is Fault.WRONG_RULE:
+        wrong = [found for found in inspector.done.values() if found.affected]
+        found = next((x for x in wrong if x.affected >> judged.leaf & 1), wrong[0])
+        name = found.suspect.definition.name
+        return {"detail": f"It depends on `{name}`, whose rule {rules.fault(found)}."}
+    has_entry = isinstance(reason, Fault) or reason in _ROUGH
+    return _worst_entry(judged) if has_entry and judged.location else {}
+
+
+def _values(mismatch: Mismatch | None, versus: str) -> dict[str, Any]:
+    assert mismatch is not None
+    return {
+        "cause": Cause.FORWARD_DIFFERS,
+        "output": mismatch.output,
+        "analytic": mismatch.found,
+        "numeric": mismatch.expected,
+        "detail": f"The value of {mismatch.output} is {mismatch.found:.6g} {versus} "
+        f"{mismatch.expected:.6g}. Make the two compute the same thing.",
+    }
+
+
+def _worst_entry(judged: Judged) -> dict[str, Any]:
+    stage, finding, at = judged.stage, judged.decision.finding, judged.location
+    assert at is not None and judged.evaluator is not None and finding.basis is not None
+    view = tested = View(judged.evaluator, judged.leaf, stage.options.rtol, finding.effort)
+    if finding.basis.name == "rounding":  # Quote the gradient that the user really gets.
+        tested = View(stage.routes.own, judged.leaf, stage.options.rtol, Effort.QUICK)
+    if finding.reason in _GAPS:
+        entry, facts = _mismatch(view, at)
+    else:
+        entry = _entry_behind_output(view, tested, at) if at.entry is None else at.entry
+        facts = _extent_of(view, at)
+    output, found = describe(view, tested, entry, float(at.direction[entry]), at.weights, at.output)
+    facts |= found
+    if finding.reason in _GAPS and facts["cause"] is None and len(view.outputs.spans) > 1:
+        # The other outputs' sound gradients may have blurred a pattern.
+        span = next(span for span in view.outputs.spans if output < span.stop)
+        alone = replace(at, weights=part(at.weights, span.start, span.stop), entry=entry)
+        narrowed = _mismatch(view, alone)[1]
+        facts |= {name: narrowed[name] for name in ("cause", "detail")}
+    if finding.reason is Doubt.KINK:
+        facts["detail"] = _kink_sentence(facts)
+    return facts
+
+
+def _mismatch(view: View, at: Location) -> tuple[int, dict[str, Any]]:
+    search = Search(view, at.direction, at.weights)
+    survey = extent.survey(search, at.entry)
+    cause, detail = patterns.recognise(search, survey.wrong)
+    worst = max(survey.wrong, key=lambda i: survey.wrong[i].gap / abs(at.direction[i]))
+    gaps = {i // view.width: float(c.error) for i, c in sorted(survey.wrong.items())}
+    facts = {"cause": cause, "detail": detail, "extent": survey.extent}
+    return worst, facts | {"wrong_entries": tuple(gaps.items())}
+
+
+def _extent_of(view: View, at: Location) -> dict[str, Any]:
+    if at.errors is None:
+        return {}
+    errors = at.errors.reshape(-1, view.width).max(axis=1)
+    entries = np.flatnonzero(errors)
+    listed = entries[:: len(entries) // _ENTRIES_LISTED + 1]
+    return {
+        "extent": extent.words(view.x.shape, entries),
+        "wrong_entries": tuple((int(i), float(errors[i])) for i in listed),
+    }
+
+
+def _entry_behind_output(view: View, tested: View, at: Location) -> int:
+    """In forward mode only the output is known: find the entry that moves it most wrongly."""
+    assert at.output is not None
+    only = part(np.ones(at.weights.size), at.output, at.output + 1)
+
+    def gap(start: int, stop: int) -> float:
+        direction = part(at.direction, start, stop)
+        numeric = view.weighted_slope(direction, only, view.short).slope[0]
+        return float(
+            np.nan_to_num(tested.terms(direction, only).sum(), posinf=0, neginf=0) - numeric
+        )
+
+    return bisect(at.direction.size, gap) or 0
+
+
+def _kink_sentence(facts: dict[str, Any]) -> str:
+    left, right = facts["slopes"]
+    if left == right:
+        return (
+            "The slope depends on the direction, as at a tie among several entries or a cusp, so "
+            f"there is no derivative. {MOVE}"
+        )
+    analytic, slack = facts["analytic"], abs(right - left) / 1000
+    between = abs(analytic - left) + abs(analytic - right) <= abs(right - left) + slack
+    return (
+        "The one-sided slopes differ, so there is no derivative. Autodiff's value "
+        f"{'lies' if between else 'does not lie'} between them. {MOVE}"
+    )

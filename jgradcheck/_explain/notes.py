@@ -1,0 +1,40 @@
+"""What else is worth knowing about a check. A note never changes a verdict."""
+
+from collections.abc import Iterator, Sequence
+
+from jgradcheck._evaluate.routes import Routes
+from jgradcheck._evaluate.staged import Staged
+from jgradcheck._measure.rules import Inspection
+from jgradcheck._measure.stage import Judged
+from jgradcheck._report.phrases import ratio
+from jgradcheck._report.results import Verdict
+
+
+def of_routes(routes: Routes) -> Iterator[str]:
+    widened = routes.widened
+    yield from routes.notes
+    if isinstance(widened, Staged) and widened.ladder_kernel.vmap_failed:
+        yield "The function cannot be vmapped, so its steps ran in a loop."
+
+
+def skipped_rules(inspections: Sequence[Inspection]) -> Iterator[str]:
+    skipped = (found.suspect for found in inspections if not found.operands)
+    if names := dict.fromkeys(suspect.definition.name for suspect in skipped):
+        yield f"These rules could not be checked alone: {', '.join(names)}."
+
+
+def gaps_within_tolerance(leaves: Sequence[Judged], prefix: str = "") -> Iterator[str]:
+    """One note, for the largest gap that is real and yet passes."""
+    gaps = [
+        (finding.failing_rtol, judged.stage.problem.paths[judged.leaf])
+        for judged in leaves
+        if judged.decision.verdict is Verdict.PASS
+        if (finding := judged.decision.finding).failing_rtol is not None
+    ]
+    if gaps:
+        rtol, path = max(gaps)
+        yield (
+            f"The gradient of {prefix}{path} is off by about {ratio(2 * rtol)} even in exact "
+            f"arithmetic. That is within the tolerance for its dtype, but rtol={rtol:.1g} would "
+            "fail it."
+        )

@@ -1,0 +1,111 @@
+"""For each reason of the judge: the cause that a report gives, and what it says to try."""
+
+from jgradcheck._judge import Agreement, Doubt, Fault, Reason
+from jgradcheck._report.results import Cause
+
+MOVE = "Check at a point a little way off, or leave this leaf out with `wrt`."
+
+# A sentence may quote the leaf's `{error}`. Other reasons are explained from measurements.
+SENTENCES: dict[Reason, tuple[Cause | None, str]] = {
+    Agreement.STATIONARY_POINT: (
+        None,
+        "The slope is zero to within the rounding of the function's constants.",
+    ),
+    Agreement.ROUNDED_CONSTANTS: (
+        None,
+        "A small gap remains without any custom rule or stop, so it comes from rounded constants.",
+    ),
+    Agreement.IN_PARTS: (
+        None,
+        "A kernel that cannot be widened limits what differences resolve through the whole "
+        "function. So its rule was judged alone, and the code around it without it.",
+    ),
+    Fault.NON_FINITE: (
+        Cause.NON_FINITE,
+        "The function has a finite derivative here, but autodiff does not. Look for a root, log or "
+        "division at zero. A `where` after it does not help: make its input safe.",
+    ),
+    Fault.LOST_IN_DTYPE: (
+        Cause.LOST_IN_DTYPE,
+        "The rules are right in float64, but in its own dtype the gradient is off by more than "
+        "ordinary rounding. Look for an overflow, an underflow or a stalled sum.",
+    ),
+    Fault.IMPRECISE_RULE: (
+        Cause.LOST_IN_DTYPE,
+        "The rules are right in float64, but in its own dtype the gradient is off by {error}, far "
+        "more than plain autodiff loses. Look for a narrow accumulator or residual in a rule.",
+    ),
+    Fault.OVER_MAX_ROUNDING: (
+        Cause.LOST_IN_DTYPE,
+        "The rules are right in float64, but rounding in your dtypes moves the gradient by "
+        "{error}, which is more than `max_rounding`.",
+    ),
+    Doubt.SKIPPED: (
+        Cause.UNRESOLVED,
+        "The rule could not run alone: it needs its surroundings, or more than `max_memory`. "
+        "Use `check` for the function as a whole.",
+    ),
+    Doubt.INPUT_OVERFLOWS: (
+        Cause.UNDEFINED,
+        "An argument is beyond the range of float32, so the function never ran at this point.",
+    ),
+    Doubt.NOT_REPEATABLE: (
+        Cause.NOT_REPEATABLE,
+        "The function gives different answers for the same arguments, so it has no one derivative. "
+        "Pass its randomness in as a key, and keep state out of it.",
+    ),
+    Doubt.KINK: (Cause.KINK, f"The one-sided slopes differ, so there is no derivative. {MOVE}"),
+    Doubt.JUMP: (Cause.JUMP, f"The function jumps here, so it has no derivative. {MOVE}"),
+    Doubt.UNDEFINED: (
+        Cause.UNDEFINED,
+        "The function is NaN or infinite here, or on one side, so it has no derivative. Check at "
+        "a point inside its domain.",
+    ),
+    Doubt.TOO_FAST: (
+        Cause.UNRESOLVED,
+        "The function varies faster than the finest step that its arithmetic allows. Shift or "
+        "rescale the input, or use a wider dtype.",
+    ),
+    Doubt.UNRESOLVED: (
+        Cause.UNRESOLVED,
+        "The function's change is lost in its own rounding, so differences cannot resolve the "
+        "gradient. Remove any large constant offset, check a smaller part, or use a wider dtype.",
+    ),
+    Doubt.GREY_GAP: (
+        Cause.UNRESOLVED,
+        "Autodiff is off by {error} of the gradient. Rounded constants might explain that, but not "
+        "every rule could be checked that closely. Use `compare` with a plain version, or a wider "
+        "dtype.",
+    ),
+    Doubt.LOOSE_SOLVER: (
+        Cause.UNRESOLVED,
+        "Autodiff is off by {error} of the gradient, which a loop that stops at a tolerance can "
+        "explain. Tighten the solver's tolerance, or allow the gap with `rtol`.",
+    ),
+    Doubt.SAMPLER: (
+        Cause.UNRESOLVED,
+        "The gradient passes through a rejection sampler. It is the distribution's, not that of "
+        "one draw, so differences cannot judge it. Pass the draws in as an argument.",
+    ),
+    Doubt.STAIRCASE: (
+        Cause.UNRESOLVED,
+        "Autodiff is right between the function's tiny steps, but over a few of them the function "
+        "follows another slope, as a bisection or a search does. If you want that slope, give the "
+        "search an implicit rule, such as with `jax.lax.custom_root`.",
+    ),
+    Doubt.VALUE_OVERFLOWS: (
+        Cause.UNDEFINED,
+        "The value is finite in float64, but not in its own dtype. Rescale the inputs.",
+    ),
+    Doubt.FLAT_IN_DTYPE: (
+        Cause.UNRESOLVED,
+        "The rules are right in float64. But in its own dtype the function is flat or mostly noise "
+        "here, and so its gradient is off by {error}. Check away from saturation, or pass "
+        "max_rounding=math.inf to judge the mathematics alone.",
+    ),
+    Doubt.ROUNDING_UNKNOWN: (
+        Cause.UNRESOLVED,
+        "Autodiff agrees with differences, but its rounding could not be measured closely enough. "
+        "Pass a larger `max_rounding`, or math.inf to judge the mathematics alone.",
+    ),
+}

@@ -1,0 +1,653 @@
+"""Every verdict, and every threshold that a verdict rests on.
+
+`judge` is a pure function of the evidence. Where it lacks a measurement, it returns the need for
+it, and is called again once that is made. The functions below are in the order in which a leaf
+meets them: the values, the mathematics, and then the gradient that the user really gets.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from jgradcheck._evidence import (
+    Differences,
+    Effort,
+    EntryGap,
+    Evidence,
+    Need,
+    NotMeasured,
+    PartResult,
+    Route,
+)
+from jgradcheck._numerics.comparison import Comparison
+from jgradcheck._numerics.path import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Path, Tolerance
+from jgradcheck._options import Options
+from jgradcheck._report.results import Cause, Verdict, worst
+
+# A check that would have missed an error larger than this decides nothing.
+USEFUL = 1 / 16
+# A sensitivity is the allowed gap, plus the observed one, plus the bar. Each may reach `rtol`.
+RTOLS_IN_SENSITIVITY = 3
+# Several rounded constants can add up to this multiple of the tolerance: the grey band.
+GREY = 8
+# A loop that stops at a tolerance is differentiated as if it had converged. Usual tolerances are
+# 1e-4 to 1e-6, and the derivative of the iterate lags the iterate by a factor of ten or so.
+SOLVER = 1e-3
+# A gap under this share of the tolerance is unlikely to be an error that one direction half missed.
+CLEAN = 1 / 64
+# A real gap above this share of the tolerance is worth a note.
+NOTABLE = 1 / 16
+# One pass of narrow arithmetic costs up to this many roundings: "about one rounding".
+ROUNDINGS = 4
+# An estimate of rounding is a sample, so a real error must be this multiple of it to count.
+MARGIN = 4
+# A gradient or a change that is off by this share is largely lost.
+LARGELY = 1 / 4
+# A gradient that is off by this share has no correct bit.
+RUINED = 1 / 2
+# A rule may lose this much for free: a GPU's default float32 product loses as much.
+HARMLESS = 2.0**-10
+# A slope that holds at these relative steps is not that of `round`, an argmax or 8-bit levels.
+COARSE_STEPS = (2.0**-8, 2.0**-9, 2.0**-10)
+# A real fault is seldom this much diluted by the sound operands that move with it.
+DILUTION = 64
+
+
+def allowance(u: float) -> float:
+    """The relative error allowed to a gradient whose constants have unit roundoff `u`.
+
+    A constant is off by at most u, and the function and its rule may each have one. Half precision
+    has no digits to spare for more. Wider dtypes also get room for approximations that were fitted
+    to them: a polynomial good to u has a slope good to some hundred u.
+    """
+    if u >= BFLOAT16:
+        return min(2 * u, USEFUL / 2)  # Even in 8 bits, a pass must be able to be useful.
+    if u >= FLOAT16:
+        return 4 * u
+    return max(128 * u, 2.0**-23)  # In float64, what differences resolve on ordinary functions.
+
+
+def agreement(u: float) -> float:
+    """How close, in norm, two evaluations of one function are when one has roundoff `u`."""
+    return max(16 * u, 2.0**-12)
+
+
+def tolerance_for(u: float, path: Path, derivative_noise: float, rtol: float | None) -> Tolerance:
+    """For a leaf whose dtype has roundoff `u`, on a route whose derivative has that noise."""
+    relative = allowance(max(u, path.constants, derivative_noise))
+    relative = max(relative, SOLVER) if path.solver else relative
+    constants, scatter = 2 * path.constants, ROUNDINGS * derivative_noise
+    if rtol is not None:
+        return Tolerance(rtol, rtol, constants, scatter, stated=True)
+    return Tolerance(relative, GREY * relative, constants, scatter)
+
+
+def value_tolerance(paths: Sequence[Path], rtol: float | None) -> float:
+    """How far two versions of a function's value may be apart, relatively."""
+    solver = SOLVER if any(path.solver for path in paths) else 0.0
+    return max(GREY * allowance(max(path.working for path in paths)), solver, rtol or 0.0)
+
+
+class Agreement(Enum):
+    """Why a leaf passes. All but the first are the named reasons, which the report prints."""
+
+    MEASURED = auto()
+    EMPTY = auto()
+    ZERO_GRADIENT = auto()
+    STATIONARY_POINT = auto()
+    ROUNDED_CONSTANTS = auto()
+    IN_PARTS = auto()
+
+
+class Fault(Enum):
+    """Why a leaf fails."""
+
+    REFERENCE_DIFFERS = auto()
+    FORWARD_DIFFERS = auto()
+    DISAGREES = auto()
+    SLIGHTLY_OFF = auto()  # In the grey band, where something other than a constant causes it.
+    NON_FINITE = auto()
+    WRONG_RULE = auto()
+    LOST_IN_DTYPE = auto()
+    IMPRECISE_RULE = auto()
+    OVER_MAX_ROUNDING = auto()
+
+
+class Doubt(Enum):
+    """Why a leaf is inconclusive."""
+
+    SKIPPED = auto()
+    INPUT_OVERFLOWS = auto()
+    NOT_REPEATABLE = auto()
+    KINK = auto()
+    JUMP = auto()
+    UNDEFINED = auto()
+    TOO_FAST = auto()
+    UNRESOLVED = auto()
+    GREY_GAP = auto()
+    LOOSE_SOLVER = auto()
+    SAMPLER = auto()
+    STAIRCASE = auto()
+    VALUE_OVERFLOWS = auto()
+    FLAT_IN_DTYPE = auto()
+    ROUNDING_UNKNOWN = auto()
+
+
+Reason = Agreement | Fault | Doubt
+
+_ROUGH = {
+    Cause.KINK: Doubt.KINK,
+    Cause.JUMP: Doubt.JUMP,
+    Cause.UNDEFINED: Doubt.UNDEFINED,
+    Cause.UNRESOLVED: Doubt.TOO_FAST,
+}
+# The doubts about a whole leaf under which single entries can still be shown to be wrong.
+_SWEPT_DOUBTS = (Doubt.KINK, Doubt.JUMP, Doubt.UNRESOLVED, Doubt.GREY_GAP, Doubt.LOOSE_SOLVER)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What the evidence shows so far. An agreement is no pass until `_pass` has seen it."""
+
+    reason: Reason
+    error: float = math.nan
+    sensitivity: float = math.inf
+    rounding: float = math.nan
+    route: Route | None = None
+    effort: Effort = Effort.QUICK
+    basis: Need | None = None  # The measurement that shows it, where an explanation starts.
+    gap: Comparison | None = None  # The worst comparison in that measurement.
+    failing_rtol: float | None = None  # Set if a gap inside the tolerance is real.
+
+    def because(self, reason: Reason) -> "Finding":
+        return replace(self, reason=reason)
+
+
+@dataclass(frozen=True)
+class Decision:
+    verdict: Verdict
+    finding: Finding
+
+
+SKIPPED = Decision(Verdict.INCONCLUSIVE, Finding(Doubt.SKIPPED))
+
+
+def judge(evidence: Evidence, options: Options) -> Decision | Need:
+    """The decision on one leaf, or the measurement that it waits for."""
+    try:
+        finding = _judge_values(evidence) or _judge_mathematics(evidence)
+        if isinstance(finding.reason, Agreement):
+            return _pass(evidence, options, finding)
+        if options.exhaustive and finding.reason in _SWEPT_DOUBTS:
+            swept = _judge_entries(evidence, finding)
+            finding = swept if swept.reason is Fault.DISAGREES else finding
+        return _refuse(finding)
+    except NotMeasured as missing:
+        return missing.need
+
+
+def overall(verdicts: Iterable[Verdict]) -> Verdict:
+    """The worst of the verdicts. Where nothing was checked, nothing has passed."""
+    return worst(list(verdicts) or [Verdict.INCONCLUSIVE])
+
+
+def _refuse(finding: Finding) -> Decision:
+    failed = isinstance(finding.reason, Fault)
+    return Decision(Verdict.FAIL if failed else Verdict.INCONCLUSIVE, finding)
+
+
+def _pass(evidence: Evidence, options: Options, finding: Finding) -> Decision:
+    """The only place that makes a pass. An agreement has three more checks to survive."""
+    if finding.reason is not Agreement.EMPTY:
+        if options.exhaustive:
+            finding = _judge_entries(evidence, finding)
+        if isinstance(finding.reason, Agreement):
+            finding = _judge_staircase(evidence, finding)
+        if isinstance(finding.reason, Agreement):
+            finding = _judge_precision(evidence, options, finding)
+    if not isinstance(finding.reason, Agreement):
+        return _refuse(finding)
+    return Decision(Verdict.PASS, finding)
+
+
+def _judge_values(evidence: Evidence) -> Finding | None:
+    """A finding, if the values at the point decide the matter without any step."""
+    if evidence.facts.overflowed:
+        return Finding(Doubt.INPUT_OVERFLOWS)
+    if not evidence.repeatable():
+        return Finding(Doubt.NOT_REPEATABLE)
+    if (error := evidence.reference_gap()) is not None:
+        return Finding(Fault.REFERENCE_DIFFERS, error)
+    if (error := evidence.forward_gap()) is not None:
+        if not evidence.traces_alike():
+            return Finding(Doubt.NOT_REPEATABLE)
+        return Finding(Fault.FORWARD_DIFFERS, error)
+    if evidence.facts.empty:
+        return Finding(Agreement.EMPTY, error=0.0)
+    return None
+
+
+def _judge_mathematics(evidence: Evidence) -> Finding:
+    """Is the derivative right in exact arithmetic?"""
+    finding = _on_best_route(evidence)
+    if finding.reason is Agreement.ZERO_GRADIENT:
+        finding = _judge_zero(evidence, finding)
+    if finding.reason is Doubt.UNRESOLVED:
+        finding = _at_own_scale(evidence, finding)
+    if evidence.facts.path.sampler and finding.reason in (Fault.DISAGREES, Doubt.GREY_GAP):
+        # The gradient of a rejection sampler is the distribution's, and not that of one draw.
+        wrong = evidence.facts.whole and _any_fails(evidence.rules_alone(opaque=False))
+        return finding.because(Fault.DISAGREES if wrong else Doubt.SAMPLER)
+    if finding.reason is Doubt.GREY_GAP:
+        return _judge_grey_gap(evidence, finding)
+    if finding.reason is Doubt.UNRESOLVED or isinstance(finding.reason, Agreement):
+        return _judge_parts(evidence, finding)
+    return finding
+
+
+def _on_best_route(evidence: Evidence) -> Finding:
+    """Differences on the widest route that still computes the user's function."""
+    path = evidence.facts.path
+    if not evidence.facts.traced:
+        # Code that we cannot trace may hide a cast, so wider inputs can only acquit it.
+        if _is_faithful(evidence, Route.RETRACED):
+            finding = _on_route(evidence, Route.RETRACED)
+            if isinstance(finding.reason, Agreement):
+                return finding
+        return _on_route(evidence, Route.OWN)
+
+    widened = evidence.arithmetic(Route.WIDENED)
+    if widened is None or widened.derivative > FLOAT64:
+        # A new trace may get rid of an island. Foreign code may take float64 and compute in less.
+        noise = widened.derivative if widened else path.working
+        retraced = None if path.foreign else evidence.arithmetic(Route.RETRACED)
+        if retraced and retraced.derivative < noise and _is_faithful(evidence, Route.RETRACED):
+            return _on_route(evidence, Route.RETRACED)
+        faithful = _is_faithful(evidence, Route.WIDENED)
+        return _on_route(evidence, Route.WIDENED if faithful else Route.OWN)
+
+    finding = _on_route(evidence, Route.WIDENED)
+    if _is_worth_exact_constants(evidence, finding) and _is_faithful(evidence, Route.RETRACED):
+        retraced = evidence.arithmetic(Route.RETRACED)
+        if retraced and retraced.derivative <= FLOAT64:
+            return _on_route(evidence, Route.RETRACED)
+    if isinstance(finding.reason, Agreement) or _is_faithful(evidence, Route.WIDENED):
+        return finding
+    return _second_opinion(evidence, finding, _on_route(evidence, Route.OWN))
+
+
+def _is_faithful(evidence: Evidence, route: Route) -> bool:
+    if evidence.arithmetic(route) is None:
+        return False
+    return evidence.same_values(route) and evidence.same_derivative(route)
+
+
+def _is_worth_exact_constants(evidence: Evidence, finding: Finding) -> bool:
+    """Whether there is a small gap, and rounded constants are left that might be its cause."""
+    if evidence.facts.path.constants <= FLOAT64:
+        return False
+    if finding.reason is Doubt.GREY_GAP:
+        return True
+    notable = finding.reason is Agreement.MEASURED and _is_notable(evidence, finding)
+    return notable and finding.failing_rtol is None
+
+
+def _second_opinion(evidence: Evidence, widened: Finding, own: Finding) -> Finding:
+    """Widening may have changed the meaning, as it does for code that rounds on purpose."""
+    gaps = (Fault.DISAGREES, Fault.NON_FINITE, Doubt.GREY_GAP)
+    same_values = evidence.same_values(Route.WIDENED)
+    if widened.reason not in gaps:
+        return own if own.reason is Agreement.MEASURED and not same_values else widened
+    if own.reason is Agreement.MEASURED:
+        would_have_seen_it = 2 * own.sensitivity < widened.error
+        return own if would_have_seen_it else widened
+    return widened if same_values or own.reason in gaps else own
+
+
+def _on_route(evidence: Evidence, route: Route, effort: Effort = Effort.QUICK) -> Finding:
+    """What differences on one route show, once they have had all the effort that they call for."""
+    found = evidence.differences(route, effort)
+    if (needed := _effort_needed(evidence, route, found)) not in effort:
+        return _on_route(evidence, route, effort | needed)
+
+    basis = Need("differences", (route, effort))
+    finding = Finding(Doubt.UNRESOLVED, route=route, effort=effort, basis=basis)
+    if found.rough:
+        return _judge_rough(evidence, finding, found)
+    if evidence.finite_share() == 0:
+        overflows = route is not Route.OWN and evidence.rounding(route).value_overflows
+        return Finding(Doubt.VALUE_OVERFLOWS if overflows else Doubt.UNDEFINED, route=route)
+    if not _is_finite(found):
+        return _judge_non_finite(evidence, finding)
+
+    tolerance, comparisons = found.tolerance, found.comparisons.values()
+    widest = max(comparisons, key=lambda comparison: comparison.excess(tolerance.relative))
+    finding = replace(finding, error=_error(found), sensitivity=sensitivity(found), gap=widest)
+    if is_plainly_wrong(found):
+        return finding.because(Fault.DISAGREES)
+    # A gap inside the tolerance of a large leaf may still come from one very wrong entry.
+    if (entry := evidence.lone_defect(route, effort)) and is_wrong_entry(entry, tolerance):
+        return replace(finding, reason=Fault.DISAGREES, basis=Need("lone_defect", (route, effort)))
+    if widest.strays(tolerance.relative):
+        return finding.because(Doubt.GREY_GAP)
+    if is_resolved(found):
+        return _with_failing_rtol(evidence, finding.because(Agreement.MEASURED))
+    if evidence.is_noise(route, effort):
+        return replace(finding, reason=Agreement.ZERO_GRADIENT, error=0.0, sensitivity=math.inf)
+    return finding
+
+
+def _effort_needed(evidence: Evidence, route: Route, found: Differences) -> Effort:
+    careful = Effort.FULL_LADDER | Effort.MEASURED_NOISE
+    if found.rough:
+        return careful
+    if not _is_finite(found):
+        return Effort.FULL_LADDER
+    if is_plainly_wrong(found):
+        return careful
+    relative, comparisons = found.tolerance.relative, found.comparisons.values()
+    if any(c.strays(relative) for c in comparisons):
+        return careful | Effort.MORE_DIRECTIONS
+    needed = Effort.QUICK
+    if found.incomplete or any(c.bar > relative * c.scale for c in comparisons):
+        needed |= Effort.FULL_LADDER
+    # More directions average out the noise of narrow arithmetic, and chance cancellation.
+    improvable = not _is_exact(evidence, route) or found.tolerance.stated
+    suspicious = any(c.strays(CLEAN * relative) for c in comparisons)
+    if suspicious or (improvable and not is_resolved(found)):
+        needed |= Effort.MORE_DIRECTIONS
+    return needed
+
+
+def _is_exact(evidence: Evidence, route: Route) -> bool:
+    arithmetic = evidence.arithmetic(route)
+    return arithmetic is not None and arithmetic.values <= FLOAT64
+
+
+def _is_finite(found: Differences) -> bool:
+    return all(math.isfinite(c.analytic) for c in found.comparisons.values())
+
+
+def is_plainly_wrong(found: Differences) -> bool:
+    """Whether a gap is beyond the bar, the grey band, and what constants do to the curvature."""
+    return any(c.exceeds(found.tolerance.grey, found.tolerance) for c in found.comparisons.values())
+
+
+def is_wrong_entry(entry: EntryGap, tolerance: Tolerance) -> bool:
+    """The same for one entry. An error that a leaf is allowed may be uneven across it."""
+    limit = GREY * tolerance.relative
+    beyond_own = entry.comparison.exceeds(limit, tolerance)
+    return beyond_own and entry.comparison.gap > limit * entry.typical
+
+
+def sensitivity(found: Differences) -> float:
+    return min(c.sensitivity(found.tolerance.relative) for c in found.comparisons.values())
+
+
+def is_resolved(found: Differences) -> bool:
+    """Whether agreement would mean something."""
+    stated = found.tolerance.relative if found.tolerance.stated else 0.0
+    return sensitivity(found) <= max(USEFUL, RTOLS_IN_SENSITIVITY * stated)
+
+
+def _error(found: Differences) -> float:
+    """The aligned direction measures a uniform error exactly. The others see what it averages."""
+    aligned = found.comparisons["aligned"]
+    others = [c.gap / c.scale for c in found.comparisons.values() if c.gap > c.bar]
+    uniform = MARGIN * aligned.gap / (aligned.scale or 1.0) >= max(others, default=0.0)
+    return aligned.error if uniform else max(others)
+
+
+def _tolerance(evidence: Evidence, finding: Finding) -> Tolerance:
+    assert finding.route is not None
+    return evidence.differences(finding.route, finding.effort).tolerance
+
+
+def _is_notable(evidence: Evidence, finding: Finding) -> bool:
+    tolerance = _tolerance(evidence, finding)
+    if finding.gap is None or tolerance.stated or evidence.facts.path.solver:
+        return False
+    return (
+        finding.gap.gap > MARGIN * finding.gap.bar + NOTABLE * tolerance.relative * finding.gap.size
+    )
+
+
+def _with_failing_rtol(evidence: Evidence, finding: Finding) -> Finding:
+    """Mark a gap that is inside the tolerance, though no constant on this route can explain it."""
+    assert finding.route is not None and finding.gap is not None
+    arithmetic, gap = evidence.arithmetic(finding.route), finding.gap
+    if arithmetic is None or not _is_notable(evidence, finding):
+        return finding
+    if gap.gap <= GREY * arithmetic.constants * max(gap.size, gap.curvature):
+        return finding
+    # Half of the gap leaves room for the bar, and for the other directions of another run.
+    return replace(finding, failing_rtol=gap.gap / gap.size / 2)
+
+
+def _judge_rough(evidence: Evidence, finding: Finding, found: Differences) -> Finding:
+    """Undecided, unless an entry that does have a derivative is wrong."""
+    assert finding.route is not None
+    roughness = evidence.roughness(finding.route, finding.effort)
+    finding = replace(finding, basis=Need("roughness", (finding.route, finding.effort)))
+    if roughness.non_finite_entry:
+        return _judge_non_finite(evidence, finding)
+    if roughness.wrong_entry and is_wrong_entry(roughness.wrong_entry, found.tolerance):
+        return replace(
+            finding, reason=Fault.DISAGREES, error=roughness.wrong_entry.comparison.error
+        )
+    return finding.because(_ROUGH[roughness.cause])
+
+
+def _judge_non_finite(evidence: Evidence, finding: Finding) -> Finding:
+    """A NaN gradient is a fault, unless it is zero times an infinity of the function's own."""
+    assert finding.route is not None
+    if evidence.finite_share() < 1 or evidence.rough_elsewhere(finding.route):
+        return finding.because(Doubt.UNDEFINED)
+    return replace(finding, reason=Fault.NON_FINITE, error=math.inf)
+
+
+def _judge_zero(evidence: Evidence, finding: Finding) -> Finding:
+    """Autodiff gives zero, and differences see no slope. But could they have seen one?"""
+    assert finding.route is not None and finding.basis is not None and finding.gap is not None
+    facts, unresolved = evidence.facts, finding.because(Doubt.UNRESOLVED)
+    if not _is_exact(evidence, finding.route):
+        return finding if evidence.is_constant(finding.route) else unresolved
+    if not facts.traced:
+        # A hidden cast would absorb the fine steps that float64 inputs invite.
+        coarse = _on_route(evidence, Route.OWN, Effort.LONG_STEPS)
+        return coarse if _is_clear_disagreement(coarse) else finding
+    overridden = facts.path.rule or facts.path.stop
+    if overridden and finding.gap.size == 0 and not facts.surrogate:
+        # A rule or a stop may have dropped a slope that is too small to show beside the value.
+        plain = evidence.plain_slope(finding.basis)
+        if plain is None or 0 < USEFUL * plain.change <= finding.gap.bar:
+            return unresolved
+    return finding
+
+
+def _is_clear_disagreement(finding: Finding) -> bool:
+    """Long steps may overshoot the function's own scale. Then they find no clear slope."""
+    if finding.reason is not Fault.DISAGREES or finding.gap is None:
+        return False
+    return abs(finding.gap.numeric) > MARGIN * finding.gap.bar
+
+
+def _at_own_scale(evidence: Evidence, finding: Finding) -> Finding:
+    """A leaf whose effect is lost in the value's rounding gets longer steps, or is magnified."""
+    assert finding.route is not None
+    if not _is_exact(evidence, finding.route):
+        longer = _on_route(evidence, finding.route, Effort.LONG_STEPS)
+        if longer.reason is Agreement.MEASURED or _is_clear_disagreement(longer):
+            return longer
+    if evidence.arithmetic(Route.MAGNIFIED) and evidence.same_derivative(Route.MAGNIFIED):
+        magnified = _on_route(evidence, Route.MAGNIFIED)
+        if magnified.reason in (Agreement.MEASURED, Fault.DISAGREES, Doubt.GREY_GAP):
+            return magnified
+    return finding
+
+
+def _judge_grey_gap(evidence: Evidence, finding: Finding) -> Finding:
+    """A gap beyond the tolerance, which rounded constants or a solver might still explain."""
+    assert finding.route is not None and finding.basis is not None and finding.gap is not None
+    facts, gap, tolerance = evidence.facts, finding.gap, _tolerance(evidence, finding)
+    arithmetic = evidence.arithmetic(finding.route)
+    assert arithmetic is not None
+    # Where the slope crosses zero, it is a small difference of terms as large as the curvature.
+    if gap.scale <= tolerance.constants * gap.curvature and _is_stationary(evidence, finding):
+        return replace(finding, reason=Agreement.STATIONARY_POINT, sensitivity=math.inf)
+    near_stationary = not gap.exceeds(tolerance.relative, tolerance)
+    fault = Doubt.GREY_GAP if near_stationary else Fault.SLIGHTLY_OFF
+    if tolerance.stated:
+        return finding.because(fault)
+    doubt = Doubt.LOOSE_SOLVER if facts.path.solver else Doubt.GREY_GAP
+    # Even a float64 program may hold an approximation that was fitted for float32.
+    narrowest = max(arithmetic.constants, arithmetic.derivative, FLOAT32)
+    beyond_constants = gap.strays(GREY * allowance(narrowest))
+    if (beyond_constants or facts.surrogate) and not facts.path.solver:
+        return finding.because(fault)
+
+    # What is left of the gap without rules and stops is owed to JAX's own rounded constants.
+    plain = None if facts.surrogate else evidence.plain_slope(finding.basis)
+    if plain is None or plain.change > 2 * tolerance.grey * gap.size:
+        return finding.because(doubt)
+    if plain.change > tolerance.relative * gap.size:
+        return finding.because(fault)
+    if not plain.complete:
+        if not facts.whole:  # It is an opaque rule, alone. There is nothing else to blame.
+            return finding.because(doubt if facts.path.solver else fault)
+        rules = evidence.rules_alone(opaque=True)
+        if _any_fails(rules):
+            return finding.because(Fault.SLIGHTLY_OFF)
+        if not _all_pass(rules) or any(rule.sensitivity > finding.error for rule in rules):
+            return finding.because(doubt)
+    return finding.because(doubt if facts.path.solver else Agreement.ROUNDED_CONSTANTS)
+
+
+def _is_stationary(evidence: Evidence, finding: Finding) -> bool:
+    """Whether two roundings of the input could bring the slope to zero, along every direction."""
+    assert finding.route is not None
+    found = evidence.differences(finding.route, finding.effort)
+    reach = found.tolerance.constants
+    return all(c.scale <= c.bar + reach * c.curvature for c in found.comparisons.values())
+
+
+def _judge_parts(evidence: Evidence, finding: Finding) -> Finding:
+    """Through a whole model, a narrow island hides errors that show in its rule alone."""
+    assert finding.route is not None
+    facts, arithmetic = evidence.facts, evidence.arithmetic(finding.route)
+    assert arithmetic is not None
+    has_parts = facts.whole and facts.traced and facts.path.rule and not facts.surrogate
+    unresolved = finding.reason is Doubt.UNRESOLVED
+    coarse = unresolved or arithmetic.values > FLOAT32
+    if not (has_parts and coarse and facts.path.backward_islands > FLOAT64):
+        return finding
+    rules = evidence.rules_alone(opaque=True)
+    if _any_fails(rules):
+        error = max(rule.error for rule in rules if rule.verdict is Verdict.FAIL)
+        return replace(finding, reason=Fault.WRONG_RULE, error=error)
+    if not unresolved or not rules or not _all_pass(rules):
+        return finding
+    # The rules vouch only for themselves. The code around them needs evidence of its own.
+    around = evidence.around_rules()
+    if around.verdict is Verdict.PASS:
+        weakest = max(part.sensitivity for part in (*rules, around))
+        return replace(finding, reason=Agreement.IN_PARTS, sensitivity=weakest)
+    if around.verdict is Verdict.FAIL and _any_fails(evidence.rules_alone(opaque=False)):
+        return replace(finding, reason=Fault.WRONG_RULE, error=around.error)
+    return finding
+
+
+def _any_fails(parts: Sequence[PartResult]) -> bool:
+    return any(part.verdict is Verdict.FAIL for part in parts)
+
+
+def _all_pass(parts: Sequence[PartResult]) -> bool:
+    return all(part.verdict is Verdict.PASS for part in parts)
+
+
+def clears_rule(tied: Sequence[Decision], rtol: float) -> bool:
+    """Whether a rule's fault is gone when its operands move together, as the program moves them."""
+    sharp = (decision.finding.sensitivity <= 2 * rtol for decision in tied)
+    return all(decision.verdict is Verdict.PASS for decision in tied) and all(sharp)
+
+
+def _judge_entries(evidence: Evidence, finding: Finding) -> Finding:
+    """The sweep of `exhaustive=True`, whatever the reason for the agreement was."""
+    assert finding.route is not None
+    entry = evidence.worst_entry(finding.route, finding.effort)
+    if entry is None:
+        return finding
+    basis = Need("worst_entry", (finding.route, finding.effort))
+    found = replace(finding, error=entry.comparison.error, basis=basis, gap=entry.comparison)
+    if is_wrong_entry(entry, _tolerance(evidence, finding)):
+        return found.because(Fault.DISAGREES)
+    return _judge_grey_gap(evidence, found)
+
+
+def _judge_staircase(evidence: Evidence, finding: Finding) -> Finding:
+    """A search is flat between its steps, but follows a steady slope over a few of them."""
+    assert finding.route is not None
+    if not evidence.facts.path.stepped:
+        return finding
+    coarse = evidence.coarse_gaps(finding.route, finding.effort)
+    # Curvature changes a gap's sign with the side, and a lone jump doubles it as the step halves.
+    gaps = [c.numeric - c.analytic for c in coarse]
+    mean = sum(gaps) / len(gaps)
+    steady = all(abs(gap - mean) <= LARGELY * abs(mean) for gap in gaps)
+    limit = max(USEFUL, _tolerance(evidence, finding).grey)
+    if steady and all(c.strays(limit) for c in coarse):
+        return replace(finding, reason=Doubt.STAIRCASE, error=coarse[0].error)
+    return finding
+
+
+def _judge_precision(evidence: Evidence, options: Options, finding: Finding) -> Finding:
+    """Does the gradient survive the user's dtypes?"""
+    assert finding.route is not None
+    limit, route = options.max_rounding, finding.route
+    if route is Route.OWN:
+        # Differences were held against the real gradient itself, so they bound its rounding.
+        unknown = limit is not None and finding.sensitivity > limit
+        return finding.because(Doubt.ROUNDING_UNKNOWN) if unknown else finding
+
+    rounding = evidence.rounding(route)
+    has_scale = finding.reason not in (Agreement.ZERO_GRADIENT, Agreement.STATIONARY_POINT)
+    finding = replace(finding, rounding=rounding.error if has_scale else math.nan)
+    lossy = replace(finding, error=rounding.error, basis=Need("rounding", (route,)))
+    if limit == math.inf:
+        return finding
+    if rounding.value_overflows:
+        return finding.because(Doubt.VALUE_OVERFLOWS)
+    if math.isinf(rounding.error):
+        return lossy.because(Fault.LOST_IN_DTYPE)
+    if not has_scale:
+        return finding
+    if limit is not None:
+        return lossy.because(Fault.OVER_MAX_ROUNDING) if rounding.error > limit else finding
+
+    unexplained = rounding.entries_lost and evidence.lost_beyond_rounding(route)
+    if unexplained and _value_resolves(evidence, route):
+        return lossy.because(Fault.LOST_IN_DTYPE)
+    if rounding.error > (LARGELY if unexplained else RUINED) and not _value_resolves(
+        evidence, route
+    ):
+        return lossy.because(Doubt.FLAT_IN_DTYPE)
+    path = evidence.facts.path
+    if not path.rule or rounding.error <= max(
+        ROUNDINGS * path.working, HARMLESS, options.rtol or 0
+    ):
+        return finding
+    # A rule promises to be about as accurate as plain autodiff of its function.
+    plain = evidence.plain_rounding(route)
+    if plain is None:
+        return lossy.because(Doubt.ROUNDING_UNKNOWN)
+    if rounding.error > MARGIN * plain:
+        real_nearby, plain_nearby = evidence.rounding_nearby(route)
+        if min(rounding.error, real_nearby) > MARGIN * plain_nearby:
+            return lossy.because(Fault.IMPRECISE_RULE)
+    return finding
+
+
+def _value_resolves(evidence: Evidence, route: Route) -> bool:
+    """Whether the value, in its own dtype, follows the slope. At one step it might by luck."""
+    return sum(error < LARGELY for error in evidence.value_errors(route)) > 1

@@ -1,0 +1,1 @@
+"""Take the measurements that the judge asks for. No verdict is made here."""

@@ -1,0 +1,67 @@
+"""A rule's operands may be tied together, as `x` is to its precomputed logsumexp.
+
+Such a rule is wrong for each operand alone, and right for every change that the program can make.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jgradcheck._numerics import directions
+from jgradcheck._problem.problem import Problem
+from jgradcheck._problem.vectors import from_vector, place, to_host, to_vector, width
+from jgradcheck._program.isolate import isolated
+from jgradcheck._program.path import roundoff
+from jgradcheck._program.suspects import Suspect
+from jgradcheck._program.walk import is_float
+
+_DIRECTIONS = 4  # A real fault does not all but vanish along this many.
+
+
+def in_context(
+    problem: Problem,
+    suspect: Suspect,
+    leaves: Sequence[int],
+    operands_at: Callable[[Sequence[Any]], list[Any]],
+    seed: int,
+) -> Problem | None:
+    """The suspect as a function of how far `leaves` move along a few directions.
+
+    None if no leaf moves two operands at once.
+    """
+    rng, here = np.random.default_rng([seed, 4]), operands_at(problem.xs)
+    floats = [i for i, value in enumerate(here) if is_float(value)]
+    motions, tied = [], False
+    for k in range(max(_DIRECTIONS, min(len(leaves), 2 * _DIRECTIONS))):
+        leaf = leaves[k % len(leaves)]
+        x = problem.xs[leaf]
+        step = roundoff(x.dtype) ** (1 / 3)  # Balances truncation and rounding.
+        move = step * directions.relative_scale(to_host(x))
+        move = move * directions.signed(rng, x.size * width(x.dtype))
+        up, down = (
+            operands_at([*problem.xs[:leaf], _moved(x, sign * move), *problem.xs[leaf + 1 :]])
+            for sign in (1, -1)
+        )
+        motions.append({i: (np.asarray(up[i]) - np.asarray(down[i])) / (2 * step) for i in floats})
+        tied |= sum(motion.any() for motion in motions[-1].values()) > 1
+    if not tied:
+        return None
+    rule = isolated(suspect.site, here, floats, suspect.live)
+
+    def along(distances: Any) -> Sequence[Any]:
+        operands = []
+        for i in floats:
+            shift = sum(t * motion[i] for t, motion in zip(distances, motions, strict=True))
+            shift = shift if i in suspect.moving else jax.lax.stop_gradient(shift)
+            operands.append(here[i] + jnp.asarray(shift).astype(here[i].dtype))
+        return rule(*operands)
+
+    origin = jax.device_put(np.zeros(len(motions), np.float32))
+    return Problem(along, [origin], ["distance"], suspect.output_names, generic=False)
+
+
+def _moved(x: jax.Array, move: np.ndarray) -> jax.Array:
+    return place(from_vector(to_vector(x) + move, x.shape, x.dtype), x)

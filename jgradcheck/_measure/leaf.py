@@ -1,0 +1,279 @@
+"""Make the measurements that the judge asks for. Each public method answers one of `Evidence`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jgradcheck._evaluate.evaluator import Evaluator
+from jgradcheck._evidence import (
+    Arithmetic,
+    Differences,
+    Effort,
+    EntryGap,
+    Facts,
+    Need,
+    PartResult,
+    PlainSlope,
+    Roughness,
+    Rounding,
+    Route,
+)
+from jgradcheck._judge import COARSE_STEPS, Decision, agreement
+from jgradcheck._measure import entries, rough, search, values
+from jgradcheck._measure.precision import Precision
+from jgradcheck._measure.probes import Probes
+from jgradcheck._measure.rules import Inspector, outermost, part_result
+from jgradcheck._measure.stage import Judged, Stage
+from jgradcheck._measure.view import Location, View
+from jgradcheck._numerics.comparison import Comparison, close, norm
+from jgradcheck._numerics.path import FLOAT64
+from jgradcheck._program import variants
+from jgradcheck._program.suspects import Suspect
+from jgradcheck._program.walk import union
+from jgradcheck._report.results import Verdict
+
+
+class Measurer:
+    """Measures one leaf of a stage. It keeps the arrays, and gives the judge only numbers."""
+
+    def __init__(
+        self, stage: Stage, leaf: int, inspector: Inspector, advance: Callable[[float], None]
+    ) -> None:
+        self._stage, self._leaf, self._inspector, self._advance = stage, leaf, inspector, advance
+        self._routes, self._own = stage.routes, stage.routes.own
+        self._probes: dict[tuple[Route, Effort], Probes] = {}
+        self._precisions: dict[Route, Precision] = {}
+        self._locations: dict[Need, Location] = {}
+        self.swept = False
+
+    def facts(self) -> Facts:
+        problem = self._stage.problem
+        return Facts(
+            self._own.paths[self._leaf],
+            empty=problem.xs[self._leaf].size == 0 or problem.outputs.size == 0,
+            traced=self._routes.traces is not None,
+            surrogate=problem.surrogate is not None,
+            overflowed=problem.overflowed,
+            whole=self._stage.whole,
+        )
+
+    def measure(self, need: Need) -> Any:
+        return getattr(self, need.name)(*need.arguments)
+
+    def judged(self, decision: Decision) -> Judged:
+        """The decision, with the little that its explanation needs."""
+        finding, location = decision.finding, None
+        curve: tuple[tuple[float, float], ...] = ()
+        evaluator = self._evaluator(finding.route) if finding.route else None
+        if finding.route and finding.basis:
+            curve = self._probes_of(finding.route, finding.effort).error_by_step
+            if decision.verdict is not Verdict.PASS:
+                location = self._location(finding.basis)
+        return Judged(self._stage, self._leaf, decision, evaluator, location, curve)
+
+    def _location(self, basis: Need) -> Location:
+        if basis.name == "differences":
+            return self._probes_of(*basis.arguments).location()
+        if basis.name == "rounding":
+            return self._precision(*basis.arguments).location()
+        return self._locations[basis]
+
+    def _evaluator(self, route: Route) -> Evaluator:
+        evaluator = self._stage.evaluator(route, self._leaf)
+        assert evaluator is not None, "The judge asks for a route's arithmetic before it uses it."
+        return evaluator
+
+    def _view(self, route: Route, effort: Effort) -> View:
+        return View(self._evaluator(route), self._leaf, self._stage.options.rtol, effort)
+
+    def _probes_of(self, route: Route, effort: Effort) -> Probes:
+        """More directions are added to the probes that there are. Other efforts start anew."""
+        effort &= ~Effort.MORE_DIRECTIONS
+        if self._evaluator(route).noise(self._leaf) > FLOAT64:  # Narrow arithmetic has one ladder.
+            effort |= Effort.FULL_LADDER
+        if (route, effort) not in self._probes:
+            outdone = [key for key in self._probes if key[0] is route and key[1] in effort]
+            if Effort.LONG_STEPS not in effort:
+                for key in outdone:
+                    del self._probes[key]
+            self._probes[route, effort] = Probes(self._view(route, effort))
+        return self._probes[route, effort]
+
+    # The values at the point.
+
+    def repeatable(self) -> bool:
+        return self._stage.repeatable
+
+    def traces_alike(self) -> bool:
+        return self._stage.traces_alike
+
+    def reference_gap(self) -> float | None:
+        mismatch = self._stage.reference_mismatch
+        return mismatch.error if mismatch else None
+
+    def forward_gap(self) -> float | None:
+        mismatch = self._stage.forward_mismatch
+        return mismatch.error if mismatch else None
+
+    def finite_share(self) -> float:
+        return float(np.mean(self._own.weights != 0))
+
+    # The routes.
+
+    def arithmetic(self, route: Route) -> Arithmetic | None:
+        leaf = self._leaf
+        if (evaluator := self._stage.evaluator(route, leaf)) is None:
+            return None
+        constants = evaluator.paths[leaf].constants
+        return Arithmetic(evaluator.noise(leaf), evaluator.derivative_noise(leaf), constants)
+
+    def same_values(self, route: Route) -> bool:
+        return values.same_values(self._evaluator(route), self._own)
+
+    def same_derivative(self, route: Route) -> bool:
+        leaf, original = self._leaf, self._own
+        if route is Route.MAGNIFIED:  # The user's own dtype may well lose so tiny a gradient.
+            original = self._routes.widened or original
+        relative = agreement(self._own.paths[leaf].working)
+        return close(self._evaluator(route).derivative(leaf), original.derivative(leaf), relative)
+
+    # Differences.
+
+    def differences(self, route: Route, effort: Effort) -> Differences:
+        probes = self._probes_of(route, effort)
+        if Effort.MORE_DIRECTIONS in effort:
+            probes.extend()
+        return replace(probes.differences(), rough=rough.is_rough(probes))
+
+    def lone_defect(self, route: Route, effort: Effort) -> EntryGap | None:
+        found = search.lone_defect(self._probes_of(route, effort))
+        return self._located(Need("lone_defect", (route, effort)), found)
+
+    def worst_entry(self, route: Route, effort: Effort) -> EntryGap | None:
+        probes, self.swept = self._probes_of(route, effort), True
+        found = entries.sweep(probes.view, probes.weights, self._advance)
+        return self._located(Need("worst_entry", (route, effort)), found)
+
+    def roughness(self, route: Route, effort: Effort) -> Roughness:
+        found = rough.roughness(self._probes_of(route, effort))
+        return self._located(Need("roughness", (route, effort)), found)
+
+    def _located(self, need: Need, found: tuple[Any, Location] | None) -> Any:
+        if found is None:
+            return None
+        result, self._locations[need] = found
+        return result
+
+    def rough_elsewhere(self, route: Route) -> bool:
+        evaluator, rtol = self._evaluator(route), self._stage.options.rtol
+        if evaluator.reverse or np.isfinite(evaluator.push({}).tangent()).all():
+            return False
+        others = (i for i, x in enumerate(evaluator.xs) if i != self._leaf and x.size)
+        return any(
+            rough.is_rough(Probes(View(evaluator, i, rtol, Effort.FULL_LADDER))) for i in others
+        )
+
+    def is_noise(self, route: Route, effort: Effort) -> bool:
+        return self._probes_of(route, effort).is_noise()
+
+    def is_constant(self, route: Route) -> bool:
+        view = self._view(route, Effort.LONG_STEPS)
+        return bool((view.values(view.draw(view.relative), view.full) == view.evaluator.base).all())
+
+    def coarse_gaps(self, route: Route, effort: Effort) -> tuple[Comparison, ...]:
+        probes, steps = self._probes_of(route, effort), np.array(COARSE_STEPS)
+        view, weights = probes.view, probes.weights
+        direction = view.draw(view.relative)
+        terms = view.terms(direction, weights)
+        analytic, noise = float(terms.sum()), view.noise * view.weighted_size(weights)
+        size = max(norm(terms), abs(analytic))
+        changes = view.weighted_changes(view.values(direction, steps), weights)
+        sides = zip(changes.tolist(), [*steps, *-steps], strict=True)
+        return tuple(Comparison(analytic, y / h, 2 * noise / abs(h), size) for y, h in sides)
+
+    # Rules.
+
+    def plain_slope(self, basis: Need) -> PlainSlope | None:
+        at, plain = self._location(basis), self._stage.plain
+        if plain is None or plain.widened is None or self._routes.widened is None:
+            return None
+        ours, theirs = (
+            View(side, self._leaf, None, Effort.QUICK).terms(at.direction, at.weights)
+            for side in (self._routes.widened, plain.widened)
+        )
+        # A rule may be there because plain autodiff gives NaN. Then it changes everything.
+        change = max(abs(float((ours - theirs).sum())), norm(ours - theirs))
+        return PlainSlope(change if math.isfinite(change) else math.inf, not self._opaque_rules)
+
+    @cached_property
+    def _mask(self) -> int:
+        """The leaf among those of the base. A higher order's seed stands for all of them."""
+        return 1 << self._leaf if self._leaf < len(self._stage.base.xs) else -1
+
+    @cached_property
+    def _rules(self) -> list[Suspect]:
+        return [s for s in outermost(self._inspector.rules) if union(s.masks) & self._mask]
+
+    @cached_property
+    def _opaque_rules(self) -> list[Suspect]:
+        return [suspect for suspect in self._rules if suspect.opaque]
+
+    def rules_alone(self, opaque: bool) -> tuple[PartResult, ...]:
+        inspections = self._inspector.inspect(self._opaque_rules if opaque else self._rules)
+        return tuple(found.result(self._mask) for found in inspections)
+
+    def around_rules(self) -> PartResult:
+        stage, base = self._stage, self._stage.base
+        assert base.program is not None
+        cut = [suspect.site for suspect in self._opaque_rules]
+        options = replace(stage.options, max_rounding=math.inf)
+        try:
+            part = stage.part(variants.around(base.program, base.xs, cut, options.seed), options)
+            return part_result([self._inspector.decide(part, self._leaf).decision])
+        except Exception:  # A rule cannot be cut out where it stands, as under a mesh.
+            return part_result([])
+
+    # Precision.
+
+    def _precision(self, route: Route) -> Precision:
+        if route not in self._precisions:
+            # The widened trace has the user's own constants, so it differs by rounding alone.
+            widened, leaf = self._routes.widened, self._leaf
+            is_exact = widened is not None and widened.derivative_noise(leaf) <= FLOAT64
+            retraced = route is Route.RETRACED and not is_exact
+            exact = self._evaluator(Route.RETRACED if retraced else Route.WIDENED)
+            self._precisions[route] = Precision(self._own, exact, leaf)
+        return self._precisions[route]
+
+    def rounding(self, route: Route) -> Rounding:
+        return self._precision(route).rounding()
+
+    def lost_beyond_rounding(self, route: Route) -> bool:
+        precision = self._precision(route)
+        return precision.lost_beyond(self._routes.rounded or precision.exact)
+
+    def value_errors(self, route: Route) -> tuple[float, ...]:
+        return self._precision(route).value_errors()
+
+    def _baseline(self, route: Route) -> Evaluator | None:
+        """Plain autodiff in the user's dtypes, or an emulation where that cannot stand in."""
+        plain, problem = self._stage.plain, self._stage.problem
+        differs_on_purpose = problem.surrogate is not None and not problem.linearised
+        if plain is None or differs_on_purpose:
+            return self._routes.rounded
+        baseline = plain.rounded if self._opaque_rules else plain.own
+        finite = baseline is not None and self._precision(route).error_of(baseline) < math.inf
+        return baseline if finite else self._routes.rounded
+
+    def plain_rounding(self, route: Route) -> float | None:
+        baseline = self._baseline(route)
+        return self._precision(route).error_of(baseline) if baseline else None
+
+    def rounding_nearby(self, route: Route) -> tuple[float, ...]:
+        baseline = self._baseline(route)
+        assert baseline is not None
+        return self._precision(route).errors_nearby([self._own, baseline])

@@ -1,0 +1,128 @@
+"""The gradient that the user really gets, against the same one in float64."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jgradcheck._evaluate.evaluator import Evaluator
+from jgradcheck._evidence import Rounding
+from jgradcheck._judge import LARGELY, MARGIN
+from jgradcheck._measure.view import Location
+from jgradcheck._numerics.comparison import norm, rms
+from jgradcheck._numerics.ladder import changes
+from jgradcheck._numerics.path import BFLOAT16
+from jgradcheck._problem.vectors import to_vector
+
+# Each opposite pair of these flips about every branch that the real rounding can flip.
+_SAMPLES = 16
+_SAMPLE_ROUNDINGS = 8  # How far the samples lie from the point, in unit roundoffs.
+# From a step that bfloat16 resolves well to one that float32 does, on any ordinary function.
+_VALUE_STEPS = 2.0 ** -np.arange(3, 11)
+_BLOCK = 2**18  # Entries whose temporaries stay in the cache.
+
+
+class Precision:
+    """One leaf's derivative for the plain seed: a gradient, or in forward mode a tangent."""
+
+    def __init__(self, own: Evaluator, exact: Evaluator, leaf: int) -> None:
+        self.own, self.exact, self.leaf = own, exact, leaf
+        self._scale = own.scale(leaf) if own.reverse else np.ones(1)
+        self._true = exact.derivative(leaf)
+        # An infinite input does not move, and an infinite slope is no gradient to be lost.
+        self._ignored = ~np.isfinite(self._true) | (self._scale == 0)
+        if self._ignored.any():
+            self._true = np.where(self._ignored, 0.0, self._true)
+        self._gap = self._distance(own.derivative(leaf), self._true)
+        # Even where the path holds an 8-bit float, the samples must stay near the point.
+        self._step = _SAMPLE_ROUNDINGS * min(own.paths[leaf].working, BFLOAT16)
+
+    def _distance(self, found: np.ndarray, true: np.ndarray) -> np.ndarray:
+        gap = found - true
+        np.abs(gap, out=gap)
+        gap[np.isnan(gap)] = np.inf
+        gap[self._ignored] = 0
+        return gap
+
+    def rounding(self) -> Rounding:
+        finite = np.isfinite(self.exact.at_point.values())
+        overflows = (finite & ~np.isfinite(self.own.at_point.values())).any()
+        return Rounding(_relative(self._gap, self._true), self._lost.any().item(), bool(overflows))
+
+    @cached_property
+    def _lost(self) -> np.ndarray:
+        """The entries that are largely lost, and no minor ones."""
+        blocks = (slice(start, start + _BLOCK) for start in range(0, self._gap.size, _BLOCK))
+        if all((self._gap[b] <= LARGELY * rms(self._true[b]) / MARGIN).all() for b in blocks):
+            return np.zeros(self._gap.size, bool)  # The usual case, in little memory.
+        return self._stands_out(LARGELY * np.abs(self._true))
+
+    def _stands_out(self, allowed: np.ndarray) -> np.ndarray:
+        """The entries whose gap exceeds both their own allowance and the leaf's typical one.
+
+        They are compared as they are, and as effects of a relative change in the input.
+        """
+        gap, scale = self._gap, self._scale
+        return (gap > allowed) & ((gap > rms(allowed)) | (gap * scale > rms(allowed * scale)))
+
+    def lost_beyond(self, rounded: Evaluator) -> bool:
+        """Whether entries are lost that `rounded` does not lose at any of a few points nearby."""
+        spread, lost = np.zeros_like(self._gap), self._lost
+        for point in self.exact.neighbours(self._step, _SAMPLES):
+            sample = self._distance(rounded.derivative(self.leaf, point), self._true)
+            spread = np.maximum(spread, np.where(np.isfinite(sample), sample, self._gap))
+            lost = lost & self._stands_out(MARGIN * spread)
+            if not lost.any():
+                return False
+        self._lost = lost
+        return True
+
+    def value_errors(self) -> tuple[float, ...]:
+        """For each step along the lost part: the relative error of the value's own change."""
+        own, leaf = self.own, self.leaf
+        signs = np.sign(self._true) * (self._lost if self._lost.any() else 1)
+        if own.reverse:
+            direction, weights = self._scale * signs.astype(np.float32), own.weights
+        else:
+            direction, weights = own.plain_direction(leaf), signs * np.abs(own.weights)
+        used, steps = weights != 0, np.concatenate([_VALUE_STEPS, -_VALUE_STEPS])
+        real, true = (
+            changes(side.along(leaf, direction, steps), side.base)[:, used] @ weights[used]
+            for side in (own, self.exact)
+        )
+        errors = np.nan_to_num(np.abs(real / true - 1), nan=np.inf)
+        return tuple(errors.reshape(2, -1).max(axis=0).tolist())
+
+    def error_of(self, evaluator: Evaluator) -> float:
+        """The relative error of another evaluator's derivative, at the point."""
+        return _relative(self._distance(evaluator.derivative(self.leaf), self._true), self._true)
+
+    def errors_nearby(self, evaluators: Sequence[Evaluator]) -> tuple[float, ...]:
+        """Their typical errors at nearby points, all of which the user's dtypes hold exactly."""
+
+        def derivative(evaluator: Evaluator, point: Sequence[Any]) -> np.ndarray:
+            placed = [evaluator.placed(i, to_vector(x)) for i, x in enumerate(point)]
+            return evaluator.derivative(self.leaf, placed)
+
+        errors = []
+        for point in self.own.neighbours(self._step):
+            true = np.where(self._ignored, 0.0, derivative(self.exact, point))
+            gaps = (self._distance(derivative(each, point), true) for each in evaluators)
+            errors.append([_relative(gap, true) for gap in gaps])
+        return tuple(np.median(errors, axis=0).tolist())
+
+    def location(self) -> Location:
+        """The worst entry, among the lost ones if there are any."""
+        own, gap = self.own, self._gap
+        affected = self._lost if self._lost.any() else gap >= rms(gap) / MARGIN
+        worst = int(np.argmax(np.where(affected, gap * self._scale, -1)))
+        direction = own.plain_direction(self.leaf)
+        if not own.reverse:
+            return Location(direction, own.weights, output=worst)
+        errors = np.where(affected & (gap > 0), gap / np.abs(self._true), 0)
+        return Location(direction, own.weights, worst, errors=errors)
+
+
+def _relative(gap: np.ndarray, true: np.ndarray) -> float:
+    return norm(gap) / (norm(true) or np.inf) if np.isfinite(gap).all() else np.inf

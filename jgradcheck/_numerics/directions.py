@@ -1,0 +1,71 @@
+"""Random directions in a leaf, and cotangents that give every output a like share."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jgradcheck._numerics.ladder import Slopes
+
+# Outputs within this factor of the median slope count as its peers. Along a random direction some
+# are that much smaller by chance, and amplifying those would drown the rest.
+_PEERS = 16
+# An output this far below the largest of its array may be rounding debris: it is amplified no more.
+_DEBRIS = 2.0**-28
+_MEDIAN_SAMPLE = 2**16  # Entries that settle a median well enough to set a scale.
+
+
+def median(values: np.ndarray, default: float = 1.0) -> float:
+    """The typical size among the positive, finite `values`."""
+    sample = values[:: values.size // _MEDIAN_SAMPLE | 1]
+    sample = sample[(sample > 0) & (sample < np.inf)]
+    return float(np.median(sample)) if sample.size else default
+
+
+def signed(rng: np.random.Generator, size: int) -> np.ndarray:
+    """Random signs, with sizes between 1/2 and 1 so that no entry is skipped."""
+    values = rng.random(size, dtype=np.float32)
+    values -= 0.5
+    values += np.copysign(np.float32(0.5), values)
+    return values
+
+
+def relative_scale(leaf: np.ndarray) -> np.ndarray:
+    """Each entry's own size, so that no step crosses zero. An infinite entry does not move.
+
+    It is in single precision unless the leaf's range needs more.
+    """
+    scale = np.abs(leaf.reshape(-1))
+    scale = scale.astype(np.float64 if scale.itemsize == 8 else np.float32, copy=False)
+    scale = np.repeat(scale, 2) if np.iscomplexobj(leaf) else scale
+    scale[scale == 0] = median(scale)
+    scale[~np.isfinite(scale)] = 0
+    return scale
+
+
+def absolute_scale(relative: np.ndarray, least: float) -> np.ndarray:
+    """A scale on which tiny entries move as much as the others."""
+    return np.where(relative > 0, np.maximum(relative, least), 0.0)
+
+
+def equalising(probes: Sequence[Slopes], spans: Sequence[slice], tolerance: float) -> np.ndarray:
+    """Sizes of weights, typically 1, under which large outputs do not hide small ones.
+
+    The first probe is on the relative scale. Its curvature counts as signal, because where a slope
+    crosses zero a rule can be no more accurate than its neighbourhood.
+    """
+    level, noise = np.zeros((2, probes[0].slope.size))
+    for probe in probes:
+        signal = np.maximum(np.abs(probe.slope), np.abs(probe.coarse))
+        signal = np.where(signal > probe.bar, signal, 0.0)
+        if probe is probes[0]:
+            signal = np.where(signal > 0, signal + probe.curvature, 0.0)
+        unit = median(signal, default=median(probe.bar))
+        bar = np.maximum(probe.bar, probe.coarse_bar) / unit
+        level = np.maximum(level, signal / unit)
+        noise = np.maximum(noise, bar / max(tolerance, median(bar, default=0.0)))
+    typical = median(level)
+    silent = level == 0
+    for span in spans:
+        level[span] = np.maximum(level[span], _DEBRIS * level[span].max(initial=0.0))
+    level = np.where(silent, typical, np.clip(typical, level, _PEERS * level))
+    return typical / np.maximum(level, noise)

@@ -1,0 +1,1 @@
+"""What is to be checked: the function, its arguments and its constraints."""

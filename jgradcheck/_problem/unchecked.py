@@ -1,0 +1,63 @@
+"""Notes on the parts of the arguments that a check cannot take as they were given."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from types import FunctionType, ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_OBJECTS_SEARCHED = 1000  # Enough to reach the parameters of a model, and still instant.
+_NOT_SEARCHED = (type, ModuleType, FunctionType, jax.Array, np.ndarray)
+
+
+def hidden_arrays(paths: Sequence[str], leaves: Sequence[Any]) -> list[str]:
+    """A note for each leaf that is an object with floating-point arrays inside it."""
+    return [
+        f"{path} holds arrays, but {type(leaf).__name__} is not a pytree, so they were not "
+        "checked. Register the class, as with jax.tree_util.register_dataclass, or pass the arrays."
+        for path, leaf in zip(paths, leaves, strict=True)
+        if any(map(_is_float_array, _contents(leaf)))
+    ]
+
+
+def _contents(value: Any) -> list[Any]:
+    """What an object refers to, nearest first."""
+    found = [value]
+    for item in found:
+        if len(found) < _OBJECTS_SEARCHED and not isinstance(item, _NOT_SEARCHED):
+            found += gc.get_referents(item)[:_OBJECTS_SEARCHED]
+    return found[1:]
+
+
+def _is_float_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray) and jnp.issubdtype(value.dtype, jnp.inexact)
+
+
+def overflow(path: str, leaf: Any) -> Iterator[str]:
+    sizes = _sizes_before_cast(leaf)
+    if (lost := sizes[np.isfinite(sizes) & np.isinf(sizes.astype(np.float32))]).size:
+        yield _cast_note(path, lost.max(), "infinite")
+
+
+def underflow(path: str, leaf: Any) -> Iterator[str]:
+    sizes = _sizes_before_cast(leaf)
+    if (lost := sizes[(sizes > 0) & (sizes < np.finfo(np.float32).tiny)]).size:
+        yield _cast_note(path, lost.min(), "zero, or nearly so,")
+
+
+def _sizes_before_cast(leaf: Any) -> np.ndarray:
+    """The sizes of a leaf's entries if JAX is going to cast it to float32, and else none."""
+    if isinstance(leaf, jax.Array):
+        return np.zeros(0)
+    given = np.atleast_1d(leaf)
+    return np.zeros(0) if jax.dtypes.canonicalize_dtype(given.dtype) == given.dtype else abs(given)
+
+
+def _cast_note(path: str, size: float, outcome: str) -> str:
+    return (
+        f"{path} has an entry of size {size:.3g}, which is {outcome} once JAX casts it from "
+        "float64 to float32. So the point that you gave was not checked. Use jax.enable_x64(True)."
+    )

@@ -1,0 +1,118 @@
+"""The loop of a check: measure what the judge asks for until it decides, and then explain."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from jgradcheck._evaluate.evaluator import Meter
+from jgradcheck._evidence import Evidence, Need
+from jgradcheck._explain import culprits, notes, rules
+from jgradcheck._explain.leaf import leaf_result, skipped_result
+from jgradcheck._judge import judge, overall
+from jgradcheck._measure.leaf import Measurer
+from jgradcheck._measure.rules import Inspector, innermost, shown
+from jgradcheck._measure.stage import Judged, Stage, stages
+from jgradcheck._options import Options
+from jgradcheck._problem.problem import Problem
+from jgradcheck._report.results import Culprit, LeafResult, Report, RuleResult
+from jgradcheck._runtime.progress import progress_bar
+
+
+def decide(
+    stage: Stage,
+    leaf: int,
+    inspector: Inspector | None = None,
+    advance: Callable[[float], None] = lambda share: None,
+) -> Judged:
+    """Judge one leaf. `advance` is told of progress, as shares of the leaf."""
+    measurer = Measurer(stage, leaf, inspector or _inspector(stage), advance)
+    evidence = Evidence(measurer.facts())
+    while isinstance(answer := judge(evidence, stage.options), Need):
+        evidence = evidence.adding(answer, measurer.measure(answer))
+    if not measurer.swept:
+        advance(1)
+    return measurer.judged(answer)
+
+
+def _inspector(stage: Stage) -> Inspector:
+    """It judges the mathematics alone: a rule's rounding counts as it shows in the whole."""
+    return Inspector(stage.base, replace(stage.options, max_rounding=math.inf), Meter(), decide)
+
+
+@dataclass
+class Tally:
+    """The parts of a report, as they come in."""
+
+    problem: Problem
+    options: Options
+    leaves: list[LeafResult] = field(default_factory=list)
+    culprits: list[Culprit] = field(default_factory=list)
+    rules: list[RuleResult] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    routes: list[str] = field(default_factory=list)
+    meter: Meter = field(default_factory=Meter)
+
+    def add_rules(self, inspector: Inspector) -> None:
+        inspections = [found for found in inspector.done.values() if found.suspect.kind]
+        self.rules += [rules.rule_result(found) for found in inspections if found.operands]
+        self.notes += notes.skipped_rules(inspections)
+
+    def report(self, kind: str, name: str) -> Report:
+        first_of_each = {(c.name, c.file, c.line): c for c in reversed(self.culprits)}
+        return Report(
+            kind=kind,
+            function=name,
+            verdict=overall(leaf.verdict for leaf in self.leaves),
+            leaves=tuple(self.leaves),
+            culprits=tuple(reversed(first_of_each.values())),
+            rules=tuple(self.rules),
+            notes=tuple(dict.fromkeys([*self.problem.notes, *self.notes])),
+            evaluations=self.meter.evaluations,
+            seed=int(self.options.seed),
+            backend=self.problem.backend,
+            route=", and ".join(dict.fromkeys(self.routes)),
+        )
+
+
+def run(problem: Problem, options: Options) -> Tally:
+    """Check the function as a whole."""
+    tally = Tally(problem, options)
+    with progress_bar(options.order * len(options.modes), options.progress) as advance:
+        for stage in stages(problem, options, tally.meter, whole=True):
+            inspector, count = _inspector(stage), len(stage.problem.xs)
+            advance_leaf = partial(advance, 1 / count)
+            leaves = shown([decide(stage, i, inspector, advance_leaf) for i in range(count)])
+            # Every verdict of the stage is made. What follows only explains them.
+            tally.leaves += [leaf_result(judged, inspector) for judged in leaves]
+            tally.culprits += culprits.find(leaves, inspector, tally.notes)
+            tally.notes += [*notes.of_routes(stage.routes), *notes.gaps_within_tolerance(leaves)]
+            tally.add_rules(inspector)
+            routes = stage.routes
+            used = [judged.evaluator for judged in leaves if judged.evaluator]
+            tally.routes += map(routes.describe, used or [routes.widened or routes.own])
+    return tally
+
+
+def run_rules(problem: Problem, options: Options) -> Tally:
+    """Check each custom rule of the function alone."""
+    if problem.program is None:
+        problem.fn(*problem.xs)  # The function's own error, if that is why it has no trace.
+        raise TypeError(
+            "`fn` cannot be traced, so its rules cannot be found. Use `check`, which runs such a "
+            "function step by step, on `fn` or on each rule."
+        )
+    tally = Tally(problem, options, routes=["each rule alone"])
+    inspector = Inspector(problem, options, tally.meter, decide)
+    inspections = inspector.inspect(inspector.rules)
+    for found in inspections:
+        name = found.suspect.definition.name
+        results = [leaf_result(judged, inspector) for judged in found.operands]
+        tally.leaves += [replace(leaf, path=f"{name}: {leaf.path}") for leaf in results]
+        tally.leaves += [] if results else [skipped_result(name, options.modes[0])]
+        tally.notes += notes.gaps_within_tolerance(found.operands, f"{name}: ")
+    tally.culprits += map(rules.culprit, innermost(inspections))
+    tally.add_rules(inspector)
+    if not inspections:
+        tally.notes.append("No custom rule was checked. Use `check` for the function as a whole.")
+    return tally

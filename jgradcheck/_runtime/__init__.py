@@ -1,0 +1,1 @@
+"""Plumbing around a check: lazy imports, progress, deadlines and the configuration of JAX."""

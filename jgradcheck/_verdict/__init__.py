@@ -1,1 +1,0 @@
-"""Tolerances, and the judgement of one leaf."""
