@@ -109,6 +109,7 @@ class Fault(Enum):
     SLIGHTLY_OFF = auto()  # In the grey band, where something other than a constant causes it.
     NON_FINITE = auto()
     WRONG_RULE = auto()
+    MISSES_SLOPE = auto()  # That of a solver, or of a rule's function, which moves in tiny steps.
     LOST_IN_DTYPE = auto()
     IMPRECISE_RULE = auto()
     OVER_MAX_ROUNDING = auto()
@@ -496,32 +497,44 @@ def _judge_grey_gap(evidence: Evidence, finding: Finding) -> Finding:
     # Where the slope crosses zero, it is a small difference of terms as large as the curvature.
     if gap.scale <= tolerance.constants * gap.curvature and _is_stationary(evidence, finding):
         return replace(finding, reason=Agreement.STATIONARY_POINT, sensitivity=math.inf)
-    near_stationary = not gap.exceeds(tolerance.relative, tolerance)
-    fault = Doubt.GREY_GAP if near_stationary else Fault.SLIGHTLY_OFF
     if tolerance.stated:
-        return finding.because(fault)
-    doubt = Doubt.LOOSE_SOLVER if facts.path.solver else Doubt.GREY_GAP
+        return _slightly_off(evidence, finding)
+    doubt = finding.because(Doubt.LOOSE_SOLVER if facts.path.solver else Doubt.GREY_GAP)
     # Even a float64 program may hold an approximation that was fitted for float32.
     narrowest = max(arithmetic.constants, arithmetic.derivative, FLOAT32)
     beyond_constants = gap.strays(GREY * allowance(narrowest))
     if (beyond_constants or facts.surrogate) and not facts.path.solver:
-        return finding.because(fault)
+        return _slightly_off(evidence, finding)
 
-    # What is left of the gap without rules and stops is owed to JAX's own rounded constants.
+    # Take the rules and stops out. If that changes far more than the gap, it explains nothing.
     plain = None if facts.surrogate else evidence.plain_slope(finding.basis)
-    if plain is None or plain.change > 2 * tolerance.grey * gap.size:
-        return finding.because(doubt)
-    if plain.change > tolerance.relative * gap.size:
-        return finding.because(fault)
+    change = plain.change / max(plain.size, gap.scale) if plain else math.inf
+    if plain is None or change > MARGIN * tolerance.grey:
+        return doubt
+    if change > tolerance.relative:
+        return _slightly_off(evidence, finding)
     if not plain.complete:
         if not facts.whole:  # It is an opaque rule, alone. There is nothing else to blame.
-            return finding.because(doubt if facts.path.solver else fault)
+            return doubt if facts.path.solver else _slightly_off(evidence, finding)
         rules = evidence.rules_alone(opaque=True)
         if _any_fails(rules):
             return finding.because(Fault.SLIGHTLY_OFF)
         if not _all_pass(rules) or any(rule.sensitivity > finding.error for rule in rules):
-            return finding.because(doubt)
-    return finding.because(doubt if facts.path.solver else Agreement.ROUNDED_CONSTANTS)
+            return doubt
+    # The gap is there without any rule or stop, so it is owed to JAX's own rounded constants.
+    return doubt if facts.path.solver else finding.because(Agreement.ROUNDED_CONSTANTS)
+
+
+def _slightly_off(evidence: Evidence, finding: Finding) -> Finding:
+    """A fault. But where the curvature is large enough to excuse it, a rule must fail alone."""
+    assert finding.gap is not None
+    facts, tolerance = evidence.facts, _tolerance(evidence, finding)
+    if finding.gap.exceeds(tolerance.relative, tolerance):
+        return finding.because(Fault.SLIGHTLY_OFF)
+    convicted = (
+        facts.whole and not facts.surrogate and _any_fails(evidence.rules_alone(opaque=False))
+    )
+    return finding.because(Fault.SLIGHTLY_OFF if convicted else Doubt.GREY_GAP)
 
 
 def _is_stationary(evidence: Evidence, finding: Finding) -> bool:
@@ -596,9 +609,15 @@ def _judge_staircase(evidence: Evidence, finding: Finding) -> Finding:
     mean = sum(gaps) / len(gaps)
     steady = all(abs(gap - mean) <= LARGELY * abs(mean) for gap in gaps)
     limit = max(USEFUL, _tolerance(evidence, finding).grey)
-    if steady and all(c.strays(limit) for c in coarse):
-        return replace(finding, reason=Doubt.STAIRCASE, error=coarse[0].error)
-    return finding
+    if not steady or not all(c.strays(limit) for c in coarse):
+        return finding
+    # Steps may be what the author means. A solver or a rule stands for the function above them.
+    facts = evidence.facts
+    stands_for_slope = not facts.path.quantised and (
+        facts.path.solver or not facts.whole or _any_fails(evidence.rules_alone(opaque=False))
+    )
+    reason = Fault.MISSES_SLOPE if stands_for_slope else Doubt.STAIRCASE
+    return replace(finding, reason=reason, error=coarse[0].error, basis=None)
 
 
 def _judge_precision(evidence: Evidence, options: Options, finding: Finding) -> Finding:

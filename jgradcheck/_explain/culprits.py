@@ -1,21 +1,24 @@
 """Who did it? Suspects are tried in turn, and each is named only on evidence of its own."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import jax
 
 from jgradcheck._explain import rules
 from jgradcheck._explain.losses import imprecise_rules
 from jgradcheck._judge import Fault
-from jgradcheck._measure.rules import Inspection, Inspector, innermost, outermost
+from jgradcheck._measure.rules import Inspection, Inspector, by_definition, innermost, outermost
 from jgradcheck._measure.stage import Judged, Stage
 from jgradcheck._program import forensics, source, variants
 from jgradcheck._program.forensics import Place
 from jgradcheck._program.suspects import Suspect, is_composite, is_rule, reached
-from jgradcheck._program.walk import union
+from jgradcheck._program.walk import Site, union
 from jgradcheck._report.results import Culprit, Verdict
+
+T = TypeVar("T")
 
 _TIE_BREAK = 16  # Unit roundoffs: a move that survives the rounding of a few operations.
 
@@ -24,6 +27,7 @@ _LOSSES = (Fault.LOST_IN_DTYPE, Fault.IMPRECISE_RULE, Fault.OVER_MAX_ROUNDING)
 
 _BIRTH = "A NaN or infinity is born in the derivative of this line, at its {}."
 _STOP = "{} cuts the path here. Without it, the gradient is right."
+_IN_PLACE = "Without its {} rule the gradient is right, though the rule did not fail alone."
 _TIE = (
     "{} is exactly at a tie here. The function is smooth, but the slopes that autodiff picks at "
     "ties do not add up to its derivative."
@@ -49,7 +53,7 @@ def find(leaves: Sequence[Judged], inspector: Inspector, notes: list[str]) -> li
 
 
 class _Inquiry:
-    """Holds the failed leaves that no culprit accounts for yet."""
+    """Holds the failed leaves that no culprit accounts for yet: the open ones."""
 
     def __init__(self, stage: Stage, failed: dict[int, Judged], inspector: Inspector) -> None:
         assert stage.base.program is not None
@@ -63,20 +67,12 @@ class _Inquiry:
         self.open = {i: judged for i, judged in self.open.items() if not mask >> i & 1}
 
     def culprits(self) -> Iterator[Culprit]:
-        base = self.stage.base
-        for leaf in self._open_for(*_LOSSES):
-            if leaf in self.open:
-                for suspect, why in imprecise_rules(self.open[leaf], self.inspector):
-                    yield rules.named(suspect, why)
-                    self._close(
-                        union(suspect.masks) & union([1 << i for i in self._open_for(*_LOSSES)])
-                    )
-
+        yield from self._imprecise_rules()
         # The user's own rules and opaque kernels come first, since libraries' are rarely at fault.
-        wrong = [i for i in self.open if i not in self._open_for(*_LOSSES)]
-        on_path = [s for s in self.inspector.rules if any(union(s.masks) >> i & 1 for i in wrong)]
+        on_path = [s for s in self.inspector.rules if union(s.masks) & _mask(self._wrong())]
         likely = [s for s in on_path if not s.definition.installed or s.opaque]
         faulty = self._faulty(likely, on_path)
+        base = self.stage.base
         if base.surrogate is not None:
             faulty = [found for found in faulty if not found.suspect.quantises] or faulty
             if not base.linearised:  # Some rule or stop is meant to differ: a second is a guess.
@@ -84,27 +80,44 @@ class _Inquiry:
                 yield from map(rules.culprit, named if len(named) == 1 else [])
                 return
         yield from self._convict([found for found in faulty if found.plainly_wrong])
-
-        infinite = [
-            i for i, judged in self.open.items() if math.isinf(judged.decision.finding.error)
-        ]
-        yield from self._name(self._births(infinite) if infinite else [], infinite, _BIRTH)
-        yield from self._name(*self._stops(self._open_for(*_GAPS)), _STOP)
+        yield from self._name(*self._births(), _BIRTH)
+        yield from self._name(*self._stops(), _STOP)
         yield from self._name(*self._ties(), _TIE)
         yield from self._convict(faulty)
-        if leaves := [i for i in self.open if i not in self._open_for(*_LOSSES)]:
+        yield from self._wrong_in_place(likely)
+        if leaves := self._wrong():
             others = reached(self.program, leaves, lambda site: is_rule(site) or is_composite(site))
             tried = {suspect.site for suspect in likely}
-            yield from self._convict(
-                self._faulty([s for s in others if s.site not in tried], others)
-            )
+            untried = [suspect for suspect in others if suspect.site not in tried]
+            yield from self._convict(self._faulty(untried, others))
+
+    def _wrong(self) -> list[int]:
+        """The open leaves that are wrong in exact arithmetic too."""
+        return sorted(self.open.keys() - set(self._open_for(*_LOSSES)))
+
+    def _imprecise_rules(self) -> Iterator[Culprit]:
+        lossy = self._open_for(*_LOSSES)
+        for leaf in lossy:
+            found = imprecise_rules(self.open[leaf], self.inspector) if leaf in self.open else ()
+            for suspect, why in found:
+                yield rules.named(suspect, why)
+                self._close(union(suspect.masks) & _mask(lossy))
+
+    def _faulty(self, suspects: Sequence[Suspect], others: Sequence[Suspect]) -> list[Inspection]:
+        """The faulty suspects, and the faulty `others` inside them. A sound rule hides its own."""
+        found: list[Inspection] = []
+        pending = outermost(suspects)
+        while pending:
+            wrong = [x for x in self.inspector.inspect(pending) if x.verdict is Verdict.FAIL]
+            found += wrong
+            pending = outermost([s for s in others if any(x.suspect.contains(s) for x in wrong)])
+        return found
 
     def _convict(self, faulty: Sequence[Inspection]) -> Iterator[Culprit]:
         """Name the innermost of the faulty rules that bear on an open leaf."""
-        still_open = union([1 << i for i in self.open])
-        guilty = [found for found in faulty if found.affected & still_open]
+        guilty = [found for found in faulty if found.affected & _mask(self.open)]
         inside = [x for x in faulty if any(y.suspect.contains(x.suspect) for y in guilty)]
-        yield from map(rules.culprit, innermost([x for x in faulty if x in guilty or x in inside]))
+        yield from map(rules.culprit, innermost([*guilty, *inside]))
         self._close(union([found.affected for found in guilty]))
 
     def _name(self, places: Sequence[Place], leaves: Sequence[int], why: str) -> Iterator[Culprit]:
@@ -117,22 +130,13 @@ class _Inquiry:
                 call_site=caller,
                 why=why.format(place.operation),
             )
-            self._close(union([1 << leaf for leaf in leaves]))
+            self._close(_mask(leaves))
 
-    def _faulty(self, suspects: Sequence[Suspect], others: Sequence[Suspect]) -> list[Inspection]:
-        """The faulty suspects, and the faulty `others` inside them. A sound rule hides its own."""
-        found: list[Inspection] = []
-        pending = outermost(suspects)
-        while pending:
-            wrong = [x for x in self.inspector.inspect(pending) if x.verdict is Verdict.FAIL]
-            found += wrong
-            pending = outermost([s for s in others if any(x.suspect.contains(s) for x in wrong)])
-        return found
-
-    def _births(self, leaves: Sequence[int]) -> list[Place]:
+    def _births(self) -> tuple[list[Place], list[int]]:
+        leaves = [i for i, j in self.open.items() if math.isinf(j.decision.finding.error)]
         own, traces = self.stage.routes.own, self.stage.routes.traces
-        if traces is None:
-            return []
+        if traces is None or not leaves:
+            return [], []
         dtypes = [y.dtype for y in own.outputs.arrays]
         count = len(dtypes)
         if own.reverse:
@@ -142,34 +146,43 @@ class _Inquiry:
             moves = {leaf: own.plain_direction(leaf) for leaf in leaves}
             seeds = own.spread(moves, [x.dtype for x in own.xs])
             outputs = list(range(count, 2 * count))
-        return forensics.births(traces.derivative, [*own.xs, *seeds], len(seeds), outputs)
+        return forensics.births(traces.derivative, [*own.xs, *seeds], len(seeds), outputs), leaves
 
-    def _stops(self, leaves: Sequence[int]) -> tuple[list[Place], list[int]]:
-        """The stops that must all go for some of `leaves` to come right, and those leaves."""
-        stops = forensics.stops(self.program, leaves) if leaves else {}
+    def _stops(self) -> tuple[list[Place], list[int]]:
+        stops = forensics.stops(self.program, self._open_for(*_GAPS))
+        # The user's own stops first: a library's may be needed for the gradient to exist at all.
+        own = {place: sites for place, sites in stops.items() if "(in " not in place.operation}
+        places, mended = self._mended_by_removing(own)
+        return (places, mended) if places or own == stops else self._mended_by_removing(stops)
+
+    def _wrong_in_place(self, suspects: Sequence[Suspect]) -> Iterator[Culprit]:
+        """A rule that clips is right alone, and wrong for the cotangent that it really gets."""
+        calls = by_definition([suspect for suspect in outermost(suspects) if not suspect.opaque])
+        groups = {group[0]: {suspect.site for suspect in group} for group in calls}
+        needed, mended = self._mended_by_removing(groups)
+        yield from (rules.named(suspect, _IN_PLACE.format(suspect.kind)) for suspect in needed)
+        self._close(_mask(mended))
+
+    def _mended_by_removing(self, groups: Mapping[T, set[Site]]) -> tuple[list[T], list[int]]:
+        """The groups of stops or rules that must go for some leaves to pass, and those leaves."""
         options = replace(self.stage.options, exhaustive=False, max_rounding=math.inf)
 
-        def mended_without(removed: Sequence[Place], among: Sequence[int]) -> list[int]:
-            sites = set().union(*(stops[place] for place in removed))
+        def passing(removed: Sequence[T], leaves: Sequence[int]) -> list[int]:
+            sites = set().union(*(groups[key] for key in removed))
             try:
                 part = self.stage.part(variants.plain(self.program, sites), options)
-                decisions = {i: self.inspector.decide(part, i).decision for i in among}
-            except Exception:  # A stop was guarding something that has no derivative.
+                decisions = {leaf: self.inspector.decide(part, leaf).decision for leaf in leaves}
+            except Exception:  # What was taken out guarded something that has no derivative.
                 return []
-            return [i for i, decision in decisions.items() if decision.verdict is Verdict.PASS]
+            return [leaf for leaf in leaves if decisions[leaf].verdict is Verdict.PASS]
 
-        # The user's own stops first: a library's may be needed for the gradient to exist at all.
-        own = [place for place in stops if "(in " not in place.operation]
-        for places in dict.fromkeys(map(tuple, (own, stops))):
-            if places and (mended := mended_without(places, leaves)):
-                rests = {place: [p for p in places if p != place] for place in places}
-                needed = [
-                    p
-                    for p, rest in rests.items()
-                    if not rest or mended_without(rest, mended) != mended
-                ]
-                return needed, mended
-        return [], []
+        def is_needed(key: T) -> bool:
+            rest = [other for other in groups if other != key]
+            return not rest or passing(rest, mended) != mended
+
+        leaves = self._open_for(*_GAPS)
+        mended = passing(list(groups), leaves) if groups and leaves else []
+        return list(filter(is_needed, groups)) if mended else [], mended
 
     def _ties(self) -> tuple[list[Place], list[int]]:
         evaluators = {i: self.open[i].evaluator for i in self._open_for(*_GAPS)}
@@ -179,6 +192,10 @@ class _Inquiry:
         own, xs = self.stage.routes.own, self.stage.base.xs
         *_, near = own.neighbours(_TIE_BREAK * max(path.working for path in own.paths), 3)
         return forensics.ties(self.program, leaves, xs, near[: len(xs)]), leaves
+
+
+def _mask(leaves: Iterable[int]) -> int:
+    return union([1 << leaf for leaf in leaves])
 
 
 def untraced_culprit(fn: object) -> list[Culprit]:

@@ -1,12 +1,12 @@
 """Which rule loses a gradient's precision? The one that loses it with all the others taken out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 from jgradcheck._explain import rules
 from jgradcheck._judge import MARGIN
 from jgradcheck._measure.precision import Precision
-from jgradcheck._measure.rules import Inspector, innermost, outermost
+from jgradcheck._measure.rules import Inspector, by_definition, innermost, outermost
 from jgradcheck._measure.stage import Judged
 from jgradcheck._program.suspects import Suspect
 from jgradcheck._program.walk import union
@@ -24,7 +24,7 @@ def imprecise_rules(judged: Judged, inspector: Inspector) -> Iterator[tuple[Susp
     loss = f"off by {ratio(error)}" if error < float("inf") else "not finite"
 
     if plain is not None and MARGIN * (plain_error := precision.error_of(plain.own)) < error:
-        calls = _by_definition([suspect for suspect in on_path if not suspect.opaque])
+        calls = by_definition([suspect for suspect in on_path if not suspect.opaque])
         for group in calls:
             kept = {suspect.site for suspect in group}
             removed = [s for s in stage.overrides if kept.isdisjoint([s, *s.ancestors()])]
@@ -42,10 +42,3 @@ def imprecise_rules(judged: Judged, inspector: Inspector) -> Iterator[tuple[Susp
     strict = Inspector(inspector.problem, options, inspector.meter, inspector.decide)
     for found in innermost(strict.inspect(on_path)):
         yield found.suspect, rules.culprit(found).why
-
-
-def _by_definition(suspects: Sequence[Suspect]) -> list[list[Suspect]]:
-    groups: dict = {}
-    for suspect in suspects:
-        groups.setdefault(suspect.definition, []).append(suspect)
-    return list(groups.values())

@@ -25,6 +25,11 @@ SENTENCES: dict[Reason, tuple[Cause | None, str]] = {
         "The function has a finite derivative here, but autodiff does not. Look for a root, log or "
         "division at zero. A `where` after it does not help: make its input safe.",
     ),
+    Fault.MISSES_SLOPE: (
+        None,
+        "The function moves in tiny steps, as a search or a truncated series does. Over a few of "
+        "them it follows a steady slope, and autodiff is off from that by {error}.",
+    ),
     Fault.LOST_IN_DTYPE: (
         Cause.LOST_IN_DTYPE,
         "The rules are right in float64, but in its own dtype the gradient is off by more than "

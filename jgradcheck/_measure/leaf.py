@@ -190,10 +190,11 @@ class Measurer:
         direction = view.draw(view.relative)
         terms = view.terms(direction, weights)
         analytic, noise = float(terms.sum()), view.noise * view.weighted_size(weights)
-        size = max(norm(terms), abs(analytic))
         changes = view.weighted_changes(view.values(direction, steps), weights)
-        sides = zip(changes.tolist(), [*steps, *-steps], strict=True)
-        return tuple(Comparison(analytic, y / h, 2 * noise / abs(h), size) for y, h in sides)
+        sides = zip(changes.tolist(), [*COARSE_STEPS, *(-h for h in COARSE_STEPS)], strict=True)
+        return tuple(
+            Comparison(analytic, y / h, 2 * noise / abs(h), _size(terms)) for y, h in sides
+        )
 
     # Rules.
 
@@ -206,8 +207,8 @@ class Measurer:
             for side in (self._routes.widened, plain.widened)
         )
         # A rule may be there because plain autodiff gives NaN. Then it changes everything.
-        change = max(abs(float((ours - theirs).sum())), norm(ours - theirs))
-        return PlainSlope(change if math.isfinite(change) else math.inf, not self._opaque_rules)
+        change = _size(ours - theirs) if np.isfinite(theirs).all() else math.inf
+        return PlainSlope(change, _size(ours), complete=not self._opaque_rules)
 
     @cached_property
     def _mask(self) -> int:
@@ -277,3 +278,8 @@ class Measurer:
         baseline = self._baseline(route)
         assert baseline is not None
         return self._precision(route).errors_nearby([self._own, baseline])
+
+
+def _size(terms: np.ndarray) -> float:
+    """The size of a sum, which chance cancellation among its terms does not lessen."""
+    return max(norm(terms), abs(float(terms.sum())))

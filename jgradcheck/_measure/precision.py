@@ -53,18 +53,13 @@ class Precision:
     @cached_property
     def _lost(self) -> np.ndarray:
         """The entries that are largely lost, and no minor ones."""
-        blocks = (slice(start, start + _BLOCK) for start in range(0, self._gap.size, _BLOCK))
-        if all((self._gap[b] <= LARGELY * rms(self._true[b]) / MARGIN).all() for b in blocks):
-            return np.zeros(self._gap.size, bool)  # The usual case, in little memory.
-        return self._stands_out(LARGELY * np.abs(self._true))
-
-    def _stands_out(self, allowed: np.ndarray) -> np.ndarray:
-        """The entries whose gap exceeds both their own allowance and the leaf's typical one.
-
-        They are compared as they are, and as effects of a relative change in the input.
-        """
-        gap, scale = self._gap, self._scale
-        return (gap > allowed) & ((gap > rms(allowed)) | (gap * scale > rms(allowed * scale)))
+        gap, scale = self._gap, np.broadcast_to(self._scale, self._gap.shape)
+        blocks = (slice(start, start + _BLOCK) for start in range(0, gap.size, _BLOCK))
+        if not any(
+            _stands_out(gap[b], LARGELY * abs(self._true[b]), scale[b]).any() for b in blocks
+        ):
+            return np.zeros(gap.size, bool)  # The usual case, in little memory.
+        return _stands_out(gap, LARGELY * abs(self._true), scale)
 
     def lost_beyond(self, rounded: Evaluator) -> bool:
         """Whether entries are lost that `rounded` does not lose at any of a few points nearby."""
@@ -72,7 +67,7 @@ class Precision:
         for point in self.exact.neighbours(self._step, _SAMPLES):
             sample = self._distance(rounded.derivative(self.leaf, point), self._true)
             spread = np.maximum(spread, np.where(np.isfinite(sample), sample, self._gap))
-            lost = lost & self._stands_out(MARGIN * spread)
+            lost = lost & _stands_out(self._gap, MARGIN * spread, self._scale)
             if not lost.any():
                 return False
         self._lost = lost
@@ -122,6 +117,14 @@ class Precision:
             return Location(direction, own.weights, output=worst)
         errors = np.where(affected & (gap > 0), gap / np.abs(self._true), 0)
         return Location(direction, own.weights, worst, errors=errors)
+
+
+def _stands_out(gap: np.ndarray, allowed: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """The entries whose gap exceeds both their own allowance and the leaf's typical one.
+
+    They are compared as they are, and as effects of a relative change in the input.
+    """
+    return (gap > allowed) & ((gap > rms(allowed)) | (gap * scale > rms(allowed * scale)))
 
 
 def _relative(gap: np.ndarray, true: np.ndarray) -> float:

@@ -1,5 +1,6 @@
 """A few directions through one leaf, each compared with autodiff."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -88,7 +89,7 @@ class Probes:
             # grey band absorbs that. An rtol has none, so it applies to the uncancelled size.
             found = replace(found, size=max(found.size, norm(weights * slopes.slope)))
         if self._allows_for_jitter():
-            jitter = view.jitter(direction, weights, view.nudge)
+            jitter = view.jitter(direction, weights)
             # An aligned term that is all noise took the noise's sign, so those add up.
             coherent = float(jitter[2 * jitter >= np.abs(terms)].sum()) if aligned else 0.0
             found = replace(found, bar=found.bar + norm(jitter) + coherent)
@@ -139,6 +140,9 @@ class Probes:
         for probe in self.made:
             groups.setdefault(probe.kind, []).append(probe.comparison)
         comparisons = {k: (averaged if k == "aligned" else pooled)(v) for k, v in groups.items()}
+        if not self.view.reverse:  # Signs align over the outputs only, so a few can still cancel.
+            size = max(comparisons["aligned"].size, comparisons["relative"].size)
+            comparisons["aligned"] = replace(comparisons["aligned"], size=size)
         incomplete = self.view.overshoots and any(p.slopes.too_fast.any() for p in self.made)
         return Differences(comparisons, self.view.tolerance, incomplete=incomplete)
 
@@ -148,7 +152,7 @@ class Probes:
         terms = view.terms(probe.direction, probe.weights)
         if not terms.any():
             return True
-        return 2 * norm(view.jitter(probe.direction, probe.weights, view.nudge)) >= norm(terms)
+        return 2 * norm(view.jitter(probe.direction, probe.weights)) >= norm(terms)
 
     def rough_probe(self) -> Probe | None:
         """A probe along which some output has no derivative, if any."""
@@ -159,11 +163,16 @@ class Probes:
     def finite(self) -> bool:
         return all(np.isfinite(probe.comparison.analytic) for probe in self.made)
 
+    def widest(self, among: Sequence[Probe]) -> tuple[Probe, Comparison]:
+        """The probe whose gap is the most times what is allowed to its kind."""
+        kinds, relative = self.differences().comparisons, self.view.tolerance.relative
+        pairs = [(p, replace(p.comparison, size=kinds[p.kind].size)) for p in among]
+        return max(pairs, key=lambda pair: pair[1].excess(relative))
+
     def location(self) -> Location:
-        """The probe whose gap is the most times what is allowed, or one that is not finite."""
+        """The widest probe, or one that is not finite."""
         if self.finite:
-            relative = self.view.tolerance.relative
-            probe = max(self.made, key=lambda probe: probe.comparison.excess(relative))
+            probe, _ = self.widest(self.made)
             return Location(probe.direction, probe.weights)
         probe = next(p for p in self.made if not np.isfinite(p.comparison.analytic))
         finite = np.isfinite(self.view.terms(probe.direction, probe.weights))

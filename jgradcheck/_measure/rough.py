@@ -9,12 +9,11 @@ from jgradcheck._evidence import Roughness
 from jgradcheck._judge import USEFUL, is_plainly_wrong, is_wrong_entry
 from jgradcheck._measure.probes import Probes
 from jgradcheck._measure.search import rough_entry, widest_entry
-from jgradcheck._measure.view import Location
+from jgradcheck._measure.view import WIDER_NUDGE, Location
 from jgradcheck._numerics.comparison import norm
 from jgradcheck._numerics.path import FLOAT16
 from jgradcheck._report.results import Cause
 
-_WIDER_NUDGE = 64  # A smooth derivative changes this many times more; a jump changes no more.
 _MASKING_ROUNDS = 3  # Kinks that autodiff does not show are found and set aside one at a time.
 
 
@@ -77,11 +76,12 @@ def _jumping(probes: Probes) -> np.ndarray | None:
     weights, slopes = view.evaluator.weights, probe.slopes
     # A jump that differences could not have seen is the rounding of a zero gradient.
     least = norm(np.where(slopes.rough, 0.0, weights * slopes.bar))
-    near = view.jitter(probe.direction, weights, NUDGE)
+    near = view.spread(probe.direction, weights, NUDGE)
     if norm(near) <= least:
         return None
-    far = view.jitter(probe.direction, weights, _WIDER_NUDGE * NUDGE)
-    jumps = (near > max(least, view.tolerance.relative * near.max())) & (2 * near > far)
+    far = view.spread(probe.direction, weights, WIDER_NUDGE)
+    same_at_both_distances = (2 * near > far) & (2 * far > near)
+    jumps = (near > max(least, view.tolerance.relative * near.max())) & same_at_both_distances
     return jumps if jumps.any() else None
 
 
@@ -89,7 +89,7 @@ def _locate(probes: Probes) -> tuple[Cause, Location]:
     view, weights = probes.view, probes.view.evaluator.weights
     if (probe := probes.rough_probe()) is None:  # Only autodiff's jump shows the kink.
         direction = probes.made[0].direction
-        term = int(np.argmax(view.jitter(direction, weights, NUDGE)))
+        term = int(np.argmax(view.spread(direction, weights, NUDGE)))
         if view.reverse:
             return Cause.KINK, Location(direction, weights, entry=term)
         return Cause.KINK, Location(direction, weights, int(np.argmax(direction != 0)), term)

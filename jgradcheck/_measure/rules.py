@@ -160,6 +160,12 @@ def shown(leaves: Sequence[Judged]) -> list[Judged]:
     return [*leaves[:count], *worse]
 
 
+def by_definition(suspects: Sequence[Suspect]) -> list[list[Suspect]]:
+    """The calls of each rule."""
+    definitions = dict.fromkeys(suspect.definition for suspect in suspects)
+    return [[s for s in suspects if s.definition == definition] for definition in definitions]
+
+
 def outermost(suspects: Sequence[Suspect]) -> list[Suspect]:
     """A rule inside another one is overridden by it."""
     return [s for s in suspects if not any(other.contains(s) for other in suspects)]

@@ -90,7 +90,7 @@ def entry_alone(view: View, at: Location, typical: float) -> EntryGap | None:
         return None
     found = view.comparison(direction, at.weights, slopes)
     # At a tie, autodiff has no one answer, and the neighbours show the range of those it has.
-    jitter = norm(view.jitter(direction, at.weights, view.nudge))
+    jitter = norm(view.jitter(direction, at.weights))
     return EntryGap(replace(found, bar=found.bar + 2 * jitter), typical)
 
 
@@ -108,8 +108,7 @@ def lone_defect(probes: Probes) -> tuple[EntryGap, Location] | None:
     """The same for the widest probe, unless its gap is too small to come from a wrong entry."""
     tolerance = probes.view.tolerance
     random = [probe for probe in probes.made if not probe.kind.startswith("aligned")]
-    probe = max(random, key=lambda probe: probe.comparison.error)
-    found = probe.comparison
+    probe, found = probes.widest(random)
     least = GREY * tolerance.relative * found.size / np.sqrt(probe.direction.size)
     if found.gap <= found.bar + max(least, tolerance.constants * found.curvature):
         return None

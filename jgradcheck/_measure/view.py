@@ -15,6 +15,8 @@ from jgradcheck._numerics.path import FLOAT64
 from jgradcheck._problem.vectors import width
 from jgradcheck._program.path import roundoff
 
+WIDER_NUDGE = 64 * NUDGE  # A smooth derivative changes 64 times more; a jump changes no more.
+
 
 @dataclass(frozen=True)
 class Location:
@@ -160,7 +162,15 @@ class View:
             return _product(self.gradient(weights), direction)
         return _product(self.evaluator.push({self.leaf: direction}).tangent(), weights)
 
-    def jitter(self, direction: np.ndarray, weights: np.ndarray, step: float) -> np.ndarray:
+    def jitter(self, direction: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Autodiff's own noise in each of `terms`, as it shows between neighbouring points."""
+        near = self.spread(direction, weights, self.nudge)
+        if self.nudge != NUDGE or self.leaf not in self.evaluator.unsteady:
+            return near
+        # Right beside 0, the slope of sin(x) / x is all cancellation. Unlike a tie, that fades.
+        return np.minimum(near, self.spread(direction, weights, WIDER_NUDGE))
+
+    def spread(self, direction: np.ndarray, weights: np.ndarray, step: float) -> np.ndarray:
         """How far each of `terms` ranges over neighbours a relative `step` away."""
         # Twice the usual neighbours at a tie, because a failure may rest on their agreeing.
         count = NEIGHBOURS * (2 if self.leaf in self.evaluator.unsteady else 1)

@@ -9,8 +9,9 @@ import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from twins import normal, on_host
 
-from jgradcheck import _progress, compute_numeric_gradient
+from jgradcheck import compute_numeric_gradient
 from jgradcheck._program.widen import Widened
+from jgradcheck._runtime import progress as _progress
 from jgradcheck.testing import assert_trees_close
 
 

@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jgradcheck._evaluate import kernel, routes, staged
 from twins import names, normal, sine
 
-from jgradcheck import Report, _progress, check
+from jgradcheck import Report, check
+from jgradcheck._evaluate import kernel, routes, staged
 from jgradcheck._program import primitives
+from jgradcheck._runtime import progress as _progress
 
 
 def layer(rule):
@@ -101,7 +102,7 @@ def test_products_round_as_the_backend_does(backend, precision, dtype):
 @pytest.mark.parametrize("leaves", [4, 100])
 def test_compilations_do_not_grow_with_the_leaves(leaves, compilations):
     def loss(ws):
-        return jnp.tanh(jnp.stack(ws)).prod()
+        return jnp.tanh(jnp.stack(ws)).sum(0).prod()
 
     first, second = ([normal(2, seed=base + i) for i in range(leaves)] for base in (0, leaves))
     compilations.clear()

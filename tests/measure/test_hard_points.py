@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from twins import names, normal, on_host, sine, with_slope
 
-from jgradcheck import Cause, _deadline, check
+from jgradcheck import Cause, check
+from jgradcheck._runtime import deadline
 
 ROUGH = {
     "relu": (jax.nn.relu, [1.0, 0.0], Cause.KINK),
@@ -95,7 +96,7 @@ def test_awkward_but_smooth(fn, point):
 @pytest.mark.parametrize(
     "fn",
     [
-        lambda x: 1e20 + sine(-1)(x),
+        lambda x: jnp.append(1e20, sine(-1)(x)).sum(),
         lambda x: jnp.sin(1e15 * x),
         lambda x: -jax.nn.log_softmax(jnp.append(40.0, x))[0],
     ],
@@ -147,7 +148,7 @@ def python_series(r):
 )
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.1, "fail")])
 def test_a_loop_that_never_ends_after_a_step(series, factor, verdict, monkeypatch):
-    monkeypatch.setattr(_deadline, "_GRACE_SECONDS", 0.3)
-    monkeypatch.setattr(_deadline, "_SLOWDOWN", 5)
+    monkeypatch.setattr(deadline, "_GRACE_SECONDS", 0.3)
+    monkeypatch.setattr(deadline, "_SLOWDOWN", 5)
     fn = with_slope(lambda r: jnp.asarray(series(r)), lambda r: factor / (1 - r) ** 2)
     assert check(fn, 0.97).verdict == verdict
