@@ -521,8 +521,12 @@ def _judge_grey_gap(evidence: Evidence, finding: Finding) -> Finding:
             return finding.because(Fault.SLIGHTLY_OFF)
         if not _all_pass(rules) or any(rule.sensitivity > finding.error for rule in rules):
             return doubt
-    # The gap is there without any rule or stop, so it is owed to JAX's own rounded constants.
-    return doubt if facts.path.solver else finding.because(Agreement.ROUNDED_CONSTANTS)
+    if facts.path.solver:
+        return doubt
+    # The gap is there without any rule or stop, so it is owed to JAX's own rounded constants. It
+    # could cancel as much of an error.
+    blunted = finding.sensitivity + finding.error
+    return replace(finding, reason=Agreement.ROUNDED_CONSTANTS, sensitivity=blunted)
 
 
 def _slightly_off(evidence: Evidence, finding: Finding) -> Finding:

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from jgradcheck._measure.search import bisect, part
+from jgradcheck._measure.search import bisect
 from jgradcheck._measure.view import View
+from jgradcheck._numerics.directions import part
 from jgradcheck._numerics.ladder import Slopes, changes
 
 

@@ -12,10 +12,11 @@ from jgradcheck._explain.entry import describe
 from jgradcheck._explain.sentences import MOVE, SENTENCES
 from jgradcheck._judge import SKIPPED, Doubt, Fault
 from jgradcheck._measure.rules import Inspector
-from jgradcheck._measure.search import Search, bisect, part
+from jgradcheck._measure.search import Search, bisect
 from jgradcheck._measure.stage import Judged
 from jgradcheck._measure.values import Mismatch
 from jgradcheck._measure.view import Location, View
+from jgradcheck._numerics.directions import part
 from jgradcheck._report.phrases import ratio
 from jgradcheck._report.results import Cause, LeafResult
 

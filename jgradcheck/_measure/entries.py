@@ -11,7 +11,7 @@ import numpy as np
 from jgradcheck._evaluate.sweep import columns, tangents
 from jgradcheck._evidence import EntryGap
 from jgradcheck._judge import is_wrong_entry
-from jgradcheck._measure.search import entry_alone, part
+from jgradcheck._measure.search import entry_alone
 from jgradcheck._measure.view import Location, View
 from jgradcheck._numerics.comparison import rms
 from jgradcheck._numerics.ladder import Slopes, changes
@@ -127,8 +127,6 @@ class _Entries:
         if entry.comparison.gap <= entry.comparison.bar + self._floor * typical:
             return None
         if view.path.foreign:  # A cast that we cannot see may have absorbed the fine steps.
-            assert at.entry is not None
-            alone = part(at.direction, at.entry, at.entry + 1)
-            coarse = view.compare(alone, self.weights, view.full[:_COARSE_RUNGS])
+            coarse = view.compare(at.entry_direction(), self.weights, view.full[:_COARSE_RUNGS])
             return entry if coarse.strays(tolerance.relative) else None
         return entry

@@ -202,8 +202,9 @@ class Measurer:
         at, plain = self._location(basis), self._stage.plain
         if plain is None or plain.widened is None or self._routes.widened is None:
             return None
+        direction = at.direction if at.entry is None else at.entry_direction()
         ours, theirs = (
-            View(side, self._leaf, None, Effort.QUICK).terms(at.direction, at.weights)
+            View(side, self._leaf, None, Effort.QUICK).terms(direction, at.weights)
             for side in (self._routes.widened, plain.widened)
         )
         # A rule may be there because plain autodiff gives NaN. Then it changes everything.

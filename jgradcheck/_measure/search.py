@@ -10,16 +10,10 @@ from jgradcheck._judge import CLEAN, GREY
 from jgradcheck._measure.probes import Probes
 from jgradcheck._measure.view import Location, View
 from jgradcheck._numerics.comparison import Comparison, norm
+from jgradcheck._numerics.directions import part
 from jgradcheck._numerics.ladder import richardson
 
 _SHARE = 16  # A wrong part's error is under 1/16 of the whole's only by an unlikely cancellation.
-
-
-def part(vector: np.ndarray, start: int, stop: int) -> np.ndarray:
-    """`vector` with zeros outside a range."""
-    kept = np.zeros_like(vector)
-    kept[start:stop] = vector[start:stop]
-    return kept
 
 
 def bisect(size: int, gap: Callable[[int, int], float], least: float = 0.0) -> int | None:
@@ -83,8 +77,7 @@ class Search:
 
 def entry_alone(view: View, at: Location, typical: float) -> EntryGap | None:
     """One entry on the full ladder, with all known noise in its bar. None if it is not smooth."""
-    assert at.entry is not None
-    view, direction = view.careful(), part(at.direction, at.entry, at.entry + 1)
+    view, direction = view.careful(), at.entry_direction()
     slopes = view.weighted_slope(direction, at.weights, view.full)
     if slopes.rough[0]:
         return None

@@ -10,6 +10,7 @@ from jgradcheck._evidence import Effort
 from jgradcheck._judge import tolerance_for
 from jgradcheck._numerics import directions, ladder
 from jgradcheck._numerics.comparison import Comparison, compare, norm
+from jgradcheck._numerics.directions import part
 from jgradcheck._numerics.ladder import Slopes
 from jgradcheck._numerics.path import FLOAT64
 from jgradcheck._problem.vectors import width
@@ -35,6 +36,11 @@ class Location:
     entry: int | None = None
     output: int | None = None
     errors: np.ndarray | None = None
+
+    def entry_direction(self) -> np.ndarray:
+        """The direction in which only `entry` moves."""
+        assert self.entry is not None
+        return part(self.direction, self.entry, self.entry + 1)
 
 
 class View:

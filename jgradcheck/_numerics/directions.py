@@ -29,6 +29,13 @@ def signed(rng: np.random.Generator, size: int) -> np.ndarray:
     return values
 
 
+def part(vector: np.ndarray, start: int, stop: int) -> np.ndarray:
+    """`vector` with zeros outside a range."""
+    kept = np.zeros_like(vector)
+    kept[start:stop] = vector[start:stop]
+    return kept
+
+
 def relative_scale(leaf: np.ndarray) -> np.ndarray:
     """Each entry's own size, so that no step crosses zero. An infinite entry does not move.
 
