@@ -238,8 +238,7 @@ def _judge_mathematics(evidence: Evidence) -> Finding:
         finding = _at_own_scale(evidence, finding)
     if evidence.facts.path.sampler and finding.reason in (Fault.DISAGREES, Doubt.GREY_GAP):
         # The gradient of a rejection sampler is the distribution's, and not that of one draw.
-        wrong = evidence.facts.whole and _any_fails(evidence.rules_alone(opaque=False))
-        return finding.because(Fault.DISAGREES if wrong else Doubt.SAMPLER)
+        return finding.because(Fault.DISAGREES if _has_wrong_rule(evidence) else Doubt.SAMPLER)
     if finding.reason is Doubt.GREY_GAP:
         return _judge_grey_gap(evidence, finding)
     if finding.reason is Doubt.UNRESOLVED or isinstance(finding.reason, Agreement):
@@ -409,9 +408,8 @@ def _is_notable(evidence: Evidence, finding: Finding) -> bool:
     tolerance = _tolerance(evidence, finding)
     if finding.gap is None or tolerance.stated or evidence.facts.path.solver:
         return False
-    return (
-        finding.gap.gap > MARGIN * finding.gap.bar + NOTABLE * tolerance.relative * finding.gap.size
-    )
+    found = finding.gap
+    return found.gap > MARGIN * found.bar + NOTABLE * tolerance.relative * found.size
 
 
 def _with_failing_rtol(evidence: Evidence, finding: Finding) -> Finding:
@@ -433,10 +431,8 @@ def _judge_rough(evidence: Evidence, finding: Finding, found: Differences) -> Fi
     finding = replace(finding, basis=Need("roughness", (finding.route, finding.effort)))
     if roughness.non_finite_entry:
         return _judge_non_finite(evidence, finding)
-    if roughness.wrong_entry and is_wrong_entry(roughness.wrong_entry, found.tolerance):
-        return replace(
-            finding, reason=Fault.DISAGREES, error=roughness.wrong_entry.comparison.error
-        )
+    if (entry := roughness.wrong_entry) and is_wrong_entry(entry, found.tolerance):
+        return replace(finding, reason=Fault.DISAGREES, error=entry.comparison.error)
     return finding.because(_ROUGH[roughness.cause])
 
 
@@ -464,6 +460,9 @@ def _judge_zero(evidence: Evidence, finding: Finding) -> Finding:
         plain = evidence.plain_slope(finding.basis)
         if plain is None or 0 < USEFUL * plain.change <= finding.gap.bar:
             return unresolved
+        # A rule around foreign code stays in plain autodiff, so it has to pass alone.
+        if facts.path.foreign and facts.whole and not _all_pass(evidence.rules_alone(opaque=True)):
+            return unresolved
     return finding
 
 
@@ -490,55 +489,62 @@ def _at_own_scale(evidence: Evidence, finding: Finding) -> Finding:
 
 def _judge_grey_gap(evidence: Evidence, finding: Finding) -> Finding:
     """A gap beyond the tolerance, which rounded constants or a solver might still explain."""
-    assert finding.route is not None and finding.basis is not None and finding.gap is not None
+    assert finding.route is not None and finding.gap is not None
     facts, gap, tolerance = evidence.facts, finding.gap, _tolerance(evidence, finding)
-    arithmetic = evidence.arithmetic(finding.route)
-    assert arithmetic is not None
     # Where the slope crosses zero, it is a small difference of terms as large as the curvature.
     if gap.scale <= tolerance.constants * gap.curvature and _is_stationary(evidence, finding):
         return replace(finding, reason=Agreement.STATIONARY_POINT, sensitivity=math.inf)
     if tolerance.stated:
         return _slightly_off(evidence, finding)
-    doubt = finding.because(Doubt.LOOSE_SOLVER if facts.path.solver else Doubt.GREY_GAP)
+    arithmetic = evidence.arithmetic(finding.route)
+    assert arithmetic is not None
     # Even a float64 program may hold an approximation that was fitted for float32.
     narrowest = max(arithmetic.constants, arithmetic.derivative, FLOAT32)
     beyond_constants = gap.strays(GREY * allowance(narrowest))
     if (beyond_constants or facts.surrogate) and not facts.path.solver:
         return _slightly_off(evidence, finding)
 
-    # Take the rules and stops out. If that changes far more than the gap, it explains nothing.
-    plain = None if facts.surrogate else evidence.plain_slope(finding.basis)
-    change = plain.change / max(plain.size, gap.scale) if plain else math.inf
-    if plain is None or change > MARGIN * tolerance.grey:
-        return doubt
-    if change > tolerance.relative:
+    rules = Verdict.INCONCLUSIVE if facts.surrogate else _rules_behind_gap(evidence, finding)
+    if rules is Verdict.FAIL:
         return _slightly_off(evidence, finding)
-    if not plain.complete:
-        if not facts.whole:  # It is an opaque rule, alone. There is nothing else to blame.
-            return doubt if facts.path.solver else _slightly_off(evidence, finding)
-        rules = evidence.rules_alone(opaque=True)
-        if _any_fails(rules):
-            return finding.because(Fault.SLIGHTLY_OFF)
-        if not _all_pass(rules) or any(rule.sensitivity > finding.error for rule in rules):
-            return doubt
     if facts.path.solver:
-        return doubt
+        return finding.because(Doubt.LOOSE_SOLVER)
+    if rules is Verdict.INCONCLUSIVE or finding.sensitivity > USEFUL:
+        return finding.because(Doubt.GREY_GAP)
     # The gap is there without any rule or stop, so it is owed to JAX's own rounded constants. It
     # could cancel as much of an error.
     blunted = finding.sensitivity + finding.error
     return replace(finding, reason=Agreement.ROUNDED_CONSTANTS, sensitivity=blunted)
 
 
+def _rules_behind_gap(evidence: Evidence, finding: Finding) -> Verdict:
+    """The verdict on the rules and stops on the leaf's path: do they cause its small gap?"""
+    assert finding.basis is not None and finding.gap is not None
+    facts, tolerance = evidence.facts, _tolerance(evidence, finding)
+    if (plain := evidence.plain_slope(finding.basis)) is None:
+        return Verdict.INCONCLUSIVE
+    change = plain.change / max(plain.size, finding.gap.scale)
+    if change > MARGIN * tolerance.grey:  # Far more than the gap: plain autodiff is no guide.
+        return Verdict.INCONCLUSIVE
+    if change > tolerance.relative:
+        return Verdict.FAIL
+    if plain.complete:
+        return Verdict.PASS
+    if not facts.whole:  # It is an opaque rule, alone. Only its own solver can take the blame.
+        return Verdict.INCONCLUSIVE if facts.path.solver else Verdict.FAIL
+    rules = evidence.rules_alone(opaque=True)
+    if _any_fails(rules):
+        return Verdict.FAIL
+    cleared = _all_pass(rules) and all(rule.sensitivity <= finding.error for rule in rules)
+    return Verdict.PASS if cleared else Verdict.INCONCLUSIVE
+
+
 def _slightly_off(evidence: Evidence, finding: Finding) -> Finding:
     """A fault. But where the curvature is large enough to excuse it, a rule must fail alone."""
     assert finding.gap is not None
-    facts, tolerance = evidence.facts, _tolerance(evidence, finding)
-    if finding.gap.exceeds(tolerance.relative, tolerance):
-        return finding.because(Fault.SLIGHTLY_OFF)
-    convicted = (
-        facts.whole and not facts.surrogate and _any_fails(evidence.rules_alone(opaque=False))
-    )
-    return finding.because(Fault.SLIGHTLY_OFF if convicted else Doubt.GREY_GAP)
+    tolerance = _tolerance(evidence, finding)
+    certain = finding.gap.exceeds(tolerance.relative, tolerance) or _has_wrong_rule(evidence)
+    return finding.because(Fault.SLIGHTLY_OFF if certain else Doubt.GREY_GAP)
 
 
 def _is_stationary(evidence: Evidence, finding: Finding) -> bool:
@@ -570,9 +576,15 @@ def _judge_parts(evidence: Evidence, finding: Finding) -> Finding:
     if around.verdict is Verdict.PASS:
         weakest = max(part.sensitivity for part in (*rules, around))
         return replace(finding, reason=Agreement.IN_PARTS, sensitivity=weakest)
-    if around.verdict is Verdict.FAIL and _any_fails(evidence.rules_alone(opaque=False)):
+    if around.verdict is Verdict.FAIL and _has_wrong_rule(evidence):
         return replace(finding, reason=Fault.WRONG_RULE, error=around.error)
     return finding
+
+
+def _has_wrong_rule(evidence: Evidence) -> bool:
+    """Whether a rule on the path fails alone. With a surrogate, it may be meant to."""
+    facts = evidence.facts
+    return facts.whole and not facts.surrogate and _any_fails(evidence.rules_alone(opaque=False))
 
 
 def _any_fails(parts: Sequence[PartResult]) -> bool:
@@ -616,11 +628,10 @@ def _judge_staircase(evidence: Evidence, finding: Finding) -> Finding:
     if not steady or not all(c.strays(limit) for c in coarse):
         return finding
     # Steps may be what the author means. A solver or a rule stands for the function above them.
-    facts = evidence.facts
-    stands_for_slope = not facts.path.quantised and (
-        facts.path.solver or not facts.whole or _any_fails(evidence.rules_alone(opaque=False))
-    )
-    reason = Fault.MISSES_SLOPE if stands_for_slope else Doubt.STAIRCASE
+    path, is_rule_alone = evidence.facts.path, not evidence.facts.whole
+    reason: Reason = Doubt.STAIRCASE
+    if not path.quantised and (path.solver or is_rule_alone or _has_wrong_rule(evidence)):
+        reason = Fault.MISSES_SLOPE
     return replace(finding, reason=reason, error=coarse[0].error, basis=None)
 
 
@@ -628,47 +639,60 @@ def _judge_precision(evidence: Evidence, options: Options, finding: Finding) -> 
     """Does the gradient survive the user's dtypes?"""
     assert finding.route is not None
     limit, route = options.max_rounding, finding.route
+    has_scale = finding.reason not in (Agreement.ZERO_GRADIENT, Agreement.STATIONARY_POINT)
     if route is Route.OWN:
         # Differences were held against the real gradient itself, so they bound its rounding.
-        unknown = limit is not None and finding.sensitivity > limit
+        unknown = has_scale and limit is not None and finding.sensitivity > limit
         return finding.because(Doubt.ROUNDING_UNKNOWN) if unknown else finding
 
     rounding = evidence.rounding(route)
-    has_scale = finding.reason not in (Agreement.ZERO_GRADIENT, Agreement.STATIONARY_POINT)
     finding = replace(finding, rounding=rounding.error if has_scale else math.nan)
-    lossy = replace(finding, error=rounding.error, basis=Need("rounding", (route,)))
     if limit == math.inf:
         return finding
     if rounding.value_overflows:
         return finding.because(Doubt.VALUE_OVERFLOWS)
+    objection: Fault | Doubt | None = None
     if math.isinf(rounding.error):
-        return lossy.because(Fault.LOST_IN_DTYPE)
-    if not has_scale:
+        objection = Fault.LOST_IN_DTYPE
+    elif has_scale and limit is not None:
+        objection = Fault.OVER_MAX_ROUNDING if rounding.error > limit else None
+    elif has_scale:
+        objection = _judge_loss(evidence, route) or _judge_rules_rounding(evidence, options, route)
+    if objection is None:
         return finding
-    if limit is not None:
-        return lossy.because(Fault.OVER_MAX_ROUNDING) if rounding.error > limit else finding
+    return replace(
+        finding, reason=objection, error=rounding.error, basis=Need("rounding", (route,))
+    )
 
+
+def _judge_loss(evidence: Evidence, route: Route) -> Fault | Doubt | None:
+    """A gradient that is largely lost is a fault if the value keeps the change that it loses."""
+    rounding = evidence.rounding(route)
+    # Rounding alone does not explain an underflow, an overflow or a sum that stalls.
     unexplained = rounding.entries_lost and evidence.lost_beyond_rounding(route)
     if unexplained and _value_resolves(evidence, route):
-        return lossy.because(Fault.LOST_IN_DTYPE)
-    if rounding.error > (LARGELY if unexplained else RUINED) and not _value_resolves(
-        evidence, route
-    ):
-        return lossy.because(Doubt.FLAT_IN_DTYPE)
-    path = evidence.facts.path
-    if not path.rule or rounding.error <= max(
-        ROUNDINGS * path.working, HARMLESS, options.rtol or 0
-    ):
-        return finding
-    # A rule promises to be about as accurate as plain autodiff of its function.
-    plain = evidence.plain_rounding(route)
-    if plain is None:
-        return lossy.because(Doubt.ROUNDING_UNKNOWN)
-    if rounding.error > MARGIN * plain:
-        real_nearby, plain_nearby = evidence.rounding_nearby(route)
-        if min(rounding.error, real_nearby) > MARGIN * plain_nearby:
-            return lossy.because(Fault.IMPRECISE_RULE)
-    return finding
+        return Fault.LOST_IN_DTYPE
+    ruined = rounding.error > (LARGELY if unexplained else RUINED)
+    if ruined and not _value_resolves(evidence, route):
+        return Doubt.FLAT_IN_DTYPE
+    return None
+
+
+def _judge_rules_rounding(
+    evidence: Evidence, options: Options, route: Route
+) -> Fault | Doubt | None:
+    """A rule promises to be about as accurate as plain autodiff of its function."""
+    path, error = evidence.facts.path, evidence.rounding(route).error
+    free = max(ROUNDINGS * path.working, HARMLESS, options.rtol or 0.0)
+    if not path.rule or error <= free:
+        return None
+    if (plain := evidence.plain_rounding(route)) is None:
+        return Doubt.ROUNDING_UNKNOWN
+    if error <= MARGIN * plain:
+        return None
+    # Either figure may be luck at one point, so the rule must be worse around it too.
+    real_nearby, plain_nearby = evidence.rounding_nearby(route)
+    return Fault.IMPRECISE_RULE if min(error, real_nearby) > MARGIN * plain_nearby else None
 
 
 def _value_resolves(evidence: Evidence, route: Route) -> bool:

@@ -8,7 +8,7 @@ from typing import TypeVar
 import jax
 
 from jgradcheck._explain import rules
-from jgradcheck._explain.losses import imprecise_rules
+from jgradcheck._explain.losses import imprecise_rules, out_of_range
 from jgradcheck._judge import Fault
 from jgradcheck._measure.rules import Inspection, Inspector, by_definition, innermost, outermost
 from jgradcheck._measure.stage import Judged, Stage
@@ -26,6 +26,7 @@ _GAPS = (Fault.DISAGREES, Fault.SLIGHTLY_OFF)
 _LOSSES = (Fault.LOST_IN_DTYPE, Fault.IMPRECISE_RULE, Fault.OVER_MAX_ROUNDING)
 
 _BIRTH = "A NaN or infinity is born in the derivative of this line, at its {}."
+_UNDERFLOW = "The derivative of this line underflows, at its {}."
 _STOP = "{} cuts the path here. Without it, the gradient is right."
 _IN_PLACE = "Without its {} rule the gradient is right, though the rule did not fail alone."
 _TIE = (
@@ -80,7 +81,8 @@ class _Inquiry:
                 yield from map(rules.culprit, named if len(named) == 1 else [])
                 return
         yield from self._convict([found for found in faulty if found.plainly_wrong])
-        yield from self._name(*self._births(), _BIRTH)
+        yield from self._name(*self._out_of_range(finite=False), _BIRTH)
+        yield from self._name(*self._out_of_range(finite=True), _UNDERFLOW)
         yield from self._name(*self._stops(), _STOP)
         yield from self._name(*self._ties(), _TIE)
         yield from self._convict(faulty)
@@ -132,21 +134,11 @@ class _Inquiry:
             )
             self._close(_mask(leaves))
 
-    def _births(self) -> tuple[list[Place], list[int]]:
-        leaves = [i for i, j in self.open.items() if math.isinf(j.decision.finding.error)]
-        own, traces = self.stage.routes.own, self.stage.routes.traces
-        if traces is None or not leaves:
-            return [], []
-        dtypes = [y.dtype for y in own.outputs.arrays]
-        count = len(dtypes)
-        if own.reverse:
-            seeds: Sequence = own.outputs.cotangents(own.weights, dtypes)
-            outputs = [count + leaf for leaf in leaves]
-        else:
-            moves = {leaf: own.plain_direction(leaf) for leaf in leaves}
-            seeds = own.spread(moves, [x.dtype for x in own.xs])
-            outputs = list(range(count, 2 * count))
-        return forensics.births(traces.derivative, [*own.xs, *seeds], len(seeds), outputs), leaves
+    def _out_of_range(self, *, finite: bool) -> tuple[list[Place], list[int]]:
+        errors = {leaf: judged.decision.finding.error for leaf, judged in self.open.items()}
+        infinite = [leaf for leaf, error in errors.items() if math.isinf(error)]
+        leaves = self._open_for(Fault.LOST_IN_DTYPE) if finite else infinite
+        return out_of_range(self.stage, leaves, finite=finite), leaves
 
     def _stops(self) -> tuple[list[Place], list[int]]:
         stops = forensics.stops(self.program, self._open_for(*_GAPS))

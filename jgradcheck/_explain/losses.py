@@ -1,13 +1,16 @@
-"""Which rule loses a gradient's precision? The one that loses it with all the others taken out."""
+"""Which rule or line loses a gradient that is right in exact arithmetic?"""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from jgradcheck._explain import rules
-from jgradcheck._judge import MARGIN
+from jgradcheck._judge import LARGELY, MARGIN
 from jgradcheck._measure.precision import Precision
 from jgradcheck._measure.rules import Inspector, by_definition, innermost, outermost
-from jgradcheck._measure.stage import Judged
+from jgradcheck._measure.stage import Judged, Stage
+from jgradcheck._program import forensics
+from jgradcheck._program.forensics import Place
 from jgradcheck._program.suspects import Suspect
 from jgradcheck._program.walk import union
 from jgradcheck._report.phrases import ratio
@@ -21,14 +24,15 @@ def imprecise_rules(judged: Judged, inspector: Inspector) -> Iterator[tuple[Susp
     if not on_path or routes.widened is None:
         return
     precision = Precision(routes.own, routes.widened, judged.leaf)
-    loss = f"off by {ratio(error)}" if error < float("inf") else "not finite"
+    loss = f"off by {ratio(error)}" if error < math.inf else "not finite"
 
     if plain is not None and MARGIN * (plain_error := precision.error_of(plain.own)) < error:
-        calls = by_definition([suspect for suspect in on_path if not suspect.opaque])
-        for group in calls:
+        # A rule is to blame if the loss remains with all the others taken out.
+        groups = by_definition([suspect for suspect in on_path if not suspect.opaque])
+        for group in groups:
             kept = {suspect.site for suspect in group}
             removed = [s for s in stage.overrides if kept.isdisjoint([s, *s.ancestors()])]
-            alone = stage.without(removed) if len(calls) > 1 else routes
+            alone = stage.without(removed) if len(groups) > 1 else routes
             if alone is not None and MARGIN * precision.error_of(alone.own) >= error:
                 why = (
                     f"With its {group[0].kind} rule the gradient is {loss} in your dtypes. Plain "
@@ -37,8 +41,42 @@ def imprecise_rules(judged: Judged, inspector: Inspector) -> Iterator[tuple[Susp
                 yield group[0], why
         return
 
-    # The rule cannot be taken out, or plain autodiff loses as much. It may still fail alone.
-    options = replace(inspector.options, max_rounding=stage.options.max_rounding)
-    strict = Inspector(inspector.problem, options, inspector.meter, inspector.decide)
-    for found in innermost(strict.inspect(on_path)):
-        yield found.suspect, rules.culprit(found).why
+    # The rule cannot be taken out, or plain autodiff loses as much.
+    places = out_of_range(stage, [judged.leaf], finite=error < math.inf)
+    holders = [(calls[0], _own_places(calls[0], places)) for calls in by_definition(on_path)]
+    for suspect, (place, *_) in (pair for pair in holders if pair[1]):
+        yield (
+            suspect,
+            f"In its {suspect.kind} rule, {place.operation} at {place.line} is out of range.",
+        )
+    if not places:
+        options = replace(inspector.options, max_rounding=stage.options.max_rounding)
+        strict = Inspector(inspector.problem, options, inspector.meter, inspector.decide)
+        for found in innermost(strict.inspect(on_path)):
+            yield found.suspect, rules.culprit(found).why
+
+
+def _own_places(suspect: Suspect, places: Sequence[Place]) -> list[Place]:
+    """Those that lie in the derivative of a rule of the user's or of a library's."""
+    if not places or suspect.definition.in_jax:
+        return []
+    own = {Place.of(site) for site in suspect.derivative_sites()}
+    return [place for place in places if place in own]
+
+
+def out_of_range(stage: Stage, leaves: Sequence[int], *, finite: bool) -> list[Place]:
+    """Where the derivative of `leaves` underflows in a cast, or else stops being finite."""
+    own, traces = stage.routes.own, stage.routes.traces
+    if traces is None or not leaves:
+        return []
+    dtypes = [y.dtype for y in own.outputs.arrays]
+    count = len(dtypes)
+    if own.reverse:
+        seeds: Sequence = own.outputs.cotangents(own.weights, dtypes)
+        outputs = [count + leaf for leaf in leaves]
+    else:
+        moves = {leaf: own.plain_direction(leaf) for leaf in leaves}
+        seeds = own.spread(moves, [x.dtype for x in own.xs])
+        outputs = list(range(count, 2 * count))
+    flow = traces.derivative, [*own.xs, *seeds], len(seeds), outputs
+    return forensics.lossy_casts(*flow, LARGELY) if finite else forensics.births(*flow)

@@ -149,7 +149,8 @@ def _climb(
 
     coarse, coarse_bar = slope, bar
     if not quantised and refuted.any():
-        coarse, coarse_bar, bar = _second_plateau(slopes, bars + np.abs(bends), refuted, slope, bar)
+        rungs = slopes, bars + np.abs(bends), refuted
+        coarse, coarse_bar, bar = _second_plateau(*rungs, slope, bar, exact=noise <= FLOAT64)
     numbers = (slope, bar, drift, bend, curvature, coarse, coarse_bar)
     defined = [np.where(undefined, 0.0, x) for x in numbers]
     return Slopes(*[*defined, best[0].astype(np.int8), kink, jump, undefined, too_fast])
@@ -204,18 +205,26 @@ def _cusps(moved: np.ndarray, h: np.ndarray) -> np.ndarray:
 
 
 def _second_plateau(
-    slopes: np.ndarray, bars: np.ndarray, refuted: np.ndarray, slope: np.ndarray, bar: np.ndarray
+    slopes: np.ndarray,
+    bars: np.ndarray,
+    refuted: np.ndarray,
+    slope: np.ndarray,
+    bar: np.ndarray,
+    exact: bool,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The coarse slope and its bar, and the fine slope's bar in the light of it.
 
     Where rounding or a solver's tolerance absorbs the fine steps, those converge to a wrong slope
     and refute the right one. Differences cannot tell that from a real feature of the same size.
-    So a very exact coarse plateau is kept as a second answer, and a rougher one widens the bar.
+    So a sharp coarse plateau is kept as a second answer, and with a blurred one both bars widen to
+    span the two. Fine steps that change nothing in `exact` arithmetic are no feature: they fall
+    within one step of a search.
     """
     best = np.argmin(np.where(refuted, bars, np.inf), axis=0)[None]
     other, other_bar, exists = (np.take_along_axis(x, best, 0)[0] for x in (slopes, bars, refuted))
     distance = np.abs(other - slope)
-    exact = exists & (other_bar < _STAIRCASE * np.abs(other))
-    rough = exists & ~exact & (other_bar < _CONVERGED * np.minimum(distance, np.abs(other)))
-    bar = np.where(rough, distance + other_bar, bar)
-    return np.where(exact, other, slope), np.where(exact, other_bar, bar), bar
+    sharpness = np.where(exact & (slope == 0), _CONVERGED, _STAIRCASE)
+    sharp = exists & (other_bar < sharpness * np.abs(other))
+    blurred = exists & ~sharp & (other_bar < _CONVERGED * np.minimum(distance, np.abs(other)))
+    bar = np.where(blurred, distance + other_bar, bar)
+    return np.where(sharp | blurred, other, slope), np.where(sharp, other_bar, bar), bar

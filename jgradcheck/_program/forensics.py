@@ -1,4 +1,4 @@
-"""Lines that can make a gradient wrong with no rule at fault: stops, ties, and births of NaN."""
+"""Lines that can make a gradient wrong with no rule at fault: stops, ties, NaNs and casts."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from jgradcheck._program.trace import Program
 from jgradcheck._program.walk import (
     CUSTOM_RULES,
     Site,
+    Transfer,
     bodies,
     is_call,
     is_float,
@@ -110,7 +111,9 @@ def births(
             return None
         return jnp.stack([jnp.isfinite(result).all() for result in floats]).all()
 
-    spoilt = {site for site, finite in watcher(derivative, probe)(*args).items() if not all(finite)}
+    non_finite = {
+        site for site, finite in watcher(derivative, probe)(*args).items() if not all(finite)
+    }
     born: dict[Site, int] = {}
     seeded = 1  # The other bits stand for the equations in `born`.
 
@@ -118,16 +121,45 @@ def births(
         if _passes_through(site):
             return None
         mask = union(operands)
-        if site not in spoilt:
+        if site not in non_finite:
             mask &= seeded
         elif mask == seeded:
             mask |= born.setdefault(site, 2 << len(born))
         return [mask] * len(site.eqn.outvars)
 
-    masks = [0] * (len(derivative.jaxpr.invars) - seeds) + [seeded] * seeds
-    results = propagate(derivative.jaxpr, masks, transfer)
-    arriving = union([results[i] for i in outputs])
+    arriving = _arriving(derivative, seeds, outputs, transfer)
     return [Place.of(site) for site, bit in born.items() if bit & arriving]
+
+
+def lossy_casts(
+    derivative: Program, args: Sequence[Any], seeds: int, outputs: Sequence[int], share: float
+) -> list[Place]:
+    """The casts on that same flow that lose over a `share` of their operand, as underflow does."""
+
+    def probe(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> Any:
+        if site.name != "convert_element_type" or not all(map(is_float, [*operands, *results])):
+            return None
+        before, after = (jnp.abs(x[0]).astype(jnp.float32) for x in (operands, results))
+        return jnp.abs(after - before).sum() > share * before.sum()
+
+    lossy = {site for site, lost in watcher(derivative, probe)(*args).items() if any(lost)}
+    bits: dict[Site, int] = {}
+    seeded = 1  # The other bits stand for the casts.
+
+    def transfer(site: Site, operands: list[int]) -> list[int] | None:
+        if site in lossy and operands[0] & seeded:
+            return [operands[0] | bits.setdefault(site, 2 << len(bits))]
+        return None
+
+    arriving = _arriving(derivative, seeds, outputs, transfer)
+    return [Place.of(site) for site, bit in bits.items() if bit & arriving]
+
+
+def _arriving(derivative: Program, seeds: int, outputs: Sequence[int], transfer: Transfer) -> int:
+    """The bits that reach some outputs, when the seeds start with the lowest one."""
+    masks = [0] * (len(derivative.jaxpr.invars) - seeds) + [1] * seeds
+    results = propagate(derivative.jaxpr, masks, transfer)
+    return union([results[i] for i in outputs])
 
 
 def _passes_through(site: Site) -> bool:

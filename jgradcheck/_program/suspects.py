@@ -99,6 +99,15 @@ class Suspect:
         """The call as a function of its `moving` operands, with the others as given."""
         return isolated(self.site, operands, self.moving, self.live)
 
+    def derivative_sites(self) -> list[Site]:
+        """The equations of its own derivative."""
+
+        def derivative(*operands: Any) -> Any:
+            results, pull = jax.vjp(self.alone(operands), *(operands[i] for i in self.moving))
+            return pull(results)
+
+        return list(sites(jax.make_jaxpr(derivative)(*(v.aval for v in self.site.eqn.invars))))
+
 
 def reached(
     program: Program, leaves: Sequence[int], wanted: Callable[[Site], bool]

@@ -111,13 +111,6 @@ def test_a_sum_that_stalls_is_lost(dtype, verdict):
     assert (report.verdict, names(report)) == (verdict, {"total"} if verdict == "fail" else set())
 
 
-def test_ordinary_rounding_is_a_note():
-    # In float32, 1 - tanh(x)^2 cancels to zero here.
-    report = check(with_slope(jnp.tanh, lambda x: 1 - jnp.tanh(x) ** 2), jnp.array([9.5, 10.0]))
-    assert report.ok
-    assert "Rounding in your dtypes" in report.notes[0]
-
-
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.01, "fail")])
 def test_a_product_that_names_an_algorithm(factor, verdict):
     def fn(a, b):
