@@ -657,7 +657,10 @@ def _judge_precision(evidence: Evidence, options: Options, finding: Finding) -> 
     elif has_scale and limit is not None:
         objection = Fault.OVER_MAX_ROUNDING if rounding.error > limit else None
     elif has_scale:
-        objection = _judge_loss(evidence, route) or _judge_rules_rounding(evidence, options, route)
+        objection = _judge_loss(evidence, route)
+        if not isinstance(objection, Fault):  # However flat the value, a rule may be at fault.
+            rules = _judge_rules_rounding(evidence, options, route)
+            objection = rules if isinstance(rules, Fault) else objection or rules
     if objection is None:
         return finding
     return replace(
@@ -683,7 +686,7 @@ def _judge_rules_rounding(
 ) -> Fault | Doubt | None:
     """A rule promises to be about as accurate as plain autodiff of its function."""
     path, error = evidence.facts.path, evidence.rounding(route).error
-    free = max(ROUNDINGS * path.working, HARMLESS, options.rtol or 0.0)
+    free = max(min(ROUNDINGS * path.working, LARGELY), HARMLESS, options.rtol or 0.0)
     if not path.rule or error <= free:
         return None
     if (plain := evidence.plain_rounding(route)) is None:

@@ -103,6 +103,10 @@ class Evaluator(ABC):
         nowhere = np.zeros(to_vector(self.xs[0]).size, np.float32)
         return self.along(0, nowhere, np.zeros(1))[0]
 
+    def unreached(self, leaf: int) -> list[slice]:
+        """The outputs that are known not to depend on a leaf. Their slopes are zero, exactly."""
+        return []
+
     def noise_floor(self, leaf: int) -> np.ndarray:
         """The least noise in each output. A small one may be a difference of typical ones."""
         floor = np.zeros(self.outputs.size)

@@ -94,6 +94,10 @@ class Staged(Evaluator):
             done += count
         return values
 
+    def unreached(self, leaf: int) -> list[slice]:
+        pairs = zip(self.outputs.spans, self.traces.target.dependencies, strict=True)
+        return [span for span, mask in pairs if not mask >> leaf & 1]
+
     def noise_floor(self, leaf: int) -> np.ndarray:
         measured = self._intermediate_noise if self.noise(leaf) <= FLOAT64 else None
         return super().noise_floor(leaf) if measured is None else measured
@@ -109,10 +113,13 @@ class Staged(Evaluator):
         perturbed.point = self.point
         line = 0, self.plain_direction(0), _NOISE_STEPS
         try:
-            moves = finite_sizes(perturbed.along(*line) - self.along(*line))
+            noisy, values = perturbed.along(*line), self.along(*line)
         except Exception:  # Some operation cannot be perturbed where it stands.
             return None
-        return moves.max(axis=0) / EXAGGERATION
+        moves = finite_sizes(noisy - values) / EXAGGERATION
+        # An output that a few roundings take out of its domain has no digit to rely on.
+        undefined = np.isfinite(values) & ~np.isfinite(noisy)
+        return np.where(undefined, np.maximum(np.abs(values), 1.0), moves).max(axis=0)
 
     def _plain_values(self) -> Sequence[Any]:
         return self._run("values", self.traces.primal, self.point)

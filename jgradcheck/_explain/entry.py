@@ -35,7 +35,7 @@ def describe(
     weight = float(weights[output]) if tested is view and view.exact and weights[output] else 1.0
     column, only = slice(output, output + 1), weight * _only(weights.size, output)
     base = view.evaluator.base[column]
-    found = [view.climb(view.full, v, output) for v in values]
+    found = [view.climb_output(view.full, v, output) for v in values]
     sides = [
         _sides(view, s, changes(v[:, column], base)) for s, v in zip(found, values, strict=True)
     ]

@@ -19,7 +19,7 @@ from jgradcheck._report.phrases import ratio
 def imprecise_rules(judged: Judged, inspector: Inspector) -> Iterator[tuple[Suspect, str]]:
     """The rules to blame for a leaf that fails by its rounding, each with the evidence."""
     stage, error = judged.stage, judged.decision.finding.error
-    routes, plain = stage.routes, stage.plain
+    routes, plain = stage.routes, stage.without_rules
     on_path = [s for s in outermost(inspector.rules) if union(s.masks) >> judged.leaf & 1]
     if not on_path or routes.widened is None:
         return
@@ -31,7 +31,7 @@ def imprecise_rules(judged: Judged, inspector: Inspector) -> Iterator[tuple[Susp
         groups = by_definition([suspect for suspect in on_path if not suspect.opaque])
         for group in groups:
             kept = {suspect.site for suspect in group}
-            removed = [s for s in stage.overrides if kept.isdisjoint([s, *s.ancestors()])]
+            removed = [s for s in stage.removable_rules if kept.isdisjoint([s, *s.ancestors()])]
             alone = stage.without(removed) if len(groups) > 1 else routes
             if alone is not None and MARGIN * precision.error_of(alone.own) >= error:
                 why = (

@@ -95,8 +95,8 @@ SENTENCES: dict[Reason, tuple[Cause | None, str]] = {
     Doubt.STAIRCASE: (
         Cause.UNRESOLVED,
         "Autodiff is right between the function's tiny steps, but over a few of them the function "
-        "follows another slope, as a bisection or a search does. If you want that slope, give the "
-        "search an implicit rule, such as with `jax.lax.custom_root`.",
+        "follows another slope, as a bisection or a fine quantiser does. To get that slope, give "
+        "it a rule, such as with `jax.lax.custom_root`.",
     ),
     Doubt.VALUE_OVERFLOWS: (
         Cause.UNDEFINED,

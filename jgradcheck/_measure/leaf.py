@@ -22,7 +22,7 @@ from jgradcheck._evidence import (
     Rounding,
     Route,
 )
-from jgradcheck._judge import COARSE_STEPS, Decision, agreement
+from jgradcheck._judge import COARSE_STEPS, USEFUL, Decision, agreement
 from jgradcheck._measure import entries, rough, search, values
 from jgradcheck._measure.precision import Precision
 from jgradcheck._measure.probes import Probes
@@ -263,13 +263,15 @@ class Measurer:
 
     def _baseline(self, route: Route) -> Evaluator | None:
         """Plain autodiff in the user's dtypes, or an emulation where that cannot stand in."""
-        plain, problem = self._stage.plain, self._stage.problem
-        differs_on_purpose = problem.surrogate is not None and not problem.linearised
-        if plain is None or differs_on_purpose:
+        plain, error_of = self._stage.without_rules, self._precision(route).error_of
+        if plain is None:
             return self._routes.rounded
         baseline = plain.rounded if self._opaque_rules else plain.own
-        finite = baseline is not None and self._precision(route).error_of(baseline) < math.inf
-        return baseline if finite else self._routes.rounded
+        if baseline is None or math.isinf(error := error_of(baseline)):
+            return self._routes.rounded
+        # Without its rule, a straight-through estimator has another gradient altogether.
+        other_gradient = error > USEFUL and (not plain.widened or error_of(plain.widened) > USEFUL)
+        return self._routes.rounded if other_gradient else baseline
 
     def plain_rounding(self, route: Route) -> float | None:
         baseline = self._baseline(route)

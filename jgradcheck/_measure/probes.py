@@ -148,7 +148,7 @@ class Probes:
 
     def is_noise(self) -> bool:
         """Whether autodiff's answer is zero, or nothing but rounding."""
-        view, probe = self.view, self.made[-1]
+        view, probe = self.view, next(p for p in self.made if p.kind == "aligned")
         terms = view.terms(probe.direction, probe.weights)
         if not terms.any():
             return True

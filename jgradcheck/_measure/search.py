@@ -113,7 +113,7 @@ def rough_entry(view: View, direction: np.ndarray, output: int) -> int:
 
     def is_rough(start: int, stop: int) -> bool:
         values = view.values(part(direction, start, stop), view.short)
-        return bool(view.climb(view.short, values, output).rough[0])
+        return bool(view.climb_output(view.short, values, output).rough[0])
 
     start, stop = 0, direction.size
     if np.isnan(view.evaluator.base[output]):  # Undefined wherever any entry goes.

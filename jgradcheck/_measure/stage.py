@@ -17,7 +17,7 @@ from jgradcheck._problem.problem import Problem
 from jgradcheck._program import variants
 from jgradcheck._program.primitives import is_opaque
 from jgradcheck._program.trace import Flat
-from jgradcheck._program.walk import Site
+from jgradcheck._program.walk import CUSTOM_RULES, Site
 
 T = TypeVar("T")
 
@@ -91,16 +91,25 @@ class Stage:
             routes = self.variant(variants.plain(self.base.program, removed))
             return routes if routes.traces and routes.own else None
 
-        return _unless_it_raises(build)
+        return _unless_it_raises(build) if removed else self.routes
 
     @cached_property
-    def overrides(self) -> list[Site]:
-        """The rules and stops that plain autodiff can do without."""
+    def _overrides(self) -> list[Site]:
         return variants.overrides(self.base.program, is_opaque) if self.base.program else []
 
     @cached_property
+    def removable_rules(self) -> list[Site]:
+        return [site for site in self._overrides if site.name in CUSTOM_RULES]
+
+    @cached_property
     def plain(self) -> Routes | None:
-        return self.without(self.overrides) if self.overrides else self.routes
+        """The function without the rules and stops that plain autodiff can do without."""
+        return self.without(self._overrides)
+
+    @cached_property
+    def without_rules(self) -> Routes | None:
+        """The same with its stops, which bear on rounding: a softmax has one on its maximum."""
+        return self.without(self.removable_rules)
 
     @cached_property
     def repeatable(self) -> bool:

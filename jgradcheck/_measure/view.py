@@ -119,19 +119,32 @@ class View:
             steps, values, base, noise=self.noise, floor=floor, scale=scale, quantised=quantised
         )
 
-    def climb(self, steps: np.ndarray, values: np.ndarray, output: int | None = None) -> Slopes:
-        """From `values`, the slope of each output or of one, on the rung that suits it."""
-        kept = slice(None) if output is None else slice(output, output + 1)
+    def climb(self, steps: np.ndarray, values: np.ndarray) -> Slopes:
+        """From `values`, the slope of each output, on the rung that suits it."""
+        slopes = self._climb(steps, values, self.evaluator.base, self.floor)
+        for span in self.evaluator.unreached(self.leaf):
+            slopes.bar[span] = slopes.coarse_bar[span] = 0
+        return slopes
+
+    def climb_output(self, steps: np.ndarray, values: np.ndarray, output: int) -> Slopes:
+        kept = slice(output, output + 1)
         return self._climb(steps, values[:, kept], self.evaluator.base[kept], self.floor[kept])
 
     def climb_sums(self, steps: np.ndarray, changes: np.ndarray, weights: np.ndarray) -> Slopes:
         """The slope of `weights @ outputs`, for each column of its `changes`."""
         sizes = np.full(changes.shape[1], self.weighted_size(weights))
-        floors = np.full(changes.shape[1], norm(weights * self.floor))
+        floors = np.full(changes.shape[1], self._weighted_norm(self.floor, weights))
         return self._climb(steps, sizes + changes, sizes, floors)
 
     def weighted_size(self, weights: np.ndarray) -> float:
-        return norm(_product(self.evaluator.base, weights))
+        """The size of the weighted outputs that the leaf can move."""
+        return self._weighted_norm(self.evaluator.base, weights)
+
+    def _weighted_norm(self, values: np.ndarray, weights: np.ndarray) -> float:
+        weighted = _product(values, weights)
+        for span in self.evaluator.unreached(self.leaf):
+            weighted[span] = 0
+        return norm(weighted)
 
     def weighted_changes(self, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
         used = slice(None) if weights.all() else weights != 0

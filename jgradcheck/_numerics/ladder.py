@@ -122,8 +122,8 @@ def _climb(
     size = np.where(np.isfinite(base), np.abs(base), 0.0)
     # An output that fine steps leave unchanged may have absorbed them in a term of size `scale`.
     responds = moved[-max(3, len(steps) // 3) :].any(axis=0)
-    floor = np.maximum(floor, noise * (size + np.where(responds, 0.0, scale)))
-    scatter = np.maximum(_scatter(residuals * h[2:]), floor + noise * moved[1:-1])
+    rounding = np.maximum(floor, noise * (size + np.where(responds, 0.0, scale)))
+    scatter = np.maximum(_scatter(residuals * h[2:]), rounding + noise * moved[1:-1])
     # Noise on the finest of a residual's three rungs can hide as much truncation from it.
     bars = _SAFETY * residuals + scatter / h[2:]
     bars[np.isnan(bars)] = np.inf
@@ -140,11 +140,12 @@ def _climb(
     curvature = np.fmin(curvature, 2 * moved[0] / steps[0] ** 2)
     undefined = ~np.isfinite(bar)
     kink = np.abs(bend) / 2 > _SIGNIFICANT * bar + noise**0.5 * np.abs(slope)
-    jump = _jumps(up, down, _visible(noise, size, scale))
-    kink |= _cusps(moved, h) & (moved[-1] > _visible(noise, size, 0.0))
+    above_floor = _SIGNIFICANT * floor
+    jump = _jumps(up, down, np.maximum(_visible(noise, size, scale), above_floor))
+    kink |= _cusps(moved, h) & (moved[-1] > np.maximum(_visible(noise, size, 0.0), above_floor))
     # Noise as large as the change itself, yet with half the digits, is the function's own doing.
     least = np.maximum(noise**0.5 * np.maximum(size, scale), _CONVERGED * np.fmax.reduce(moved))
-    too_fast = (value_noise > least) & (bar > _CONVERGED * np.abs(slope))
+    too_fast = (value_noise > np.maximum(least, above_floor)) & (bar > _CONVERGED * np.abs(slope))
     bar = bar + np.abs(bend) / 2
 
     coarse, coarse_bar = slope, bar

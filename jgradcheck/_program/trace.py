@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from jgradcheck._program.fingerprint import fingerprint
-from jgradcheck._program.walk import is_ref
+from jgradcheck._program.walk import is_ref, propagate
 
 Flat = Callable[..., Sequence[Any]]
 
@@ -52,6 +52,12 @@ class Program:
         """For `propagate`: bit i marks argument i, for each of `leaves`."""
         arguments = range(len(self.jaxpr.invars) - len(self.consts))
         return [0] * len(self.consts) + [(i in leaves) << i for i in arguments]
+
+    @cached_property
+    def dependencies(self) -> list[int]:
+        """For each output, a mask of the arguments that its value can depend on."""
+        arguments = range(len(self.jaxpr.invars) - len(self.consts))
+        return propagate(self.jaxpr, self.masks_of(arguments), lambda site, operands: None)
 
     def __call__(self, *args: Any) -> list[Any]:
         return evaluate(self.jaxpr, [*self.consts, *args])

@@ -31,6 +31,7 @@ Edit = Callable[[core.JaxprEqn], core.JaxprEqn]
 # A magnified term stays this many times smaller than the sum that it joins. It is held at a value
 # that was rounded, and magnifying that rounding must not move the sum by more than its own.
 _HEADROOM = 4
+_LARGEST_FACTOR = 2.0**120  # It and its inverse are constants of a float32 program.
 
 
 def plain(program: Program, removed: Collection[Site]) -> Program:
@@ -122,7 +123,7 @@ def magnified(program: Program, point: Sequence[Any], leaf: int) -> Flat | None:
         # A sum in a loop has no one value to hold.
         if len(calls) == 1 and side in moving[site] and 0 < sizes[side] < sizes[1 - side] < np.inf:
             ratios[site, side] = sizes[1 - side] / sizes[side] / _HEADROOM
-    largest = min(max(ratios.values(), default=0.0), float(np.finfo(np.float32).max) ** 0.5)
+    largest = min(max(ratios.values(), default=0.0), _LARGEST_FACTOR)
     if largest < _HEADROOM:
         return None
     factor = 2.0 ** np.floor(np.log2(largest))

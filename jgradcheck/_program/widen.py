@@ -88,21 +88,24 @@ class Perturbed(Widened):
     """Makes an exaggerated float64 rounding error in each arithmetic result.
 
     Its distance from the widened program shows the noise of intermediates. In `1 + tanh(-18)` that
-    is 1e-16, as large as the result. An error depends only on the value, so ties stay tied.
+    is 1e-16, as large as the result. Equal operands get equal errors, so ties stay tied.
     """
 
     def bind(self, site: Site, operands: list[Any]) -> Sequence[Any]:
         results = super().bind(site, operands)
-        if site.name not in primitives.ARITHMETIC or in_combiner(site):
+        if site.name not in primitives.ARITHMETIC or in_combiner(site) or not is_float(results[0]):
             return results
-        return [_perturbed(value) if is_float(value) else value for value in results]
+        # A sum that absorbs a term, as `logit + mask` may, has another error for each term.
+        sources = operands if site.name in ("add", "sub") else results
+        return [_perturbed(results[0], sources)]
 
 
-def _perturbed(value: Any) -> Any:
+def _perturbed(value: Any, sources: Sequence[Any]) -> Any:
     if jnp.iscomplexobj(value):
-        return jax.lax.complex(_perturbed(value.real), _perturbed(value.imag))
-    hashed = jax.lax.bitcast_convert_type(value, np.uint64) * _HASH_FACTOR
-    uniform = hashed.astype(np.float64) * 2.0**-63 - 1  # Between -1 and 1.
+        parts = (_perturbed(part(value), [*map(part, sources)]) for part in (jnp.real, jnp.imag))
+        return jax.lax.complex(*parts)
+    bits: Any = sum(jax.lax.bitcast_convert_type(source, np.uint64) for source in sources)
+    uniform = (bits * _HASH_FACTOR).astype(np.float64) * 2.0**-63 - 1  # Between -1 and 1.
     roundings = uniform + jnp.sign(uniform)  # One or two, up or down.
     return value * (1 + EXAGGERATION * FLOAT64 * roundings)
 

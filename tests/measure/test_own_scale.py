@@ -25,6 +25,14 @@ def test_a_tiny_leaf_is_measured_at_its_own_scale(digits, mode):
     assert names(broken) == {"suspect"}
 
 
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (0.8, "fail")])
+def test_large_outputs_that_a_leaf_cannot_reach_do_not_blur_it(factor, verdict):
+    def fn(a, b):
+        return a**2, 1e-16 * sine(factor)(b)
+
+    assert check(fn, normal(100), normal(3)).verdict == verdict
+
+
 def test_a_stopped_slope_under_a_huge_offset_does_not_pass_as_zero():
     def stopped(x):
         return 1e20 + jax.lax.stop_gradient(jnp.sin(x))
@@ -76,6 +84,7 @@ TAILS = {
     "gelu alone": (jax.nn.gelu, [-7.0]),
     "log": (lambda c: c * jnp.log(1 + 2 / c), [5e6]),
     "tanh": (lambda x: 1 + jnp.tanh(x), [-17.0, -7.0, 0.5]),
+    "staircase": (lambda x: jnp.log(1 - jax.nn.sigmoid(x)), [33.0, 34.0, 35.0]),
     "softmax": (jax.nn.softmax, [40.0, 1.0, -3.0]),
     "exp": (jnp.exp, [1.0, 1000.0]),
 }
@@ -95,11 +104,12 @@ def test_a_tail_does_not_hide_a_wrong_entry_beside_it():
         assert check(scaled(jax.nn.gelu, 1.001), np.array([-7.0, 1.0, 2.0])).verdict == "fail"
 
 
-def test_masked_attention_rows():
+@pytest.mark.parametrize("mask", [-1e9, np.finfo(np.float32).min])
+def test_masked_attention_rows(mask):
     real = jnp.arange(8) < 6
 
     def attend(q, k):
-        return jax.nn.softmax(q @ k.T / 4 + jnp.where(real[:, None] & real, 0, -1e9))
+        return jax.nn.softmax(q @ k.T / 4 + jnp.where(real[:, None] & real, 0, mask))
 
     q, k = normal(8, 16), normal(8, 16, seed=1)
     assert check(attend, q, k).verdict != "fail"

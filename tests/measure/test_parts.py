@@ -55,8 +55,8 @@ def test_a_sound_kernel_does_not_vouch_for_the_code_around_it():
 def test_a_kernel_whose_effect_is_lost_in_the_whole_is_judged_in_parts():
     def loss(factor):
         first = with_slope(lambda v: on_host(np.sin, v), lambda v: factor * jnp.cos(v))
-        last = with_slope(lambda v: on_host(lambda v: v + 1000, v), jnp.ones_like)
-        return lambda x: last(first(x))
+        last = with_slope(lambda v: on_host(np.asarray, v), jnp.ones_like)
+        return lambda x: last(first(x) + 1000)
 
     x = normal(64, dtype=BF16)
     sound = check(loss(1), x)

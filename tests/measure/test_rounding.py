@@ -101,6 +101,30 @@ def test_an_fp8_cotangent_must_be_scaled(loss_scale, narrow_forward):
     assert_lost(check(loss(lambda g: 1.0), w), {"suspect"})
 
 
+def test_a_rule_that_underflows_fails_even_where_the_value_hides_the_change():
+    def loss(dtype):
+        send = with_backward(lambda x: x, lambda x, g: g.astype(dtype))
+        return lambda x: 2.3 + 1e-9 * jnp.sin(send(x)).sum()
+
+    assert check(loss(BF16), normal(8)).ok
+    assert_lost(check(loss(F16), normal(8)), {"suspect"})
+
+
+def test_an_8_bit_residual_may_not_lose_most_of_a_gradient():
+    rule = with_backward(jnp.sin, lambda x, g: g * jnp.cos(x.astype(jnp.float8_e5m2).astype(F32)))
+    assert check(rule, normal(64) / 2).ok
+    assert_lost(check(rule, 10 * normal(64)), {"suspect"})
+
+
+def test_a_sound_softmax_rule_is_not_blamed_for_saturation():
+    def backward(z, g):
+        y = jax.nn.softmax(z)
+        return y * (g - g @ y)
+
+    softmax = with_backward(jax.nn.softmax, backward)
+    assert check(softmax, jnp.array([20.0, 1.0, -1.0])).verdict != "fail"
+
+
 def test_float16_underflows_without_loss_scaling():
     def loss(scale):
         return lambda w: (w * 1000).astype(F32).mean() * scale
