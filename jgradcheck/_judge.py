@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from jgradcheck._evidence import (
+    Arithmetic,
     Differences,
     Effort,
     EntryGap,
@@ -145,6 +146,7 @@ _ROUGH = {
 }
 # The doubts about a whole leaf under which single entries can still be shown to be wrong.
 _SWEPT_DOUBTS = (Doubt.KINK, Doubt.JUMP, Doubt.UNRESOLVED, Doubt.GREY_GAP, Doubt.LOOSE_SOLVER)
+_NOT_COMPARED = Comparison(math.nan, math.nan, math.nan, math.nan)
 
 
 @dataclass(frozen=True)
@@ -155,10 +157,10 @@ class Finding:
     error: float = math.nan
     sensitivity: float = math.inf
     rounding: float = math.nan
-    route: Route | None = None
+    route: Route = Route.OWN
     effort: Effort = Effort.QUICK
     basis: Need | None = None  # The measurement that shows it, where an explanation starts.
-    gap: Comparison | None = None  # The worst comparison in that measurement.
+    gap: Comparison = _NOT_COMPARED  # The worst comparison in that measurement.
     failing_rtol: float | None = None  # Set if a gap inside the tolerance is real.
 
     def because(self, reason: Reason) -> "Finding":
@@ -268,10 +270,11 @@ def _on_best_route(evidence: Evidence) -> Finding:
         return _on_route(evidence, Route.WIDENED if faithful else Route.OWN)
 
     finding = _on_route(evidence, Route.WIDENED)
-    if _is_worth_exact_constants(evidence, finding) and _is_faithful(evidence, Route.RETRACED):
-        retraced = evidence.arithmetic(Route.RETRACED)
-        if retraced and retraced.derivative <= FLOAT64:
-            return _on_route(evidence, Route.RETRACED)
+    retrace = _is_worth_exact_constants(evidence, finding) and _is_faithful(
+        evidence, Route.RETRACED
+    )
+    if retrace and _arithmetic(evidence, Route.RETRACED).derivative <= FLOAT64:
+        return _on_route(evidence, Route.RETRACED)
     if isinstance(finding.reason, Agreement) or _is_faithful(evidence, Route.WIDENED):
         return finding
     return _second_opinion(evidence, finding, _on_route(evidence, Route.OWN))
@@ -360,9 +363,15 @@ def _effort_needed(evidence: Evidence, route: Route, found: Differences) -> Effo
     return needed
 
 
-def _is_exact(evidence: Evidence, route: Route) -> bool:
+def _arithmetic(evidence: Evidence, route: Route) -> Arithmetic:
+    """Of a route that is known to run."""
     arithmetic = evidence.arithmetic(route)
-    return arithmetic is not None and arithmetic.values <= FLOAT64
+    assert arithmetic is not None
+    return arithmetic
+
+
+def _is_exact(evidence: Evidence, route: Route) -> bool:
+    return _arithmetic(evidence, route).values <= FLOAT64
 
 
 def _is_finite(found: Differences) -> bool:
@@ -400,13 +409,12 @@ def _error(found: Differences) -> float:
 
 
 def _tolerance(evidence: Evidence, finding: Finding) -> Tolerance:
-    assert finding.route is not None
     return evidence.differences(finding.route, finding.effort).tolerance
 
 
 def _is_notable(evidence: Evidence, finding: Finding) -> bool:
     tolerance = _tolerance(evidence, finding)
-    if finding.gap is None or tolerance.stated or evidence.facts.path.solver:
+    if tolerance.stated or evidence.facts.path.solver:
         return False
     found = finding.gap
     return found.gap > MARGIN * found.bar + NOTABLE * tolerance.relative * found.size
@@ -414,9 +422,8 @@ def _is_notable(evidence: Evidence, finding: Finding) -> bool:
 
 def _with_failing_rtol(evidence: Evidence, finding: Finding) -> Finding:
     """Mark a gap that is inside the tolerance, though no constant on this route can explain it."""
-    assert finding.route is not None and finding.gap is not None
-    arithmetic, gap = evidence.arithmetic(finding.route), finding.gap
-    if arithmetic is None or not _is_notable(evidence, finding):
+    arithmetic, gap = _arithmetic(evidence, finding.route), finding.gap
+    if not _is_notable(evidence, finding):
         return finding
     if gap.gap <= GREY * arithmetic.constants * max(gap.size, gap.curvature):
         return finding
@@ -426,7 +433,6 @@ def _with_failing_rtol(evidence: Evidence, finding: Finding) -> Finding:
 
 def _judge_rough(evidence: Evidence, finding: Finding, found: Differences) -> Finding:
     """Undecided, unless an entry that does have a derivative is wrong."""
-    assert finding.route is not None
     roughness = evidence.roughness(finding.route, finding.effort)
     finding = replace(finding, basis=Need("roughness", (finding.route, finding.effort)))
     if roughness.non_finite_entry:
@@ -438,7 +444,6 @@ def _judge_rough(evidence: Evidence, finding: Finding, found: Differences) -> Fi
 
 def _judge_non_finite(evidence: Evidence, finding: Finding) -> Finding:
     """A NaN gradient is a fault, unless it is zero times an infinity of the function's own."""
-    assert finding.route is not None
     if evidence.finite_share() < 1 or evidence.rough_elsewhere(finding.route):
         return finding.because(Doubt.UNDEFINED)
     return replace(finding, reason=Fault.NON_FINITE, error=math.inf)
@@ -446,7 +451,7 @@ def _judge_non_finite(evidence: Evidence, finding: Finding) -> Finding:
 
 def _judge_zero(evidence: Evidence, finding: Finding) -> Finding:
     """Autodiff gives zero, and differences see no slope. But could they have seen one?"""
-    assert finding.route is not None and finding.basis is not None and finding.gap is not None
+    assert finding.basis is not None
     facts, unresolved = evidence.facts, finding.because(Doubt.UNRESOLVED)
     if not _is_exact(evidence, finding.route):
         return finding if evidence.is_constant(finding.route) else unresolved
@@ -468,14 +473,11 @@ def _judge_zero(evidence: Evidence, finding: Finding) -> Finding:
 
 def _is_clear_disagreement(finding: Finding) -> bool:
     """Long steps may overshoot the function's own scale. Then they find no clear slope."""
-    if finding.reason is not Fault.DISAGREES or finding.gap is None:
-        return False
-    return abs(finding.gap.numeric) > MARGIN * finding.gap.bar
+    return finding.reason is Fault.DISAGREES and abs(finding.gap.numeric) > MARGIN * finding.gap.bar
 
 
 def _at_own_scale(evidence: Evidence, finding: Finding) -> Finding:
     """A leaf whose effect is lost in the value's rounding gets longer steps, or is magnified."""
-    assert finding.route is not None
     if not _is_exact(evidence, finding.route):
         longer = _on_route(evidence, finding.route, Effort.LONG_STEPS)
         if longer.reason is Agreement.MEASURED or _is_clear_disagreement(longer):
@@ -489,15 +491,13 @@ def _at_own_scale(evidence: Evidence, finding: Finding) -> Finding:
 
 def _judge_grey_gap(evidence: Evidence, finding: Finding) -> Finding:
     """A gap beyond the tolerance, which rounded constants or a solver might still explain."""
-    assert finding.route is not None and finding.gap is not None
     facts, gap, tolerance = evidence.facts, finding.gap, _tolerance(evidence, finding)
     # Where the slope crosses zero, it is a small difference of terms as large as the curvature.
     if gap.scale <= tolerance.constants * gap.curvature and _is_stationary(evidence, finding):
         return replace(finding, reason=Agreement.STATIONARY_POINT, sensitivity=math.inf)
     if tolerance.stated:
         return _slightly_off(evidence, finding)
-    arithmetic = evidence.arithmetic(finding.route)
-    assert arithmetic is not None
+    arithmetic = _arithmetic(evidence, finding.route)
     # Even a float64 program may hold an approximation that was fitted for float32.
     narrowest = max(arithmetic.constants, arithmetic.derivative, FLOAT32)
     beyond_constants = gap.strays(GREY * allowance(narrowest))
@@ -519,7 +519,7 @@ def _judge_grey_gap(evidence: Evidence, finding: Finding) -> Finding:
 
 def _rules_behind_gap(evidence: Evidence, finding: Finding) -> Verdict:
     """The verdict on the rules and stops on the leaf's path: do they cause its small gap?"""
-    assert finding.basis is not None and finding.gap is not None
+    assert finding.basis is not None
     facts, tolerance = evidence.facts, _tolerance(evidence, finding)
     if (plain := evidence.plain_slope(finding.basis)) is None:
         return Verdict.INCONCLUSIVE
@@ -541,7 +541,6 @@ def _rules_behind_gap(evidence: Evidence, finding: Finding) -> Verdict:
 
 def _slightly_off(evidence: Evidence, finding: Finding) -> Finding:
     """A fault. But where the curvature is large enough to excuse it, a rule must fail alone."""
-    assert finding.gap is not None
     tolerance = _tolerance(evidence, finding)
     certain = finding.gap.exceeds(tolerance.relative, tolerance) or _has_wrong_rule(evidence)
     return finding.because(Fault.SLIGHTLY_OFF if certain else Doubt.GREY_GAP)
@@ -549,7 +548,6 @@ def _slightly_off(evidence: Evidence, finding: Finding) -> Finding:
 
 def _is_stationary(evidence: Evidence, finding: Finding) -> bool:
     """Whether two roundings of the input could bring the slope to zero, along every direction."""
-    assert finding.route is not None
     found = evidence.differences(finding.route, finding.effort)
     reach = found.tolerance.constants
     return all(c.scale <= c.bar + reach * c.curvature for c in found.comparisons.values())
@@ -557,9 +555,7 @@ def _is_stationary(evidence: Evidence, finding: Finding) -> bool:
 
 def _judge_parts(evidence: Evidence, finding: Finding) -> Finding:
     """Through a whole model, a narrow island hides errors that show in its rule alone."""
-    assert finding.route is not None
-    facts, arithmetic = evidence.facts, evidence.arithmetic(finding.route)
-    assert arithmetic is not None
+    facts, arithmetic = evidence.facts, _arithmetic(evidence, finding.route)
     has_parts = facts.whole and facts.traced and facts.path.rule and not facts.surrogate
     unresolved = finding.reason is Doubt.UNRESOLVED
     coarse = unresolved or arithmetic.values > FLOAT32
@@ -603,7 +599,6 @@ def clears_rule(tied: Sequence[Decision], rtol: float) -> bool:
 
 def _judge_entries(evidence: Evidence, finding: Finding) -> Finding:
     """The sweep of `exhaustive=True`, whatever the reason for the agreement was."""
-    assert finding.route is not None
     entry = evidence.worst_entry(finding.route, finding.effort)
     if entry is None:
         return finding
@@ -616,7 +611,6 @@ def _judge_entries(evidence: Evidence, finding: Finding) -> Finding:
 
 def _judge_staircase(evidence: Evidence, finding: Finding) -> Finding:
     """A search is flat between its steps, but follows a steady slope over a few of them."""
-    assert finding.route is not None
     if not evidence.facts.path.stepped:
         return finding
     coarse = evidence.coarse_gaps(finding.route, finding.effort)
@@ -632,12 +626,11 @@ def _judge_staircase(evidence: Evidence, finding: Finding) -> Finding:
     reason: Reason = Doubt.STAIRCASE
     if not path.quantised and (path.solver or is_rule_alone or _has_wrong_rule(evidence)):
         reason = Fault.MISSES_SLOPE
-    return replace(finding, reason=reason, error=coarse[0].error, basis=None)
+    return replace(finding, reason=reason, error=coarse[0].error)
 
 
 def _judge_precision(evidence: Evidence, options: Options, finding: Finding) -> Finding:
     """Does the gradient survive the user's dtypes?"""
-    assert finding.route is not None
     limit, route = options.max_rounding, finding.route
     has_scale = finding.reason not in (Agreement.ZERO_GRADIENT, Agreement.STATIONARY_POINT)
     if route is Route.OWN:

@@ -77,7 +77,7 @@ def _particulars(judged: Judged, inspector: Inspector) -> dict[str, Any]:
         found = next((x for x in wrong if x.affected >> judged.leaf & 1), wrong[0])
         name = found.suspect.definition.name
         return {"detail": f"It depends on `{name}`, whose rule {rules.fault(found)}."}
-    has_entry = isinstance(reason, Fault) or reason in _ROUGH
+    has_entry = reason in _ROUGH or (isinstance(reason, Fault) and reason is not Fault.MISSES_SLOPE)
     return _worst_entry(judged) if has_entry and judged.location else {}
 
 

@@ -66,13 +66,12 @@ class Measurer:
 
     def judged(self, decision: Decision) -> Judged:
         """The decision, with the little that its explanation needs."""
-        finding, location = decision.finding, None
-        curve: tuple[tuple[float, float], ...] = ()
-        evaluator = self._evaluator(finding.route) if finding.route else None
-        if finding.route and finding.basis:
-            curve = self._probes_of(finding.route, finding.effort).error_by_step
-            if decision.verdict is not Verdict.PASS:
-                location = self._location(finding.basis)
+        finding = decision.finding
+        if finding.basis is None:
+            return Judged(self._stage, self._leaf, decision)
+        evaluator = self._evaluator(finding.route)
+        location = None if decision.verdict is Verdict.PASS else self._location(finding.basis)
+        curve = self._probes_of(finding.route, finding.effort).error_by_step
         return Judged(self._stage, self._leaf, decision, evaluator, location, curve)
 
     def _location(self, basis: Need) -> Location:

@@ -33,6 +33,13 @@ def test_version_1_loads_for_ever():
     # Never rewrite this file: users have its like in their archives.
     text = (Path(__file__).parents[1] / "data" / "report_v1.json").read_text()
     assert exactly(Report.from_json(text)) == exactly(EVERYTHING)
+    assert 'rounding":' not in text
+    assert all(np.isnan(leaf.rounding) for leaf in Report.from_json(text).leaves)
+
+
+def test_rounding_is_stored():
+    text = report_of(replace(SOUND, rounding=0.02)).to_json()
+    assert Report.from_json(text).leaves[0].rounding == 0.02
 
 
 def test_numpy_scalars_are_stored_as_plain_numbers():
