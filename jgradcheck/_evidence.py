@@ -82,7 +82,7 @@ class PlainSlope:
     """The slope along one direction by plain autodiff: without custom rules and stops."""
 
     change: float  # How far it is from the slope with them.
-    size: float  # The size of that slope.
+    size: float  # The size of that slope, which chance cancellation does not lessen.
     complete: bool = True  # False if some rule had to stay, as one around a callback must.
 
 

@@ -523,10 +523,9 @@ def _rules_behind_gap(evidence: Evidence, finding: Finding) -> Verdict:
     facts, tolerance = evidence.facts, _tolerance(evidence, finding)
     if (plain := evidence.plain_slope(finding.basis)) is None:
         return Verdict.INCONCLUSIVE
-    change = plain.change / max(plain.size, finding.gap.scale)
-    if change > MARGIN * tolerance.grey:  # Far more than the gap: plain autodiff is no guide.
-        return Verdict.INCONCLUSIVE
-    if change > tolerance.relative:
+    if plain.change > MARGIN * tolerance.grey * plain.size:
+        return Verdict.INCONCLUSIVE  # That is far more than the gap, so plain autodiff is no guide.
+    if plain.change > tolerance.relative * plain.size:
         return Verdict.FAIL
     if plain.complete:
         return Verdict.PASS

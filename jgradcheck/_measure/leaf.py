@@ -208,7 +208,7 @@ class Measurer:
         )
         # A rule may be there because plain autodiff gives NaN. Then it changes everything.
         change = _size(ours - theirs) if np.isfinite(theirs).all() else math.inf
-        return PlainSlope(change, _size(ours), complete=not self._opaque_rules)
+        return PlainSlope(change, max(_size(ours), at.size), complete=not self._opaque_rules)
 
     @cached_property
     def _mask(self) -> int:

@@ -172,8 +172,8 @@ class Probes:
     def location(self) -> Location:
         """The widest probe, or one that is not finite."""
         if self.finite:
-            probe, _ = self.widest(self.made)
-            return Location(probe.direction, probe.weights)
+            probe, found = self.widest(self.made)
+            return Location(probe.direction, probe.weights, size=found.size)
         probe = next(p for p in self.made if not np.isfinite(p.comparison.analytic))
         finite = np.isfinite(self.view.terms(probe.direction, probe.weights))
         first = int(np.argmin(finite))

@@ -29,6 +29,7 @@ class Location:
         entry: The position in the leaf, if it is known already.
         output: The position among the outputs, if it is known already.
         errors: Each entry's relative error, zero for the sound ones, if all are known.
+        size: How large a slope is along directions of this kind, if that is known.
     """
 
     direction: np.ndarray
@@ -36,6 +37,7 @@ class Location:
     entry: int | None = None
     output: int | None = None
     errors: np.ndarray | None = None
+    size: float = 0.0
 
     def entry_direction(self) -> np.ndarray:
         """The direction in which only `entry` moves."""

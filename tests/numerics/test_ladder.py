@@ -47,7 +47,7 @@ def test_a_floor_of_noise_keeps_a_flat_tail_from_looking_exact():
     assert not found.rough[0]
 
 
-@pytest.mark.parametrize(("resolution", "seen"), [(1e-6, True), (1.0, False)])
+@pytest.mark.parametrize(("resolution", "seen"), [(1e-6, 1.0), (1.0, 0.0)])
 def test_only_a_fine_staircase_has_a_coarse_slope(resolution, seen):
     found = slopes(lambda t: np.floor(t / resolution) * resolution, 0.4000004)
     assert found.slope[0] == 0
