@@ -79,9 +79,11 @@ def tolerance_for(u: float, path: Path, derivative_noise: float, rtol: float | N
     relative = allowance(max(u, path.constants, derivative_noise))
     relative = max(relative, SOLVER) if path.solver else relative
     constants, scatter = 2 * path.constants, ROUNDINGS * derivative_noise
+    # Polynomials that were fitted for float32 meet at a slight angle, where the function has none.
+    seam = allowance(FLOAT32) if path.constants > FLOAT64 else 0.0
     if rtol is not None:
-        return Tolerance(rtol, rtol, constants, scatter, stated=True)
-    return Tolerance(relative, GREY * relative, constants, scatter)
+        return Tolerance(rtol, rtol, constants, scatter, seam, stated=True)
+    return Tolerance(relative, GREY * relative, constants, scatter, seam)
 
 
 def value_tolerance(paths: Sequence[Path], rtol: float | None) -> float:

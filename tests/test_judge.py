@@ -549,6 +549,14 @@ def test_allowances():
     assert [_judge.allowance(u) for u in units] == [2.0**n for n in (-5, -7, -9, -17, -23)]
 
 
+def test_only_rounded_constants_make_seams():
+    def seam(constants):
+        path = replace(FLOAT32_PATH, constants=constants)
+        return _judge.tolerance_for(FLOAT32, path, FLOAT64, None).seam
+
+    assert (seam(FLOAT64), seam(FLOAT32), seam(BFLOAT16)) == (0, 2.0**-17, 2.0**-17)
+
+
 def test_values_may_differ_by_a_solvers_tolerance_or_by_rtol():
     plain = FLOAT32_PATH
     assert _judge.value_tolerance([plain], None) == 2.0**-14
@@ -574,6 +582,7 @@ def test_nothing_checked_is_no_pass():
 def test_every_condition_in_the_judge_is_guarded_by_a_test():
     tests = [
         test_allowances,
+        test_only_rounded_constants_make_seams,
         test_values_may_differ_by_a_solvers_tolerance_or_by_rtol,
         test_only_a_sharp_pass_clears_a_rule,
         test_nothing_checked_is_no_pass,

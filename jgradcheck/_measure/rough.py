@@ -82,6 +82,8 @@ def _jumping(probes: Probes) -> np.ndarray | None:
     far = view.spread(probe.direction, weights, WIDER_NUDGE)
     same_at_both_distances = (2 * near > far) & (2 * far > near)
     jumps = (near > max(least, view.tolerance.relative * near.max())) & same_at_both_distances
+    seams = near <= view.tolerance.seam * np.abs(view.terms(probe.direction, weights))
+    jumps &= ~seams
     return jumps if jumps.any() else None
 
 

@@ -103,9 +103,10 @@ class View:
         return bool(((self.relative > 0) & (self.relative < finest * self._least_absolute)).any())
 
     @cached_property
-    def _term_size(self) -> float:
-        """What a step may be absorbed in: the inputs themselves, or the 1 of log(1 + x)."""
-        return max(1.0, float(self.relative.max(initial=0.0)))
+    def _known(self) -> ladder.Conditions:
+        # A step may be absorbed in the inputs themselves, or in the 1 of log(1 + x).
+        scale = max(1.0, float(self.relative.max(initial=0.0)))
+        return ladder.Conditions(self.noise, scale, self.path.quantised, self.tolerance.seam)
 
     def draw(self, scale: np.ndarray) -> np.ndarray:
         return scale * directions.signed(self.rng, scale.size)
@@ -113,30 +114,23 @@ class View:
     def values(self, direction: np.ndarray, steps: np.ndarray) -> np.ndarray:
         return self.evaluator.along(self.leaf, direction, np.concatenate([steps, -steps]))
 
-    def _climb(
-        self, steps: np.ndarray, values: np.ndarray, base: np.ndarray, floor: np.ndarray
-    ) -> Slopes:
-        scale, quantised = self._term_size, self.path.quantised
-        return ladder.climb(
-            steps, values, base, noise=self.noise, floor=floor, scale=scale, quantised=quantised
-        )
-
     def climb(self, steps: np.ndarray, values: np.ndarray) -> Slopes:
         """From `values`, the slope of each output, on the rung that suits it."""
-        slopes = self._climb(steps, values, self.evaluator.base, self.floor)
+        slopes = ladder.climb(steps, values, self.evaluator.base, self.floor, self._known)
         for span in self.evaluator.unreached(self.leaf):
             slopes.bar[span] = slopes.coarse_bar[span] = 0
         return slopes
 
     def climb_output(self, steps: np.ndarray, values: np.ndarray, output: int) -> Slopes:
         kept = slice(output, output + 1)
-        return self._climb(steps, values[:, kept], self.evaluator.base[kept], self.floor[kept])
+        base, floor = self.evaluator.base[kept], self.floor[kept]
+        return ladder.climb(steps, values[:, kept], base, floor, self._known)
 
     def climb_sums(self, steps: np.ndarray, changes: np.ndarray, weights: np.ndarray) -> Slopes:
         """The slope of `weights @ outputs`, for each column of its `changes`."""
         sizes = np.full(changes.shape[1], self.weighted_size(weights))
         floors = np.full(changes.shape[1], self._weighted_norm(self.floor, weights))
-        return self._climb(steps, sizes + changes, sizes, floors)
+        return ladder.climb(steps, sizes + changes, sizes, floors, self._known)
 
     def weighted_size(self, weights: np.ndarray) -> float:
         """The size of the weighted outputs that the leaf can move."""

@@ -38,6 +38,16 @@ def short_ladder(noise: float, tolerance: float) -> np.ndarray:
 
 
 @dataclass(frozen=True)
+class Conditions:
+    """What is known about the values on a ladder."""
+
+    noise: float  # The unit roundoff of the evaluations.
+    scale: float = 1.0  # The size of the terms in which a step may have been absorbed.
+    quantised: bool = False  # The program rounds on purpose, so that a staircase is real.
+    seam: float = 0.0  # A bend under this share of the slope is no kink.
+
+
+@dataclass(frozen=True)
 class Slopes:
     """For each output, along one direction."""
 
@@ -75,14 +85,7 @@ def richardson(central: np.ndarray, steps: np.ndarray) -> np.ndarray:
 
 
 def climb(
-    steps: np.ndarray,
-    values: np.ndarray,
-    base: np.ndarray,
-    *,
-    noise: float,
-    floor: np.ndarray,
-    scale: float,
-    quantised: bool,
+    steps: np.ndarray, values: np.ndarray, base: np.ndarray, floor: np.ndarray, known: Conditions
 ) -> Slopes:
     """The best slope of each output.
 
@@ -90,27 +93,18 @@ def climb(
         steps: A geometric sequence, coarse to fine.
         values: The outputs at each `+step`, then at each `-step`.
         base: The outputs at the point.
-        noise: The unit roundoff of the evaluations.
         floor: The least noise in each output, where intermediate results add to its own.
-        scale: The size of the terms in which a step may have been absorbed.
-        quantised: Whether the program rounds on purpose, so that a staircase is real.
+        known: What holds for all the outputs.
     """
     blocks = (slice(i, i + _COLUMNS) for i in range(0, max(base.size, 1), _COLUMNS))
-    parts = [
-        _climb(steps, values[:, b], base[b], noise, floor[b], scale, quantised) for b in blocks
-    ]
+    parts = [_climb(steps, values[:, b], base[b], floor[b], known) for b in blocks]
     return Slopes(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(Slopes)))
 
 
 def _climb(
-    steps: np.ndarray,
-    values: np.ndarray,
-    base: np.ndarray,
-    noise: float,
-    floor: np.ndarray,
-    scale: float,
-    quantised: bool,
+    steps: np.ndarray, values: np.ndarray, base: np.ndarray, floor: np.ndarray, known: Conditions
 ) -> Slopes:
+    noise, scale = known.noise, known.scale
     h, ratio = steps[:, None], steps[0] / steps[1]
     up, down = np.split(changes(values, base), 2)
     moved = np.maximum(np.abs(up), np.abs(down))
@@ -139,7 +133,7 @@ def _climb(
     curvature = np.clip(curvature - bar / steps[best[0]], 0.0, None)
     curvature = np.fmin(curvature, 2 * moved[0] / steps[0] ** 2)
     undefined = ~np.isfinite(bar)
-    kink = np.abs(bend) / 2 > _SIGNIFICANT * bar + noise**0.5 * np.abs(slope)
+    kink = np.abs(bend) / 2 > _SIGNIFICANT * bar + max(noise**0.5, known.seam) * np.abs(slope)
     above_floor = _SIGNIFICANT * floor
     jump = _jumps(up, down, np.maximum(_visible(noise, size, scale), above_floor))
     kink |= _cusps(moved, h) & (moved[-1] > np.maximum(_visible(noise, size, 0.0), above_floor))
@@ -149,7 +143,7 @@ def _climb(
     bar = bar + np.abs(bend) / 2
 
     coarse, coarse_bar = slope, bar
-    if not quantised and refuted.any():
+    if not known.quantised and refuted.any():
         rungs = slopes, bars + np.abs(bends), refuted
         coarse, coarse_bar, bar = _second_plateau(*rungs, slope, bar, exact=noise <= FLOAT64)
     numbers = (slope, bar, drift, bend, curvature, coarse, coarse_bar)

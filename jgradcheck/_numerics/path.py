@@ -39,4 +39,5 @@ class Tolerance:
     grey: float  # Beyond this no rounded constant explains a gap.
     constants: float = 0.0  # What rounded constants may cost, relative to the curvature.
     scatter: float = 0.0  # The rounding of the derivative itself, which averages out over entries.
+    seam: float = 0.0  # How far the slopes of two pieces of an approximation may be apart.
     stated: bool = False  # Whether `relative` is the user's `rtol`, which has no grey band.

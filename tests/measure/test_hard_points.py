@@ -152,3 +152,11 @@ def test_a_loop_that_never_ends_after_a_step(series, factor, verdict, monkeypatc
     monkeypatch.setattr(deadline, "_SLOWDOWN", 5)
     fn = with_slope(lambda r: jnp.asarray(series(r)), lambda r: factor / (1 - r) ** 2)
     assert check(fn, 0.97).verdict == verdict
+
+
+@pytest.mark.parametrize(("angle", "verdict"), [(1e-7, "pass"), (1e-3, "inconclusive")])
+def test_the_seam_of_a_float32_approximation_is_no_kink(angle, verdict):
+    def pieces(x):
+        return jnp.sin(x) + jnp.where(x > 0.5, angle * (x - 0.5), 0)
+
+    assert check(pieces, jnp.array([0.5, 0.2])).verdict == verdict

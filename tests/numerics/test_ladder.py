@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jgradcheck._numerics.comparison import Comparison, norm
-from jgradcheck._numerics.ladder import climb, full_ladder
+from jgradcheck._numerics.ladder import Conditions, climb, full_ladder
 from jgradcheck._numerics.path import FLOAT64
 
 STEPS = full_ladder(FLOAT64)
@@ -14,9 +14,8 @@ STEPS = full_ladder(FLOAT64)
 
 def slopes(fn, x, floor=0.0):
     values = fn(x + np.concatenate([STEPS, -STEPS]))[:, None]
-    known = {"noise": FLOAT64, "floor": np.array([floor]), "scale": 1.0, "quantised": False}
     with np.errstate(all="ignore"):
-        return climb(STEPS, values, fn(np.array([x])), **known)
+        return climb(STEPS, values, fn(np.array([x])), np.array([floor]), Conditions(FLOAT64))
 
 
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)
