@@ -105,6 +105,15 @@ class Rounding:
 
 
 @dataclass(frozen=True)
+class NearbyRounding:
+    """Typical rounding errors at points nearby."""
+
+    real: float
+    plain: float  # Of plain autodiff, in the same dtypes.
+    emulated: float  # Of the real gradient with rounding alone: full range, and wide sums.
+
+
+@dataclass(frozen=True)
 class Need:
     """A measurement: the name of a method of `Evidence`, and its arguments."""
 
@@ -225,6 +234,5 @@ class Evidence:
         """The rounding error of plain autodiff in the user's dtypes. None if it cannot run."""
         return self._read("plain_rounding", route)
 
-    def rounding_nearby(self, route: Route) -> tuple[float, float]:
-        """The real gradient's typical rounding error at nearby points, and plain autodiff's."""
+    def rounding_nearby(self, route: Route) -> NearbyRounding:
         return self._read("rounding_nearby", route)

@@ -268,8 +268,13 @@ def _on_best_route(evidence: Evidence) -> Finding:
         retraced = None if path.foreign else evidence.arithmetic(Route.RETRACED)
         if retraced and retraced.derivative < noise and _is_faithful(evidence, Route.RETRACED):
             return _on_route(evidence, Route.RETRACED)
-        faithful = _is_faithful(evidence, Route.WIDENED)
-        return _on_route(evidence, Route.WIDENED if faithful else Route.OWN)
+        if widened is None or not evidence.same_values(Route.WIDENED):
+            return _on_route(evidence, Route.OWN)
+        # If the widened gradient is right and the user's is another, precision will decide.
+        finding = _on_route(evidence, Route.WIDENED)
+        if finding.reason is Agreement.MEASURED or evidence.same_derivative(Route.WIDENED):
+            return finding
+        return _on_route(evidence, Route.OWN)
 
     finding = _on_route(evidence, Route.WIDENED)
     retrace = _is_worth_exact_constants(evidence, finding) and _is_faithful(
@@ -688,10 +693,17 @@ def _judge_rules_rounding(
     if error <= MARGIN * plain:
         return None
     # Either figure may be luck at one point, so the rule must be worse around it too.
-    real_nearby, plain_nearby = evidence.rounding_nearby(route)
-    return Fault.IMPRECISE_RULE if min(error, real_nearby) > MARGIN * plain_nearby else None
+    nearby = evidence.rounding_nearby(route)
+    if min(error, nearby.real) <= MARGIN * nearby.plain:
+        return None
+    # In a flat tail, a rule that works from the result, as y * (1 - y) does, has only the digits
+    # that the result has. Rounding then explains its error, and the value is no more precise.
+    is_rounding = nearby.real <= MARGIN * nearby.emulated
+    if is_rounding and not _value_resolves(evidence, route, min(error, 1.0) / MARGIN):
+        return Doubt.FLAT_IN_DTYPE
+    return Fault.IMPRECISE_RULE
 
 
-def _value_resolves(evidence: Evidence, route: Route) -> bool:
+def _value_resolves(evidence: Evidence, route: Route, within: float = LARGELY) -> bool:
     """Whether the value, in its own dtype, follows the slope. At one step it might by luck."""
-    return sum(error < LARGELY for error in evidence.value_errors(route)) > 1
+    return sum(error < within for error in evidence.value_errors(route)) > 1

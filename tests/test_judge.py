@@ -16,6 +16,7 @@ from jgradcheck._evidence import (
     Arithmetic,
     Effort,
     EntryGap,
+    NearbyRounding,
     PartResult,
     PlainSlope,
     Roughness,
@@ -184,7 +185,15 @@ case(
     routes(widened=HALF, retraced=NARROW),
     expect={"route": RETRACED},
 )
-case("widening changes the gradient", PASS, ISLAND, same_derivative=False, expect={"route": OWN})
+case("widening changes the value", PASS, ISLAND, same_values=False, expect={"route": OWN})
+case("it mends the gradient", PASS, ISLAND, same_derivative=False, expect={"route": WIDENED})
+case(
+    "it breaks the gradient",
+    PASS,
+    ISLAND,
+    same_derivative=False,
+    differences={WIDENED: OFF, OWN: AGREES},
+)
 case("wide inputs acquit untraced code", PASS, UNTRACED, expect={"route": RETRACED})
 case("if they give its values", PASS, UNTRACED, same_values=False, expect={"route": OWN})
 case("but never convict it", PASS, UNTRACED, differences={RETRACED: OFF, OWN: AGREES})
@@ -520,9 +529,22 @@ case("rounding explains the loss", PASS, LOST, lost_beyond_rounding=False)
 case("a few minor entries are lost", PASS, LOST, rounding=Rounding(0.01))
 case("a rule loses far more than plain autodiff", Fault.IMPRECISE_RULE, IMPRECISE)
 case("even where the value is flat", Fault.IMPRECISE_RULE, LOST, VALUE_IS_FLAT, rule=True)
+RESIDUAL = IMPRECISE | {"rounding_nearby": NearbyRounding(real=0.03, plain=1e-7, emulated=0.03)}
+case("a narrow residual", Fault.IMPRECISE_RULE, RESIDUAL)
+case(
+    "a rule with the digits of a flat value",
+    Doubt.FLAT_IN_DTYPE,
+    RESIDUAL,
+    value_errors=(0.02, 0.04),
+)
 case("plain autodiff loses as much", PASS, IMPRECISE, plain_rounding=0.01)
-case("or does so nearby", PASS, IMPRECISE, rounding_nearby=(0.03, 0.02))
-case("the rule is unlucky at this point", PASS, IMPRECISE, rounding_nearby=(1e-7, 1e-7))
+case("or does so nearby", PASS, IMPRECISE, rounding_nearby=NearbyRounding(0.03, 0.02, 0.0))
+case(
+    "the rule is unlucky at this point",
+    PASS,
+    IMPRECISE,
+    rounding_nearby=NearbyRounding(1e-7, 1e-7, 0.0),
+)
 case("one rounding in fp8", PASS, IMPRECISE, working=2.0**-4)
 case(
     "a third lost in fp8", Fault.IMPRECISE_RULE, IMPRECISE, working=2.0**-3, rounding=Rounding(0.35)

@@ -15,6 +15,7 @@ from jgradcheck._evidence import (
     Effort,
     EntryGap,
     Facts,
+    NearbyRounding,
     Need,
     PartResult,
     PlainSlope,
@@ -202,12 +203,12 @@ class Measurer:
         if plain is None or plain.widened is None or self._routes.widened is None:
             return None
         direction = at.direction if at.entry is None else at.entry_direction()
-        ours, theirs = (
-            View(side, self._leaf, None, Effort.QUICK).terms(direction, at.weights)
-            for side in (self._routes.widened, plain.widened)
-        )
-        # A rule may be there because plain autodiff gives NaN. Then it changes everything.
-        change = _size(ours - theirs) if np.isfinite(theirs).all() else math.inf
+        sides = self._routes.widened, plain.widened
+        view, plain_view = (View(side, self._leaf, None, Effort.QUICK) for side in sides)
+        ours, theirs = view.terms(direction, at.weights), plain_view.terms(direction, at.weights)
+        change = max(_size(ours - theirs) - 2 * norm(plain_view.jitter(direction, at.weights)), 0.0)
+        if not np.isfinite(theirs).all():  # A rule may be there because plain autodiff gives NaN.
+            change = math.inf
         return PlainSlope(change, max(_size(ours), at.size), complete=not self._opaque_rules)
 
     @cached_property
@@ -276,10 +277,11 @@ class Measurer:
         baseline = self._baseline(route)
         return self._precision(route).error_of(baseline) if baseline else None
 
-    def rounding_nearby(self, route: Route) -> tuple[float, ...]:
-        baseline = self._baseline(route)
+    def rounding_nearby(self, route: Route) -> NearbyRounding:
+        precision, baseline = self._precision(route), self._baseline(route)
         assert baseline is not None
-        return self._precision(route).errors_nearby([self._own, baseline])
+        emulation = self._routes.rounded or precision.exact
+        return NearbyRounding(*precision.errors_nearby([self._own, baseline, emulation]))
 
 
 def _size(terms: np.ndarray) -> float:

@@ -6,7 +6,7 @@ import numpy as np
 
 from jgradcheck._evaluate.evaluator import Derived, Evaluator
 from jgradcheck._evaluate.routes import Routes, has_same_values
-from jgradcheck._judge import agreement, value_tolerance
+from jgradcheck._judge import MARGIN, agreement, value_tolerance
 from jgradcheck._numerics.comparison import close, distance, finite_sizes, rms
 from jgradcheck._numerics.path import FLOAT64
 from jgradcheck._problem.problem import Problem
@@ -86,7 +86,8 @@ def _mismatch(
     if not (gap > relative * size).any():
         return None
     # An output that cancels has no size to go by, but it changes as much when the inputs round.
-    reach, here = np.zeros_like(gap), evaluator.at_point.values()
+    # In a flat tail it does not, but it is as noisy as its intermediate results.
+    reach, here = MARGIN * evaluator.noise_floor(0), evaluator.at_point.values()
     for point in evaluator.neighbours(2 * _narrowest(evaluator)):
         reach = np.maximum(reach, finite_sizes(evaluator.run(point).values() - here))
     excess = gap / (relative * size + _typical(reach, layout) + np.finfo(float).tiny)

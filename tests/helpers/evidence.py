@@ -7,6 +7,7 @@ from jgradcheck._evidence import (
     Differences,
     Evidence,
     Facts,
+    NearbyRounding,
     Need,
     PlainSlope,
     Rounding,
@@ -41,7 +42,7 @@ SOUND = {
     "lost_beyond_rounding": False,
     "value_errors": (0.0, 0.0, 0.0),
     "plain_rounding": 1e-7,
-    "rounding_nearby": (1.0, 1e-7),
+    "rounding_nearby": NearbyRounding(real=1.0, plain=1e-7, emulated=1e-7),
 }
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import pallas as pl
-from twins import names, normal, sine, with_slope
+from twins import names, normal, on_host, sine, with_slope
 
 from jgradcheck import Cause, GradientError, assert_gradients, audit, check, compare
 
@@ -105,6 +105,26 @@ def test_a_rule_that_underflows_fails_even_where_the_value_hides_the_change():
     def loss(dtype):
         send = with_backward(lambda x: x, lambda x, g: g.astype(dtype))
         return lambda x: 2.3 + 1e-9 * jnp.sin(send(x)).sum()
+
+    assert check(loss(BF16), normal(8)).ok
+    assert_lost(check(loss(F16), normal(8)), {"suspect"})
+
+
+@pytest.mark.parametrize("x", [11.0, 12.0, 13.0, 14.0, 15.0])
+def test_a_rule_that_works_from_a_saturated_result_does_not_fail(x):
+    def sigmoid(x):
+        return 1 / (1 + jnp.exp(-x))
+
+    rule = with_backward(sigmoid, lambda x, g: g * sigmoid(x) * (1 - sigmoid(x)))
+    assert check(rule, jnp.array([x])).verdict != "fail"
+
+
+def test_a_rule_that_underflows_beside_a_callback():
+    on_the_host = with_slope(lambda x: on_host(np.sin, x), jnp.cos)
+
+    def loss(dtype):
+        send = with_backward(lambda x: x, lambda x, g: g.astype(dtype))
+        return lambda x: 1e-9 * on_the_host(send(x)).sum()
 
     assert check(loss(BF16), normal(8)).ok
     assert_lost(check(loss(F16), normal(8)), {"suspect"})
