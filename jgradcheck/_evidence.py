@@ -219,7 +219,7 @@ class Evidence:
         return self._read("around_rules")
 
     def rounding(self, route: Route) -> Rounding:
-        """This and the next four hold the real gradient against the exact one on `route`."""
+        """This and the next five hold the real gradient against the exact one on `route`."""
         return self._read("rounding", route)
 
     def lost_beyond_rounding(self, route: Route) -> bool:
@@ -229,6 +229,10 @@ class Evidence:
     def value_errors(self, route: Route) -> tuple[float, ...]:
         """Along the gradient that is lost: the relative error of the value's change, by step."""
         return self._read("value_errors", route)
+
+    def elasticity(self, route: Route) -> float:
+        """The value's relative change for a relative change of the leaf: small in a flat tail."""
+        return self._read("elasticity", route)
 
     def plain_rounding(self, route: Route) -> float | None:
         """The rounding error of plain autodiff in the user's dtypes. None if it cannot run."""

@@ -698,8 +698,8 @@ def _judge_rules_rounding(
         return None
     # In a flat tail, a rule that works from the result, as y * (1 - y) does, has only the digits
     # that the result has. Rounding then explains its error, and the value is no more precise.
-    is_rounding = nearby.real <= MARGIN * nearby.emulated
-    if is_rounding and not _value_resolves(evidence, route, min(error, 1.0) / MARGIN):
+    saturated = evidence.elasticity(route) < LARGELY and nearby.real <= MARGIN * nearby.emulated
+    if saturated and not _value_resolves(evidence, route, min(error, 1.0) / MARGIN):
         return Doubt.FLAT_IN_DTYPE
     return Fault.IMPRECISE_RULE
 

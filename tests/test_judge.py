@@ -186,6 +186,7 @@ case(
     expect={"route": RETRACED},
 )
 case("widening changes the value", PASS, ISLAND, same_values=False, expect={"route": OWN})
+case("a gap around an island", WRONG, ISLAND, foreign=True, differences={WIDENED: OFF, OWN: AGREES})
 case("it mends the gradient", PASS, ISLAND, same_derivative=False, expect={"route": WIDENED})
 case(
     "it breaks the gradient",
@@ -530,6 +531,9 @@ case("a few minor entries are lost", PASS, LOST, rounding=Rounding(0.01))
 case("a rule loses far more than plain autodiff", Fault.IMPRECISE_RULE, IMPRECISE)
 case("even where the value is flat", Fault.IMPRECISE_RULE, LOST, VALUE_IS_FLAT, rule=True)
 RESIDUAL = IMPRECISE | {"rounding_nearby": NearbyRounding(real=0.03, plain=1e-7, emulated=0.03)}
+case(
+    "a noisy value that is not flat", Fault.IMPRECISE_RULE, RESIDUAL, VALUE_IS_FLAT, elasticity=1.0
+)
 case("a narrow residual", Fault.IMPRECISE_RULE, RESIDUAL)
 case(
     "a rule with the digits of a flat value",

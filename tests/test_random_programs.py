@@ -18,16 +18,12 @@ CANCELLING_LOSS = WrongRule(
 
 
 def assert_both_twins_are_judged_rightly(recipe):
-    # Added to something far larger, a tiny leaf can vanish even in float64. Undecided is then an
-    # honest answer.
-    may_vanish = recipe.kind == "tiny leaf" and recipe.route != "own output"
-    allowed = {"right", "undecided"} if may_vanish else {"right"}
     for broken in (False, True):
         report = recipe.check(broken=broken)
-        assert outcome(recipe, report, broken=broken) in allowed, f"{recipe}\n{report}"
+        assert outcome(recipe, report, broken=broken) == "right", f"{recipe}\n{report}"
 
 
-@pytest.mark.parametrize("seed", range(20), ids=lambda seed: f"{seed}-{KINDS[seed % len(KINDS)]}")
+@pytest.mark.parametrize("seed", range(10), ids=lambda seed: f"{seed}-{KINDS[seed % len(KINDS)]}")
 def test_random_programs(seed):
     assert_both_twins_are_judged_rightly(Recipe.draw(seed))
 

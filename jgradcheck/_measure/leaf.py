@@ -261,6 +261,9 @@ class Measurer:
     def value_errors(self, route: Route) -> tuple[float, ...]:
         return self._precision(route).value_errors()
 
+    def elasticity(self, route: Route) -> float:
+        return self._precision(route).elasticity()
+
     def _baseline(self, route: Route) -> Evaluator | None:
         """Plain autodiff in the user's dtypes, or an emulation where that cannot stand in."""
         plain, error_of = self._stage.without_rules, self._precision(route).error_of

@@ -10,7 +10,7 @@ from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evidence import Rounding
 from jgradcheck._judge import LARGELY, MARGIN
 from jgradcheck._measure.view import Location
-from jgradcheck._numerics.comparison import norm, rms
+from jgradcheck._numerics.comparison import finite_sizes, norm, rms
 from jgradcheck._numerics.ladder import changes
 from jgradcheck._numerics.path import BFLOAT16
 from jgradcheck._problem.vectors import to_vector
@@ -88,6 +88,11 @@ class Precision:
         )
         errors = np.nan_to_num(np.abs(real / true - 1), nan=np.inf)
         return tuple(errors.reshape(2, -1).max(axis=0).tolist())
+
+    def elasticity(self) -> float:
+        weights = np.abs(self.own.weights)
+        change = np.abs(self._true) @ (self._scale if self.own.reverse else weights)
+        return float(change / (finite_sizes(self.exact.base) @ weights))
 
     def error_of(self, evaluator: Evaluator) -> float:
         """The relative error of another evaluator's derivative, at the point."""

@@ -178,9 +178,10 @@ def test_operators_point_at_the_forward_code():
     custom.defvjp(lambda x: (x, None), rule)
     first, *rest = inspect_backward(loss, X).operators
     assert (first.type, first.inputs, first.source) == ("neg", ("d(output)",), line_of(loss, "-h"))
-    assert [(op.depth, op.source) for op in rest if op.type == "cbrt"] == [
-        (1, line_of(loss, "custom"))
-    ]
+    (inside_rule,) = [op for op in rest if op.type == "cbrt"]
+    assert inside_rule.depth == 1
+    # From 0.12.2 on, JAX records the line of the backward rule itself.
+    assert inside_rule.source in (line_of(loss, "custom"), line_of(rule, "cbrt"))
 
 
 def test_listing():

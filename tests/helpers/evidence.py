@@ -41,6 +41,7 @@ SOUND = {
     "rounding": Rounding(error=1e-7),
     "lost_beyond_rounding": False,
     "value_errors": (0.0, 0.0, 0.0),
+    "elasticity": 1e-4,
     "plain_rounding": 1e-7,
     "rounding_nearby": NearbyRounding(real=1.0, plain=1e-7, emulated=1e-7),
 }

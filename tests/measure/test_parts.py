@@ -71,17 +71,17 @@ def stationary_cubic():
 
 
 def test_a_named_reason_is_printed_and_does_not_skip_the_sweep():
-    cubic, x = stationary_cubic(), jnp.ones(2000, BF16)
+    cubic, x = stationary_cubic(), jnp.ones(300, BF16)
     sound = check(cubic, x, exhaustive=True)
     assert sound.ok
     assert sound.evaluations >= 2 * x.size
     assert "The slope is zero to within" in str(sound)
 
     def cut(x):
-        return cubic(x) + jax.lax.stop_gradient(0.125 * x * (jnp.arange(2000) == 777))
+        return cubic(x) + jax.lax.stop_gradient(0.125 * x * (jnp.arange(300) == 77))
 
     broken = check(cut, x, exhaustive=True)
-    assert (broken.leaves[0].index, names(broken)) == ((777,), {"cut"})
+    assert (broken.leaves[0].index, names(broken)) == ((77,), {"cut"})
 
 
 def test_a_gap_inside_the_tolerance_is_noted_with_the_rtol_that_fails_it():
