@@ -43,12 +43,10 @@ def imprecise_rules(judged: Judged, inspector: Inspector) -> Iterator[tuple[Susp
 
     # The rule cannot be taken out, or plain autodiff loses as much.
     places = out_of_range(stage, [judged.leaf], finite=error < math.inf)
-    holders = [(calls[0], _own_places(calls[0], places)) for calls in by_definition(on_path)]
-    for suspect, (place, *_) in (pair for pair in holders if pair[1]):
-        yield (
-            suspect,
-            f"In its {suspect.kind} rule, {place.operation} at {place.line} is out of range.",
-        )
+    for suspect, *_ in by_definition(on_path):
+        if own := _own_places(suspect, places):
+            where = f"{own[0].operation} at {own[0].line}"
+            yield suspect, f"In its {suspect.kind} rule, {where} is out of range."
     if not places:
         options = replace(inspector.options, max_rounding=stage.options.max_rounding)
         strict = Inspector(inspector.problem, options, inspector.meter, inspector.decide)

@@ -96,10 +96,10 @@ class Measurer:
         if self._evaluator(route).noise(self._leaf) > FLOAT64:  # Narrow arithmetic has one ladder.
             effort |= Effort.FULL_LADDER
         if (route, effort) not in self._probes:
-            outdone = [key for key in self._probes if key[0] is route and key[1] in effort]
-            if Effort.LONG_STEPS not in effort:
-                for key in outdone:
-                    del self._probes[key]
+            # Probes that had less effort are of no further use, and they hold large arrays.
+            outdone = [] if Effort.LONG_STEPS in effort else list(self._probes)
+            for key in (key for key in outdone if key[0] is route):
+                del self._probes[key]
             self._probes[route, effort] = Probes(self._view(route, effort))
         return self._probes[route, effort]
 
@@ -173,9 +173,8 @@ class Measurer:
         if evaluator.reverse or np.isfinite(evaluator.push({}).tangent()).all():
             return False
         others = (i for i, x in enumerate(evaluator.xs) if i != self._leaf and x.size)
-        return any(
-            rough.is_rough(Probes(View(evaluator, i, rtol, Effort.FULL_LADDER))) for i in others
-        )
+        views = (View(evaluator, i, rtol, Effort.FULL_LADDER) for i in others)
+        return any(rough.is_rough(Probes(view)) for view in views)
 
     def is_noise(self, route: Route, effort: Effort) -> bool:
         return self._probes_of(route, effort).is_noise()
@@ -206,9 +205,12 @@ class Measurer:
         sides = self._routes.widened, plain.widened
         view, plain_view = (View(side, self._leaf, None, Effort.QUICK) for side in sides)
         ours, theirs = view.terms(direction, at.weights), plain_view.terms(direction, at.weights)
-        change = max(_size(ours - theirs) - 2 * norm(plain_view.jitter(direction, at.weights)), 0.0)
         if not np.isfinite(theirs).all():  # A rule may be there because plain autodiff gives NaN.
             change = math.inf
+        elif not ours.any() and plain_view.is_noise(direction, at.weights):
+            change = 0.0
+        else:
+            change = _size(ours - theirs)
         return PlainSlope(change, max(_size(ours), at.size), complete=not self._opaque_rules)
 
     @cached_property

@@ -147,12 +147,8 @@ class Probes:
         return Differences(comparisons, self.view.tolerance, incomplete=incomplete)
 
     def is_noise(self) -> bool:
-        """Whether autodiff's answer is zero, or nothing but rounding."""
-        view, probe = self.view, next(p for p in self.made if p.kind == "aligned")
-        terms = view.terms(probe.direction, probe.weights)
-        if not terms.any():
-            return True
-        return 2 * norm(view.jitter(probe.direction, probe.weights)) >= norm(terms)
+        aligned = next(probe for probe in self.made if probe.kind == "aligned")
+        return self.view.is_noise(aligned.direction, aligned.weights)
 
     def rough_probe(self) -> Probe | None:
         """A probe along which some output has no derivative, if any."""

@@ -36,7 +36,8 @@ class Judged:
 
 @dataclass(eq=False)
 class Stage:
-    """
+    """A problem at one order and in one mode.
+
     Attributes:
         base: The function as it was given.
         problem: The one whose first derivative is checked: `base`, or derivatives of it. Its leaves

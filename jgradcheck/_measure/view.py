@@ -177,6 +177,11 @@ class View:
             return _product(self.gradient(weights), direction)
         return _product(self.evaluator.push({self.leaf: direction}).tangent(), weights)
 
+    def is_noise(self, direction: np.ndarray, weights: np.ndarray) -> bool:
+        """Whether autodiff's answer is zero, or nothing but rounding."""
+        terms = self.terms(direction, weights)
+        return not terms.any() or 2 * norm(self.jitter(direction, weights)) >= norm(terms)
+
     def jitter(self, direction: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Autodiff's own noise in each of `terms`, as it shows between neighbouring points."""
         near = self.spread(direction, weights, self.nudge)
