@@ -1,4 +1,11 @@
+import os
+
 import jax
 
 # For the tests of sharding and of the host route. Everything else runs on the first device.
 jax.config.update("jax_num_cpu_devices", 8)
+
+# The tests mostly compile small programs, and this flag saves a third of that time. Later versions
+# have dropped it, and XLA aborts on a flag that it does not know.
+if jax.__version__.startswith("0.10."):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")

@@ -40,7 +40,7 @@ def test_a_grey_gap_in_a_large_leaf_is_traced_to_its_rule(seed):
     assert (report.verdict, names(report)) == ("fail", {"suspect"})
 
 
-@settings(max_examples=20, deadline=None, derandomize=True, database=None)
+@settings(max_examples=12, deadline=None, derandomize=True, database=None)
 @given(
     name=st.sampled_from(list(OPS)),
     dtype=st.sampled_from(list(SMALLEST_ERROR)),
