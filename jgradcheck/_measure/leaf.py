@@ -49,6 +49,7 @@ class Measurer:
         self._probes: dict[tuple[Route, Effort], Probes] = {}
         self._precisions: dict[Route, Precision] = {}
         self._locations: dict[Need, Location] = {}
+        self._curves: dict[tuple[Route, Effort], tuple[tuple[float, float], ...]] = {}
         self.swept = False
 
     def facts(self) -> Facts:
@@ -72,7 +73,7 @@ class Measurer:
             return Judged(self._stage, self._leaf, decision)
         evaluator = self._evaluator(finding.route)
         location = None if decision.verdict is Verdict.PASS else self._location(finding.basis)
-        curve = self._probes_of(finding.route, finding.effort).error_by_step
+        curve = self._curves[finding.route, finding.effort]
         return Judged(self._stage, self._leaf, decision, evaluator, location, curve)
 
     def _location(self, basis: Need) -> Location:
@@ -147,6 +148,7 @@ class Measurer:
         probes = self._probes_of(route, effort)
         if Effort.MORE_DIRECTIONS in effort:
             probes.extend()
+        self._curves[route, effort] = probes.error_by_step
         return replace(probes.differences(), rough=rough.is_rough(probes))
 
     def lone_defect(self, route: Route, effort: Effort) -> EntryGap | None:
@@ -254,6 +256,7 @@ class Measurer:
         return self._precisions[route]
 
     def rounding(self, route: Route) -> Rounding:
+        self._probes.clear()  # Precision comes last, and a large leaf needs the room.
         return self._precision(route).rounding()
 
     def lost_beyond_rounding(self, route: Route) -> bool:
