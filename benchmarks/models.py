@@ -5,7 +5,24 @@ import jax.numpy as jnp
 import numpy as np
 
 
-def transformer(layers, width, tokens, dtype="float32", vocabulary=64, attention=None):
+def tanh_with_rule(factor):
+    """The hyperbolic tangent, whose rule is `1 - factor * y**2`: right for a factor of 1."""
+
+    @jax.custom_vjp
+    def activation(x):
+        return jnp.tanh(x)
+
+    def forward(x):
+        y = jnp.tanh(x)
+        return y, y
+
+    activation.defvjp(forward, lambda y, g: (g * (1 - factor * y * y),))
+    return activation
+
+
+def transformer(
+    layers, width, tokens, dtype="float32", vocabulary=64, attention=None, activation=jax.nn.gelu
+):
     """A causal language model with eight leaves a layer and a tied embedding: `(loss, params)`."""
     rng, heads = np.random.default_rng(0), max(width // 128, 4)
 
@@ -31,7 +48,7 @@ def transformer(layers, width, tokens, dtype="float32", vocabulary=64, attention
             q, k, v = ((x @ p[name]).reshape(*h.shape[:2], heads, -1) for name in "qkv")
             mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=attention)
             h = h + mixed.reshape(h.shape) @ p["o"]
-            h = h + jax.nn.gelu(norm(h, p["g2"]) @ p["up"]) @ p["down"]
+            h = h + activation(norm(h, p["g2"]) @ p["up"]) @ p["down"]
         logits = jax.nn.log_softmax((h @ params["embedding"].T).astype(jnp.float32))
         return -jnp.take_along_axis(logits, ids[:, 1:, None], -1).mean()
 

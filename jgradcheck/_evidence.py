@@ -6,7 +6,7 @@ from enum import Enum, Flag, auto
 from typing import Any
 
 from jgradcheck._numerics.comparison import Comparison
-from jgradcheck._numerics.path import Path, Tolerance
+from jgradcheck._numerics.path import FLOAT64, Path, Tolerance
 from jgradcheck._report.results import Cause, Verdict
 
 
@@ -27,6 +27,8 @@ class Effort(Flag):
     MEASURED_NOISE = auto()  # The bars allow for the rounding of intermediate results.
     MORE_DIRECTIONS = auto()
     LONG_STEPS = auto()  # Entries smaller than 1 move as if they were 1.
+    CLOSE_RUNGS = auto()  # The ladder descends from its best rung by halves, which adds less noise.
+    JOINT = auto()  # The leaf moves in a set with others, or alone at the step that the set found.
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,27 @@ class Differences:
     tolerance: Tolerance
     rough: bool = False  # Some entry or output has no derivative.
     incomplete: bool = False  # Some output gave no slope along some direction.
+
+
+@dataclass(frozen=True)
+class JointGap:
+    """Autodiff against differences, along one direction in which a set of leaves moves."""
+
+    gap: float
+    bar: float
+    size: float  # The norm of the leaves' shares in the slope.
+    telling: float  # The least gap at which one of them, alone, would get a closer look.
+    allowed: float  # The least gap that the tolerance of one of them allows.
+    constants: float = FLOAT64  # The unit roundoff of the narrowest constants on their paths.
+    rough: bool = False
+
+
+@dataclass(frozen=True)
+class Membership:
+    """The set that a leaf was probed in."""
+
+    route: Route
+    agreed: bool  # If not, the leaf is one of those that hold its gap.
 
 
 @dataclass(frozen=True)
@@ -176,6 +199,10 @@ class Evidence:
     def same_derivative(self, route: Route) -> bool:
         return self._read("same_derivative", route)
 
+    def membership(self) -> Membership | None:
+        """None if the leaf has to be measured alone."""
+        return self._read("membership")
+
     def differences(self, route: Route, effort: Effort) -> Differences:
         return self._read("differences", route, effort)
 
@@ -203,7 +230,10 @@ class Evidence:
         return self._read("is_constant", route)
 
     def coarse_gaps(self, route: Route, effort: Effort) -> tuple[Comparison, ...]:
-        """Autodiff against one-sided differences, on both sides, at a few coarse steps."""
+        """Autodiff against one-sided differences, on both sides, at a few coarse steps.
+
+        Empty if the leaf's set shows no gap there.
+        """
         return self._read("coarse_gaps", route, effort)
 
     def plain_slope(self, basis: Need) -> PlainSlope | None:
@@ -213,6 +243,10 @@ class Evidence:
     def rules_alone(self, *, opaque: bool) -> tuple[PartResult, ...]:
         """The rules on the leaf's path: all, or those that plain autodiff cannot replace."""
         return self._read("rules_alone", opaque)
+
+    def distinct_rules(self) -> tuple[PartResult, ...]:
+        """One call of each rule on the leaf's path, as far as the first that fails."""
+        return self._read("distinct_rules")
 
     def around_rules(self) -> PartResult:
         """The function with those opaque rules cut out of it."""

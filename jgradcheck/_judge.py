@@ -16,6 +16,7 @@ from jgradcheck._evidence import (
     Effort,
     EntryGap,
     Evidence,
+    JointGap,
     Need,
     NotMeasured,
     PartResult,
@@ -138,7 +139,20 @@ class Doubt(Enum):
     ROUNDING_UNKNOWN = auto()
 
 
+class Together(Enum):
+    """What one direction shows about a set of leaves. For all but the first, the set is split."""
+
+    AGREES = auto()
+    DIFFERS = auto()
+    CONSTANTS_MAY_DIFFER = auto()
+    BLURRED = auto()
+    ROUGH = auto()
+
+
 Reason = Agreement | Fault | Doubt
+
+GAPS = (Fault.DISAGREES, Fault.SLIGHTLY_OFF)
+LOSSES = (Fault.LOST_IN_DTYPE, Fault.IMPRECISE_RULE, Fault.OVER_MAX_ROUNDING)
 
 _ROUGH = {
     Cause.KINK: Doubt.KINK,
@@ -148,6 +162,7 @@ _ROUGH = {
 }
 # The doubts about a whole leaf under which single entries can still be shown to be wrong.
 _SWEPT_DOUBTS = (Doubt.KINK, Doubt.JUMP, Doubt.UNRESOLVED, Doubt.GREY_GAP, Doubt.LOOSE_SOLVER)
+_CAREFUL = Effort.FULL_LADDER | Effort.MEASURED_NOISE
 _NOT_COMPARED = Comparison(math.nan, math.nan, math.nan, math.nan)
 
 
@@ -190,6 +205,36 @@ def judge(evidence: Evidence, options: Options) -> Decision | Need:
         return _refuse(finding)
     except NotMeasured as missing:
         return missing.need
+
+
+def judge_together(found: JointGap, effort: Effort) -> Together | Effort:
+    """What a set of leaves shows along one direction, or the further effort that it calls for.
+
+    No tolerance is spent on a set. It agrees only if each leaf, had it the whole gap, would agree
+    without a closer look, or if several directions show no more than float32 constants can cause.
+    """
+    if found.rough or not found.bar <= found.allowed:
+        if Effort.FULL_LADDER not in effort:
+            return Effort.FULL_LADDER
+        if found.rough:
+            return Together.ROUGH
+        # Among a million ReLUs only fine steps cross no kink, and the next rung is mostly noise.
+        return Together.BLURRED if Effort.CLOSE_RUNGS in effort else Effort.CLOSE_RUNGS
+    real_gap = found.gap - found.bar
+    if real_gap <= found.telling:
+        return Together.AGREES
+    # The leaves' signs are random, so the gaps that constants cause add up as the norm does.
+    slight = found.telling + ROUNDINGS * min(found.constants, FLOAT32) * found.size
+    if real_gap <= min(slight, found.allowed):
+        return Together.AGREES if Effort.MORE_DIRECTIONS in effort else Effort.MORE_DIRECTIONS
+    if real_gap <= ROUNDINGS * found.constants * found.size:
+        return Together.CONSTANTS_MAY_DIFFER
+    return Together.DIFFERS
+
+
+def least_telling_gap(tolerance: Tolerance, entries: int) -> float:
+    """The relative gap that may be an error half missed, or one wrong entry among `entries`."""
+    return tolerance.relative * min(CLEAN, GREY / entries**0.5)
 
 
 def overall(verdicts: Iterable[Verdict]) -> Verdict:
@@ -235,7 +280,7 @@ def _judge_values(evidence: Evidence) -> Finding | None:
 
 def _judge_mathematics(evidence: Evidence) -> Finding:
     """Is the derivative right in exact arithmetic?"""
-    finding = _on_best_route(evidence)
+    finding = _with_other_leaves(evidence) or _on_best_route(evidence)
     if finding.reason is Agreement.ZERO_GRADIENT:
         finding = _judge_zero(evidence, finding)
     if finding.reason is Doubt.UNRESOLVED:
@@ -248,6 +293,46 @@ def _judge_mathematics(evidence: Evidence) -> Finding:
     if finding.reason is Doubt.UNRESOLVED or isinstance(finding.reason, Agreement):
         return _judge_parts(evidence, finding)
     return finding
+
+
+def _with_other_leaves(evidence: Evidence) -> Finding | None:
+    """What the leaf's set shows about it. None if it has to be measured alone."""
+    membership = evidence.membership()
+    if membership is None or evidence.finite_share() == 0:
+        return None
+    route = membership.route
+    if not membership.agreed:
+        return _by_one_difference(evidence, route) if _is_faithful(evidence, route) else None
+    if route is Route.RETRACED and not _is_faithful(evidence, route):
+        return None
+    found, finding = _joint_finding(evidence, route, Effort.JOINT)
+    if is_resolved(found):
+        return finding.because(Agreement.MEASURED)
+    if evidence.is_noise(route, Effort.JOINT):
+        return replace(finding, reason=Agreement.ZERO_GRADIENT, error=0.0, sensitivity=math.inf)
+    return None
+
+
+def _by_one_difference(evidence: Evidence, route: Route) -> Finding | None:
+    """One difference can fail a leaf, at a step that its set has shown to be good.
+
+    A rule on its path must be wrong alone, or else the step must hold with all noise measured.
+    """
+    found, finding = _joint_finding(evidence, route, Effort.JOINT)
+    if found.rough or not finding.gap.strays(found.tolerance.relative):
+        return None
+    facts = evidence.facts
+    if facts.whole and not facts.surrogate and _any_fails(evidence.distinct_rules()):
+        return finding.because(Fault.DISAGREES if is_plainly_wrong(found) else Fault.SLIGHTLY_OFF)
+    found, finding = _joint_finding(evidence, route, Effort.JOINT | _CAREFUL)
+    return finding.because(Fault.DISAGREES) if is_plainly_wrong(found) and not found.rough else None
+
+
+def _joint_finding(evidence: Evidence, route: Route, effort: Effort) -> tuple[Differences, Finding]:
+    found = evidence.differences(route, effort)
+    (gap,), basis = found.comparisons.values(), Need("differences", (route, effort))
+    finding = Finding(Doubt.UNRESOLVED, gap.error, sensitivity(found), gap=gap, basis=basis)
+    return found, replace(finding, route=route, effort=effort)
 
 
 def _on_best_route(evidence: Evidence) -> Finding:
@@ -349,16 +434,15 @@ def _on_route(evidence: Evidence, route: Route, effort: Effort = Effort.QUICK) -
 
 
 def _effort_needed(evidence: Evidence, route: Route, found: Differences) -> Effort:
-    careful = Effort.FULL_LADDER | Effort.MEASURED_NOISE
     if found.rough:
-        return careful
+        return _CAREFUL
     if not _is_finite(found):
         return Effort.FULL_LADDER
     if is_plainly_wrong(found):
-        return careful
+        return _CAREFUL
     relative, comparisons = found.tolerance.relative, found.comparisons.values()
     if any(c.strays(relative) for c in comparisons):
-        return careful | Effort.MORE_DIRECTIONS
+        return _CAREFUL | Effort.MORE_DIRECTIONS
     needed = Effort.QUICK
     if found.incomplete or any(c.bar > relative * c.scale for c in comparisons):
         needed |= Effort.FULL_LADDER
@@ -617,9 +701,9 @@ def _judge_entries(evidence: Evidence, finding: Finding) -> Finding:
 
 def _judge_staircase(evidence: Evidence, finding: Finding) -> Finding:
     """A search is flat between its steps, but follows a steady slope over a few of them."""
-    if not evidence.facts.path.stepped:
+    stepped = evidence.facts.path.stepped
+    if not stepped or not (coarse := evidence.coarse_gaps(finding.route, finding.effort)):
         return finding
-    coarse = evidence.coarse_gaps(finding.route, finding.effort)
     # Curvature changes a gap's sign with the side, and a lone jump doubles it as the step halves.
     gaps = [c.numeric - c.analytic for c in coarse]
     mean = sum(gaps) / len(gaps)

@@ -8,6 +8,9 @@ from typing import Any
 
 Wrt = int | str | Sequence[int | str] | Callable[[str], bool] | None
 
+# Even for the sine, order 8 takes seconds, order 10 minutes, and order 12 would take an hour.
+_HIGHEST_ORDER = 10
+
 
 @dataclass(frozen=True)
 class Options:
@@ -37,6 +40,11 @@ class Options:
 
     def __post_init__(self) -> None:
         require_integer("order", self.order, least=1)
+        if self.order > _HIGHEST_ORDER:
+            raise ValueError(
+                f"`order` must be at most {_HIGHEST_ORDER}, not {self.order}. Each order makes the "
+                "program about three times larger, so it could not be built."
+            )
         require_integer("seed", self.seed, least=0)
         object.__setattr__(self, "modes", _modes(self.modes))
         if self.rtol is not None:

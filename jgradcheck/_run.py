@@ -1,14 +1,11 @@
 """The loop of a check: measure what the judge asks for until it decides, and then explain."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
 
-from jgradcheck._evaluate.evaluator import Meter
 from jgradcheck._evidence import Evidence, Need
 from jgradcheck._explain import culprits, notes, rules
-from jgradcheck._explain.leaf import leaf_result, skipped_result
+from jgradcheck._explain.leaf import leaf_results, skipped_result
 from jgradcheck._judge import judge, overall
 from jgradcheck._measure.leaf import Measurer
 from jgradcheck._measure.rules import Inspector, innermost, shown
@@ -16,23 +13,37 @@ from jgradcheck._measure.stage import Judged, Stage, stages
 from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem
 from jgradcheck._report.results import Culprit, LeafResult, Report, RuleResult
-from jgradcheck._runtime.progress import progress_bar
+from jgradcheck._runtime.progress import Meter, progress_bar
+
+_JOINT_EVALUATIONS = 32  # About what a stage takes if all its leaves agree together.
+_LEAF_EVALUATIONS = 24  # And a sound leaf that is measured alone.
 
 
-def decide(
-    stage: Stage,
-    leaf: int,
-    inspector: Inspector | None = None,
-    advance: Callable[[float], None] = lambda share: None,
-) -> Judged:
-    """Judge one leaf. `advance` is told of progress, as shares of the leaf."""
-    measurer = Measurer(stage, leaf, inspector or _inspector(stage), advance)
+def decide(stage: Stage, leaf: int, inspector: Inspector | None = None) -> Judged:
+    """Judge one leaf."""
+    measurer = Measurer(stage, leaf, inspector or _inspector(stage))
     evidence = Evidence(measurer.facts())
     while isinstance(answer := judge(evidence, stage.options), Need):
         evidence = evidence.adding(answer, measurer.measure(answer))
-    if not measurer.swept:
-        advance(1)
     return measurer.judged(answer)
+
+
+def _decide_all(stage: Stage, inspector: Inspector) -> list[Judged]:
+    """Judge every leaf, and keep the meter's estimate up to date."""
+    meter, xs = stage.meter, stage.problem.xs
+    swept = [2 * x.size * stage.options.exhaustive for x in xs]
+    meter.expect(_JOINT_EVALUATIONS + sum(swept))
+    leaves = [decide(stage, 0, inspector)]
+    alone = [leaf for leaf in range(1, len(xs)) if leaf not in stage.settled]
+    costs = [_LEAF_EVALUATIONS]
+    for leaf in range(1, len(xs)):
+        waiting = len(alone) - len(costs) + 1
+        meter.expect(waiting * sum(costs) / len(costs) + sum(swept[leaf:]))
+        before = meter.evaluations
+        leaves.append(decide(stage, leaf, inspector))
+        if leaf not in stage.settled:
+            costs.append(max(meter.evaluations - before - swept[leaf], 0))
+    return leaves
 
 
 def _inspector(stage: Stage) -> Inspector:
@@ -77,15 +88,18 @@ class Tally:
 
 def run(problem: Problem, options: Options) -> Tally:
     """Check the function as a whole."""
-    tally = Tally(problem, options)
-    with progress_bar(options.order * len(options.modes), options.progress) as advance:
-        for stage in stages(problem, options, tally.meter, whole=True):
-            inspector, count = _inspector(stage), len(stage.problem.xs)
-            advance_leaf = partial(advance, 1 / count)
-            leaves = shown([decide(stage, i, inspector, advance_leaf) for i in range(count)])
+    waiting = options.order * len(options.modes)
+    with progress_bar(_JOINT_EVALUATIONS, options.progress) as meter:
+        tally = Tally(problem, options, meter=meter)
+        for stage in stages(problem, options, meter, whole=True):
+            waiting -= 1
+            meter.doing, meter.later = "checking", {"stages": waiting * _JOINT_EVALUATIONS}
+            inspector = _inspector(stage)
+            leaves = shown(_decide_all(stage, inspector))
             # Every verdict of the stage is made. What follows only explains them.
-            tally.leaves += [leaf_result(judged, inspector) for judged in leaves]
+            meter.doing = "diagnosing"
             tally.culprits += culprits.find(leaves, inspector, tally.notes)
+            tally.leaves += leaf_results(leaves, inspector, tally.notes)
             tally.notes += [*notes.of_routes(stage.routes), *notes.gaps_within_tolerance(leaves)]
             tally.add_rules(inspector)
             routes = stage.routes
@@ -107,7 +121,7 @@ def run_rules(problem: Problem, options: Options) -> Tally:
     inspections = inspector.inspect(inspector.rules)
     for found in inspections:
         name = found.suspect.definition.name
-        results = [leaf_result(judged, inspector) for judged in found.operands]
+        results = leaf_results(found.operands, inspector, tally.notes)
         tally.leaves += [replace(leaf, path=f"{name}: {leaf.path}") for leaf in results]
         tally.leaves += [] if results else [skipped_result(name, options.modes[0])]
         tally.notes += notes.gaps_within_tolerance(found.operands, f"{name}: ")

@@ -10,12 +10,12 @@ import numpy as np
 from jgradcheck._classic.point import arrays, describe_outputs, problem_at
 from jgradcheck._classic.slopes import central_slopes
 from jgradcheck._evaluate import memory
-from jgradcheck._evaluate.evaluator import Evaluator, Meter
+from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evaluate.routes import Routes, host_device
 from jgradcheck._options import Options, require_positive
 from jgradcheck._problem.problem import Problem
 from jgradcheck._problem.vectors import width
-from jgradcheck._runtime.progress import progress_bar
+from jgradcheck._runtime.progress import Meter, progress_bar
 from jgradcheck._runtime.scope import checking
 
 Pair = tuple[np.ndarray, np.ndarray]
@@ -83,16 +83,16 @@ def _jacobians(fn: Callable[..., Any], x: Any, delta: float) -> list[Pair]:
         pairs, outputs = _allocated(problem), problem.outputs.size
         reverse = _reverse_mode(problem)
         positions = [np.arange(len(numerical)) for _, numerical in pairs]
-        with progress_bar(outputs + sum(map(len, positions)), None) as advance:
+        with progress_bar(outputs + sum(map(len, positions)), None) as meter:
             for output in range(outputs):
                 derived = reverse.pull(np.eye(1, outputs, output)[0])
                 for leaf, (theoretical, _) in enumerate(pairs):
                     theoretical[:, output] = derived.gradient(leaf)
-                advance(1, 1)
+                meter.count(1)
 
             def store(leaf: int, at: np.ndarray, slopes: np.ndarray) -> None:
                 pairs[leaf][1][at] = slopes
-                advance(1, len(at))
+                meter.count(len(at))
 
             if outputs:
                 central_slopes(problem, positions, float(delta), store)

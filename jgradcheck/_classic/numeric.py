@@ -47,11 +47,11 @@ def compute_numeric_gradient(
             )
         reals = [np.zeros((leaf.size, width(leaf.dtype))) for leaf in problem.xs]
         positions = [np.arange(r.size).reshape(r.shape)[::step].reshape(-1) for r in reals]
-        with progress_bar(sum(map(len, positions)), None) as advance:
+        with progress_bar(sum(map(len, positions)), None) as meter:
 
             def store(leaf: int, at: np.ndarray, slopes: np.ndarray) -> None:
                 reals[leaf].flat[at] = slopes[:, 0]
-                advance(1, len(at))
+                meter.count(len(at))
 
             central_slopes(problem, positions, float(delta), store)
         gradients = []

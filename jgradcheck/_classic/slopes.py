@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from jgradcheck._evaluate.evaluator import Evaluator, Meter
+from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evaluate.memory import TooLargeError
 from jgradcheck._evaluate.routes import Routes, has_same_values
 from jgradcheck._evaluate.sweep import columns
@@ -16,6 +16,7 @@ from jgradcheck._numerics.path import FLOAT64
 from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem
 from jgradcheck._problem.vectors import to_vector
+from jgradcheck._runtime.progress import Meter
 
 _MANGLED = 1 / 16  # A step that rounding can change by this share leaves barely one digit.
 

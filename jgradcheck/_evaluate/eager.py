@@ -30,6 +30,7 @@ class Eager(Evaluator):
         outputs, x = self.outputs, to_vector(self.xs[leaf])
         values = np.full((len(steps), outputs.size), np.nan)
         endless = np.inf
+        self.meter.count(len(steps))
         for row in np.argsort(np.abs(steps)):
             if abs(steps[row]) >= endless:
                 break
@@ -42,6 +43,9 @@ class Eager(Evaluator):
                     raise
                 endless = abs(steps[row]) if isinstance(error, TimeoutError) else endless
         return values
+
+    def _base(self) -> np.ndarray:
+        return self._values(0, np.zeros(to_vector(self.xs[0]).size), np.zeros(1))[0]
 
     def _plain_values(self) -> Sequence[Any]:
         return self._fn(*self.point)

@@ -1,21 +1,24 @@
 """One interface to every faithful way of evaluating a function and its derivative."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 
-from jgradcheck._numerics.comparison import norm
+from jgradcheck._evaluate import leafwise
+from jgradcheck._numerics.comparison import Distance, finite_sizes, norm
 from jgradcheck._numerics.directions import median, relative_scale, signed
 from jgradcheck._numerics.path import FLOAT64, Path
 from jgradcheck._problem.vectors import Layout, from_vector, place, to_host, to_vector
 from jgradcheck._program.trace import x64_enabled
 from jgradcheck._program.widen import wide
+from jgradcheck._runtime.progress import Meter
 
 # A tie of three is resolved the same way at eight random neighbours once in thousands of times.
 NEIGHBOURS = 8
@@ -23,14 +26,22 @@ NEIGHBOURS = 8
 NUDGE = 2.0**-46
 # A nudge moves a smooth gradient this much only if its condition number is in the millions.
 _UNSTEADY = 2.0**-24
-_KEPT_ENTRIES = 2**20  # The neighbours of a point this small are kept, not made again.
+_SQUARABLE = 1e-140  # The squares of smaller numbers, and of their gaps, leave float64's range.
 
 
-@dataclass
-class Meter:
-    """Counts calls of the function."""
+@dataclass(frozen=True)
+class Direction:
+    """A recipe for a random direction in every leaf. Its arrays are made where they are needed.
 
-    evaluations: int = 0
+    Attributes:
+        purpose: With the check's seed, it fixes the draws.
+        absolute: Whether tiny entries move as much as the others, and not by their own size.
+        weighted: Whether each leaf has a random factor of its own, so that errors cannot cancel.
+    """
+
+    purpose: tuple[int, ...]
+    absolute: bool = False
+    weighted: bool = True
 
 
 @dataclass(frozen=True)
@@ -54,12 +65,17 @@ class Evaluator(ABC):
         widened: Whether it computes in float64, or in the user's dtypes.
         device: Where it runs; None for where the arguments are.
         paths: What each leaf meets on its way to the outputs.
+        large: Whether arithmetic over the leaves stays on the device.
     """
 
     def __init__(self, setting: Setting, paths: Sequence[Path], *, widened: bool, device: Any):
         self.setting, self.paths, self.widened, self.device = setting, paths, widened, device
         self.xs, self.outputs, self.weights = setting.xs, setting.outputs, setting.weights
         self.meter, self.reverse = setting.meter, setting.mode == "rev"
+        self.large = sum(x.size for x in self.xs) > leafwise.LARGE
+        self._resting: dict[int, jax.Array] = {}
+        self._pulled: tuple[np.ndarray, Derived] | None = None
+        self._typical: dict[int, float] = {}
         self._neighbours: dict[tuple[int, float], list[jax.Array]] = {}
         self._x64 = widened or x64_enabled()
         self._zeros: dict[tuple, list[jax.Array]] = {}
@@ -67,6 +83,10 @@ class Evaluator(ABC):
     @abstractmethod
     def _values(self, leaf: int, direction: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """The outputs, or the surrogate's, one row for each step."""
+
+    @abstractmethod
+    def _base(self) -> np.ndarray:
+        """The same for no step at all."""
 
     @abstractmethod
     def _plain_values(self) -> Sequence[Any]:
@@ -93,15 +113,14 @@ class Evaluator(ABC):
 
     def along(self, leaf: int, direction: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """The outputs at `x + step * direction`, one row for each step. NaN outside the domain."""
-        self.meter.evaluations += len(steps)
         with self.precision():
             return self._values(leaf, direction, steps)
 
     @cached_property
     def base(self) -> np.ndarray:
         """The outputs at the point, rounded exactly as those near it are."""
-        nowhere = np.zeros(to_vector(self.xs[0]).size, np.float32)
-        return self.along(0, nowhere, np.zeros(1))[0]
+        with self.precision():
+            return self._base()
 
     def unreached(self, leaf: int) -> list[slice]:
         """The outputs that are known not to depend on a leaf. Their slopes are zero, exactly."""
@@ -115,7 +134,7 @@ class Evaluator(ABC):
         return floor
 
     def plain_values(self) -> np.ndarray:
-        self.meter.evaluations += 1
+        self.meter.count(1)
         with self.precision():
             return self.outputs.pack(self._plain_values())
 
@@ -125,37 +144,80 @@ class Evaluator(ABC):
         seeds = outputs.cotangents(weights, [self.dtype(y.dtype) for y in outputs.arrays])
         return self._derived(point, seeds)
 
-    def push(
-        self, directions: Mapping[int, np.ndarray], point: Sequence[Any] | None = None
-    ) -> "Derived":
+    def pulled(self, weights: np.ndarray) -> "Derived":
+        """The same at the point. The last one is kept, since many leaves may ask for it."""
+        if weights is self.weights or np.array_equal(weights, self.weights):
+            return self.at_point
+        if self._pulled is None or self._pulled[0] is not weights:
+            self._pulled = None  # Two may not fit.
+            self._pulled = weights, self.pull(weights)
+        return self._pulled[1]
+
+    def push(self, directions: Mapping[int, Any], point: Sequence[Any] | None = None) -> "Derived":
         """Forward mode: the outputs' slopes along `directions`, one for each leaf that moves."""
         with self.precision():
             dtypes = [self.dtype(x.dtype) for x in self.xs]
             return self._derived(point, self.spread(directions, dtypes))
 
     def _derived(self, point: Sequence[Any] | None, seeds: Sequence[Any]) -> "Derived":
-        self.meter.evaluations += 1
+        self.meter.count(1)
         with self.precision():
             results = jax.block_until_ready(self._derive(point or self.point, seeds))
         count = len(self.outputs.arrays)
         return Derived(self.outputs, results[:count], results[count:])
 
-    @cached_property
-    def point(self) -> list[jax.Array]:
-        if not self.widened:
-            return list(self.xs)
-        with jax.enable_x64(True):
-            return [place(to_host(x).astype(wide(x.dtype)), x, self.device) for x in self.xs]
-
-    def placed(self, leaf: int, vector: np.ndarray, dtype: Any = None) -> jax.Array:
-        """A host vector as a device array that can stand in for a leaf."""
-        x = self.xs[leaf]
+    def leafwise(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """One of the functions of `leafwise`, in the place that suits the input's size."""
         with self.precision():
-            return place(from_vector(vector, x.shape, dtype or self.dtype(x.dtype)), x, self.device)
+            if not self.large:
+                return leafwise.on_host(fn, *args)
+            return leafwise.on_device(fn, *map(self._here, args))
 
-    def spread(
-        self, directions: Mapping[int, np.ndarray], dtypes: Sequence[Any]
-    ) -> list[jax.Array]:
+    def _here(self, value: Any) -> Any:
+        if self.device is None or not isinstance(value, jax.Array):
+            return value
+        return jax.device_put(value, self.device)
+
+    def sums(self, fn: Callable[..., Any], *args: Any) -> list[float]:
+        """The same for a function that gives scalars."""
+        return [float(to_host(total)) for total in self.leafwise(fn, *args)]
+
+    @property
+    def point(self) -> list[jax.Array]:
+        return [self.resting(leaf) for leaf in range(len(self.xs))]
+
+    def resting(self, leaf: int) -> jax.Array:
+        """A leaf as it is at the point, in this evaluator's dtype."""
+        if not self.widened:
+            return self.xs[leaf]
+        if leaf not in self._resting:
+            self._resting[leaf] = self.placed(leaf, self.leafwise(leafwise.widened, self.xs[leaf]))
+        return self._resting[leaf]
+
+    def share_point(self, other: "Evaluator") -> None:
+        """Use the widened leaves of another evaluator, and not copies of them."""
+        self._resting = other._resting
+
+    def moved(self, leaf: int, direction: Any, step: float, spent: Any = None) -> jax.Array:
+        """A leaf after a step. `spent` is an earlier result, which is of no further use."""
+        x = self.xs[leaf]
+        if self.large:  # The moved leaf takes the room of the resting one, which is easily remade.
+            self._resting.pop(leaf, None)
+        exact_step = np.asarray(step, self.dtype(x.dtype))
+        return self.placed(leaf, self.leafwise(leafwise.moved, x, direction, exact_step, spent))
+
+    def placed(self, leaf: int, values: Any, dtype: Any = None) -> jax.Array:
+        """A device array that can stand in for a leaf: from its reals, or from an array like it."""
+        x = self.xs[leaf]
+        dtype = dtype or self.dtype(x.dtype)
+        with self.precision():
+            if isinstance(values, jax.Array):
+                return values if values.dtype == dtype else values.astype(dtype)
+            if np.iscomplexobj(values):
+                values = to_vector(values)
+            return place(from_vector(np.asarray(values), x.shape, dtype), x, self.device)
+
+    def spread(self, directions: Mapping[int, Any], dtypes: Sequence[Any]) -> list[jax.Array]:
         """An array for every leaf: its direction, or zeros shared among leaves of one layout."""
         if tuple(dtypes) not in self._zeros:
             layouts = [
@@ -175,6 +237,27 @@ class Evaluator(ABC):
     def scale(self, leaf: int) -> np.ndarray:
         return relative_scale(to_host(self.xs[leaf]))
 
+    def typical(self, leaf: int) -> float:
+        """About the geometric mean of a leaf's sizes. Unlike a median, it needs no sorting."""
+        if leaf not in self._typical:
+            total, count = self.sums(leafwise.exponents, self.xs[leaf])
+            self._typical[leaf] = 2.0 ** (total / count) if count else 1.0
+        return self._typical[leaf]
+
+    def drawn(self, direction: Direction, leaf: int, guide: Any = None) -> Any:
+        """One leaf's part of a direction. With a gradient as `guide`, its terms have one sign."""
+        rng, typical = self.rng(*direction.purpose, leaf), self.typical(leaf)
+        key = rng.integers(2**32, dtype=np.uint32)
+        weight = float(signed(rng, 1)[0]) if direction.weighted else 1.0
+        least = max(typical, 1.0) if direction.absolute else 0.0
+        return self.leafwise(leafwise.drawn, self.xs[leaf], key, typical, least, weight, guide)
+
+    def distance(self, leaf: int, found: "Derived", true: "Derived") -> Distance:
+        """Between two gradients of a leaf. `true` is this evaluator's."""
+        arrays = found.array(leaf), true.array(leaf), self.xs[leaf]
+        *squares, total = self.sums(leafwise.distances, *arrays, self.typical(leaf))
+        return Distance(*(math.nan if 0 < total < _SQUARABLE else x**0.5 for x in squares))
+
     def plain_direction(self, leaf: int) -> np.ndarray:
         """The tangent that plays the part of `weights` in forward mode."""
         scale = self.scale(leaf)
@@ -192,6 +275,16 @@ class Evaluator(ABC):
     def at_point(self) -> "Derived":
         return self.run()
 
+    @cached_property
+    def values(self) -> np.ndarray:
+        """The outputs at the point, as autodiff computes them."""
+        return self.at_point.values()
+
+    def forget_gradient(self) -> None:
+        """Make room. It is computed again if it is needed again."""
+        _ = self.values
+        vars(self).pop("at_point", None)
+
     def derivative(self, leaf: int, point: Sequence[Any] | None = None) -> np.ndarray:
         """One leaf's gradient for the plain cotangent, or the outputs' tangent for its own."""
         if self.reverse:
@@ -203,22 +296,38 @@ class Evaluator(ABC):
         """Points a relative `step` away in every leaf, in opposite pairs.
 
         The first pair moves all entries the same way, which some kinks need in order to show.
+        On a large input, each point takes over the memory of the one before it.
         """
+        point: list[Any] = [None] * len(self.xs)
         for k in range(count):
-            point = self._neighbours.get((k, step)) or [
-                self._nudged(leaf, k, step) for leaf in range(len(self.xs))
+            if (k, step) in self._neighbours:
+                yield self._neighbours[k, step]
+                continue
+            direction = Direction((1, k // 2), weighted=False)
+            guide, signed_step = np.float32(1) if k < 2 else None, -step if k % 2 else step
+            point = [
+                self.moved(leaf, self.drawn(direction, leaf, guide), signed_step, spent)
+                for leaf, spent in enumerate(point)
             ]
-            if sum(x.size for x in self.xs) <= _KEPT_ENTRIES:
+            if not self.large:
                 self._neighbours[k, step] = point
             yield point
 
-    def _nudged(self, leaf: int, k: int, step: float) -> jax.Array:
-        scale = self.scale(leaf)
-        direction = signed(self.rng(1, leaf, k // 2), scale.size)
-        moved = np.multiply(np.abs(direction) if k < 2 else direction, scale, dtype=np.float64)
-        moved *= -step if k % 2 else step
-        moved += to_vector(self.xs[leaf])
-        return self.placed(leaf, moved)
+    @cached_property
+    def wobbles(self) -> list[Distance]:
+        """For each leaf, the furthest that the gradient moves when the point is nudged."""
+        here, leaves = self.at_point, range(len(self.xs))
+        runs = []
+        for point in self.neighbours(NUDGE):
+            near = self.run(point)
+            runs.append([astuple(self.distance(leaf, near, here)) for leaf in leaves])
+            del near  # Two gradients may not fit beside the point's own.
+        return [Distance(*furthest) for furthest in np.max(runs, axis=0).tolist()]
+
+    @cached_property
+    def least_slope(self) -> float:
+        """Under the plain weights: a relative slope that even a step of 1 loses in rounding."""
+        return FLOAT64 * norm(finite_sizes(self.base) * self.weights)
 
     @cached_property
     def unsteady(self) -> set[int]:
@@ -227,22 +336,14 @@ class Evaluator(ABC):
         One-sided slopes miss a kink that is odd, like a median's, or that opens only when several
         entries move together. Autodiff itself shows those, in a few runs for all leaves.
         """
-        if self.setting.linear or not self.widened:
-            return set()
         watched = {leaf for leaf, path in enumerate(self.paths) if path.piecewise}
-        steady, here = watched, self.at_point
-        for point in self.neighbours(NUDGE) if watched else ():
-            near = self.run(point)
-            if self.reverse:
-                steady = {i for i in steady if _steady(near.gradient(i), here.gradient(i))}
-            elif not _steady(near.tangent(), here.tangent()):
-                return watched
-            del near, point
-        return watched - steady
-
-
-def _steady(near: np.ndarray, here: np.ndarray) -> bool:
-    return norm(near - here) <= _UNSTEADY * norm(here)
+        if self.setting.linear or not self.widened or not watched:
+            return set()
+        if self.reverse:
+            return {leaf for leaf in watched if not self.wobbles[leaf].is_within(_UNSTEADY)}
+        here = self.at_point.tangent()
+        gaps = (norm(self.run(point).tangent() - here) for point in self.neighbours(NUDGE))
+        return set() if all(gap <= _UNSTEADY * norm(here) for gap in gaps) else watched
 
 
 @dataclass(frozen=True)
@@ -255,6 +356,10 @@ class Derived:
 
     def values(self) -> np.ndarray:
         return self._layout.pack(self._outputs)
+
+    def array(self, leaf: int) -> Any:
+        """A leaf's gradient where it is, in JAX's convention."""
+        return self._derivatives[leaf]
 
     def gradient(self, leaf: int) -> np.ndarray:
         return to_vector(self._derivatives[leaf], conjugate=True)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jgradcheck._evaluate.eager import Eager
-from jgradcheck._evaluate.evaluator import Evaluator, Meter, Setting
+from jgradcheck._evaluate.evaluator import Evaluator, Setting
 from jgradcheck._evaluate.memory import TooLargeError
 from jgradcheck._evaluate.staged import Staged
 from jgradcheck._judge import agreement
@@ -25,6 +25,7 @@ from jgradcheck._program.path import has_solver, keeps_rounded_constants
 from jgradcheck._program.tap import trip_limit
 from jgradcheck._program.trace import x64_enabled
 from jgradcheck._program.widen import Rounded, Widened, wide
+from jgradcheck._runtime.progress import Meter
 
 FAST_FLOAT64 = {"cpu", "gpu"}
 
@@ -115,7 +116,7 @@ class Routes:
     def own(self) -> Evaluator:
         evaluator = self._as_it_stands()
         try:
-            finite = np.isfinite(evaluator.at_point.values())
+            finite = np.isfinite(evaluator.values)
         except (TypeError, ValueError) as error:
             for refusal, mend in _REFUSED_MODES.items():
                 if refusal in str(error):
@@ -190,7 +191,7 @@ class Routes:
         kernels = widened.interpreter.kernels
         interpreter = Rounded(self.x64, self._trip_limit, kernels, self.problem.backend)
         evaluator = Staged(self._setting, widened.traces, interpreter, self._wide_device)
-        evaluator.point = widened.point
+        evaluator.share_point(widened)
         return evaluator
 
     def _eager(self, *, widened: bool, device: Any) -> Evaluator:
@@ -200,7 +201,7 @@ class Routes:
 
 def has_same_values(evaluator: Evaluator, own: Evaluator) -> bool:
     """Whether an evaluator computes what the user's function does, to within ordinary rounding."""
-    theirs, ours = evaluator.at_point.values(), own.at_point.values()
+    theirs, ours = evaluator.values, own.at_point.values()
     relative = agreement(max(path.working for path in own.paths))
     return all(close(theirs[span], ours[span], relative) for span in own.outputs.spans)
 

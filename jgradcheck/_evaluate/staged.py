@@ -1,15 +1,15 @@
 """The evaluator of a traced function: two compiled programs, whatever the number of leaves."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jgradcheck._evaluate.evaluator import Evaluator, Setting
 from jgradcheck._evaluate.kernel import Kernel, Single
+from jgradcheck._evaluate.leafwise import direction_dtype
 from jgradcheck._numerics.comparison import finite_sizes
 from jgradcheck._numerics.path import FLOAT64
 from jgradcheck._problem.problem import Traces
@@ -24,9 +24,6 @@ _BATCH = 8  # One short ladder, both sides.
 # Below this many computed entries in all its runs, optimising a program costs more than it saves.
 _BRIEF_ENTRIES = 2**29
 _RUNS = 32  # About how often a derivative runs, and the kernel for each leaf.
-# A larger leaf moves inside a `cond`. That spares reading its zero direction, and keeps XLA from
-# fusing the move into a chain of products, which JAX 0.10 on a CPU runs thirty times slower.
-_LARGE_LEAF = 2**20
 # Relative steps at which noise is sampled: far enough to be clear of a tie at the point itself.
 _NOISE_STEPS = 2.0**-36 * np.arange(1, _BATCH + 1)
 
@@ -77,22 +74,65 @@ class Staged(Evaluator):
 
     @cached_property
     def ladder_kernel(self) -> Kernel:
-        single = partial(_stepped, self.interpreter, self.traces.target.jaxpr)
-        brief = self._is_brief(self.traces.target, _RUNS * len(self.xs))
-        return self.kernel(single, "along", _BATCH, brief=brief)
+        """Small leaves move inside a vmapped kernel. Large ones are moved first, one by one.
+
+        Then those that do not move cost nothing, and XLA cannot fuse the move into a chain of
+        products, which JAX 0.10 on a CPU runs thirty times slower.
+        """
+        target = self.traces.target
+        brief = self._is_brief(target, _RUNS * len(self.xs))
+        single = partial(_as_given if self.large else _stepped, self.interpreter, target.jaxpr)
+        return self.kernel(single, ("along", self.large), 1 if self.large else _BATCH, brief=brief)
+
+    def batches(
+        self, directions: Mapping[int, Any], steps: np.ndarray, factors: Mapping[int, float] = {}
+    ) -> Iterator[tuple[int, list[Any]]]:
+        """The outputs after each step, as `Kernel` gives them. Call it inside `precision`.
+
+        A leaf's direction is multiplied by its factor, which is a power of two.
+        """
+        consts = self.consts(self.traces.target)
+        if self.large:
+            runs = self._moved_first(consts, directions, steps, factors)
+        else:
+            scaled = {leaf: v * factors.get(leaf, 1.0) for leaf, v in directions.items()}
+            arrays = self.spread(scaled, [direction_dtype(x.dtype) for x in self.xs])
+            runs = self.ladder_kernel((consts, self.point, arrays), [steps.astype(np.float32)])
+        for count, outputs in runs:
+            self.meter.count(count)
+            yield count, outputs
+
+    def _moved_first(
+        self,
+        consts: list[Any],
+        directions: Mapping[int, Any],
+        steps: np.ndarray,
+        factors: Mapping[int, float],
+    ) -> Iterator[tuple[int, list[Any]]]:
+        arrays = {
+            leaf: self.placed(leaf, direction, direction_dtype(self.xs[leaf].dtype))
+            for leaf, direction in directions.items()
+        }
+        point = [None if leaf in arrays else self.resting(leaf) for leaf in range(len(self.xs))]
+        for step in steps.tolist():
+            for leaf, array in arrays.items():
+                point[leaf] = self.moved(leaf, array, step * factors.get(leaf, 1.0), point[leaf])
+            yield from self.ladder_kernel((consts, point), [np.zeros(1, np.float32)])
+
+    def rows(self, batches: Iterable[tuple[int, list[Any]]], count: int) -> np.ndarray:
+        """The `count` rows of some batches, on the host."""
+        values, done = np.empty((count, self.outputs.size)), 0
+        for size, outputs in batches:
+            arrays = [to_host(y)[:size] for y in outputs]
+            values[done : done + size] = self.outputs.pack_rows(arrays, size)
+            done += size
+        return values
 
     def _values(self, leaf: int, direction: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        # Directions are drawn in single precision unless the leaf's range needs more.
-        dtypes = [np.dtype(x.dtype if x.dtype.itemsize > 4 else np.float32) for x in self.xs]
-        directions = self.spread({leaf: direction}, dtypes)
-        shared = (self.consts(self.traces.target), self.point, directions, np.int32(leaf))
-        layout, done = self.outputs, 0
-        values = np.empty((len(steps), layout.size))
-        for count, outputs in self.ladder_kernel(shared, [steps.astype(np.float32)]):
-            rows = [to_host(y)[:count] for y in outputs]
-            values[done : done + count] = layout.pack_rows(rows, count)
-            done += count
-        return values
+        return self.rows(self.batches({leaf: direction}, steps), len(steps))
+
+    def _base(self) -> np.ndarray:
+        return self.rows(self.batches({}, np.zeros(1)), 1)[0]
 
     def unreached(self, leaf: int) -> list[slice]:
         pairs = zip(self.outputs.spans, self.traces.target.dependencies, strict=True)
@@ -110,7 +150,7 @@ class Staged(Evaluator):
             return None
         interpreter = Perturbed(exact.x64, exact.trip_limit, exact.kernels)
         perturbed = Staged(self.setting, self.traces, interpreter, self.device)
-        perturbed.point = self.point
+        perturbed.share_point(self)
         line = 0, self.plain_direction(0), _NOISE_STEPS
         try:
             noisy, values = perturbed.along(*line), self.along(*line)
@@ -148,15 +188,16 @@ class Staged(Evaluator):
 
 
 def _stepped(interpreter: Interpreter, jaxpr: Any, shared: Any, row: Any) -> list[Any]:
-    consts, point, directions, leaf = shared
+    consts, point, directions = shared
 
     def move(x: Any, direction: Any) -> Any:
-        dtype = x.dtype if x.dtype.itemsize > 2 else jnp.float32
+        dtype = direction_dtype(x.dtype)
         step = jax.lax.convert_element_type(row[0], dtype)
         return (x.astype(dtype) + step * direction.astype(dtype)).astype(x.dtype)
 
-    moved = [
-        jax.lax.cond(leaf == i, move, lambda x, _: x, x, v) if x.size > _LARGE_LEAF else move(x, v)
-        for i, (x, v) in enumerate(zip(point, directions, strict=True))
-    ]
-    return interpreter(jaxpr, [*consts, *moved])
+    return interpreter(jaxpr, [*consts, *map(move, point, directions)])
+
+
+def _as_given(interpreter: Interpreter, jaxpr: Any, shared: Any, row: Any) -> list[Any]:
+    consts, point = shared
+    return interpreter(jaxpr, [*consts, *point])

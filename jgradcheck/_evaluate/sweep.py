@@ -91,7 +91,7 @@ def _runs(
             count, outputs = next(batches, (0, []))
         if not count:
             return
-        evaluator.meter.evaluations += count
+        evaluator.meter.count(count)
         yield layout.pack_rows([to_host(y)[:count] for y in outputs], count)
 
 

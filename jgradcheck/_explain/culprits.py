@@ -9,7 +9,7 @@ import jax
 
 from jgradcheck._explain import rules
 from jgradcheck._explain.losses import imprecise_rules, out_of_range
-from jgradcheck._judge import Fault
+from jgradcheck._judge import GAPS, LOSSES, Fault
 from jgradcheck._measure.rules import Inspection, Inspector, by_definition, innermost, outermost
 from jgradcheck._measure.stage import Judged, Stage
 from jgradcheck._program import forensics, source, variants
@@ -21,9 +21,9 @@ from jgradcheck._report.results import Culprit, Verdict
 T = TypeVar("T")
 
 _TIE_BREAK = 16  # Unit roundoffs: a move that survives the rounding of a few operations.
-
-_GAPS = (Fault.DISAGREES, Fault.SLIGHTLY_OFF)
-_LOSSES = (Fault.LOST_IN_DTYPE, Fault.IMPRECISE_RULE, Fault.OVER_MAX_ROUNDING)
+_MOST_SUSPECTS = 128  # Are checked alone. Each takes up to a second, for its traces.
+_BUDGETS = 4  # A culprit is worth more than an entry, so it gets this many times their budget.
+_EVALUATIONS_PER_TRIAL = 32  # About what a check of the function without a stop or a rule takes.
 
 _BIRTH = "A NaN or infinity is born in the derivative of this line, at its {}."
 _UNDERFLOW = "The derivative of this line underflows, at its {}."
@@ -45,12 +45,25 @@ def find(leaves: Sequence[Judged], inspector: Inspector, notes: list[str]) -> li
             # Trouble with a higher order's seed casts suspicion on all of the user's leaves.
             failed |= dict.fromkeys([judged.leaf] if judged.leaf < count else range(count), judged)
     found: list[Culprit] = []
-    if failed and stage.base.program is not None:
-        try:
-            found.extend(_Inquiry(stage, failed, inspector).culprits())
-        except Exception as error:  # The verdicts stand without a culprit.
-            notes.append(f"The search for a culprit stopped at {error!r:.200}.")
+    if not failed or stage.base.program is None:
+        return found
+    inquiry = _Inquiry(stage, failed, inspector)
+    try:
+        found.extend(inquiry.culprits())
+    except _OutOfBudget:
+        inquiry.complete = False
+    except Exception as error:  # The verdicts stand without a culprit.
+        notes.append(f"The search for a culprit stopped at {error!r:.200}.")
+    if not inquiry.complete:
+        notes.append(
+            "The search for culprits ran out of its budget, so some suspects were not tried. "
+            "Check a smaller part of the function, or run `audit` for every rule."
+        )
     return found
+
+
+class _OutOfBudget(Exception):
+    pass
 
 
 class _Inquiry:
@@ -60,6 +73,9 @@ class _Inquiry:
         assert stage.base.program is not None
         self.stage, self.program, self.inspector = stage, stage.base.program, inspector
         self.open = failed
+        self.complete = True
+        self._last_suspect = len(inspector.done) + _MOST_SUSPECTS
+        self._last_evaluation = stage.meter.evaluations + _BUDGETS * stage.affordable
 
     def _open_for(self, *reasons: Fault) -> list[int]:
         return [i for i, judged in self.open.items() if judged.decision.finding.reason in reasons]
@@ -95,10 +111,10 @@ class _Inquiry:
 
     def _wrong(self) -> list[int]:
         """The open leaves that are wrong in exact arithmetic too."""
-        return sorted(self.open.keys() - set(self._open_for(*_LOSSES)))
+        return sorted(self.open.keys() - set(self._open_for(*LOSSES)))
 
     def _imprecise_rules(self) -> Iterator[Culprit]:
-        lossy = self._open_for(*_LOSSES)
+        lossy = self._open_for(*LOSSES)
         for leaf in lossy:
             found = imprecise_rules(self.open[leaf], self.inspector) if leaf in self.open else ()
             for suspect, why in found:
@@ -110,10 +126,31 @@ class _Inquiry:
         found: list[Inspection] = []
         pending = outermost(suspects)
         while pending:
-            wrong = [x for x in self.inspector.inspect(pending) if x.verdict is Verdict.FAIL]
+            wrong: list[Inspection] = []
+            for inspection in self.inspector.each(self._worth_trying(pending, wrong), pending):
+                wrong += [inspection] if inspection.verdict is Verdict.FAIL else []
             found += wrong
             pending = outermost([s for s in others if any(x.suspect.contains(s) for x in wrong)])
         return found
+
+    def _worth_trying(
+        self, suspects: Sequence[Suspect], wrong: Sequence[Inspection]
+    ) -> Iterator[Suspect]:
+        """One call of each rule and then the others, while `wrong` grows with the findings.
+
+        A call is passed over if its rule is already convicted for all the leaves behind it.
+        """
+        for suspect in dict.fromkeys([*self.inspector.likeliest(suspects), *suspects]):
+            alike = [x for x in wrong if x.suspect.definition == suspect.definition]
+            explained = union([x.affected for x in alike if x.plainly_wrong])
+            if suspect in self.inspector.done:
+                yield suspect
+            elif explained and not union(suspect.masks) & _mask(self.open) & ~explained:
+                continue
+            elif len(self.inspector.done) < self._last_suspect:
+                yield suspect
+            else:
+                self.complete = False
 
     def _convict(self, faulty: Sequence[Inspection]) -> Iterator[Culprit]:
         """Name the innermost of the faulty rules that bear on an open leaf."""
@@ -141,7 +178,7 @@ class _Inquiry:
         return out_of_range(self.stage, leaves, finite=finite), leaves
 
     def _stops(self) -> tuple[list[Place], list[int]]:
-        stops = forensics.stops(self.program, self._open_for(*_GAPS))
+        stops = forensics.stops(self.program, self._open_for(*GAPS))
         # The user's own stops first: a library's may be needed for the gradient to exist at all.
         own = {place: sites for place, sites in stops.items() if "(in " not in place.operation}
         places, mended = self._mended_by_removing(own)
@@ -160,6 +197,9 @@ class _Inquiry:
         options = replace(self.stage.options, exhaustive=False, max_rounding=math.inf)
 
         def passing(removed: Sequence[T], leaves: Sequence[int]) -> list[int]:
+            if self.stage.meter.evaluations >= self._last_evaluation:
+                raise _OutOfBudget
+            self.stage.meter.expect(_EVALUATIONS_PER_TRIAL + 2 * len(leaves))
             sites = set().union(*(groups[key] for key in removed))
             try:
                 part = self.stage.part(variants.plain(self.program, sites), options)
@@ -172,12 +212,12 @@ class _Inquiry:
             rest = [other for other in groups if other != key]
             return not rest or passing(rest, mended) != mended
 
-        leaves = self._open_for(*_GAPS)
+        leaves = self._open_for(*GAPS)
         mended = passing(list(groups), leaves) if groups and leaves else []
         return list(filter(is_needed, groups)) if mended else [], mended
 
     def _ties(self) -> tuple[list[Place], list[int]]:
-        evaluators = {i: self.open[i].evaluator for i in self._open_for(*_GAPS)}
+        evaluators = {i: self.open[i].evaluator for i in self._open_for(*GAPS)}
         leaves = [i for i, evaluator in evaluators.items() if evaluator and i in evaluator.unsteady]
         if not leaves:
             return [], []

@@ -10,7 +10,8 @@ from jgradcheck._numerics.comparison import Comparison
 
 Box = list[range]
 
-_MEASURED = 32  # Entries that are measured alone: all of a leaf this small, else a sample.
+_MEASURED = 32  # All the entries of a leaf this small are measured alone.
+_SAMPLE = 16  # Of a larger leaf, this many are: enough to tell most of them from some.
 _NEARLY_ALL = 0.9  # A wrong rule is right by chance in a few entries.
 
 
@@ -44,7 +45,7 @@ def survey(search: Search, first: int | None) -> Survey:
             return Survey(measured, "one entry")
         inside = np.unravel_index(first // view.width, shape)
         box = [_bounds(shape, axis, int(inside[axis]), is_wrong) for axis in range(len(shape))]
-        picks = [view.rng.integers(side.start, side.stop, _MEASURED) for side in box]
+        picks = [view.rng.integers(side.start, side.stop, _SAMPLE) for side in box]
         sample = np.ravel_multi_index(picks, shape) * view.width + first % view.width
         measured |= {int(i): search.entry(i) for i in np.unique(sample) if direction[i]}
 

@@ -1,36 +1,77 @@
 """From a decision to a leaf's result: where, by how much, and what to try."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from jgradcheck._evaluate.leafwise import LARGE
 from jgradcheck._evidence import Effort
 from jgradcheck._explain import extent, patterns, rules
 from jgradcheck._explain.entry import describe
 from jgradcheck._explain.sentences import MOVE, SENTENCES
-from jgradcheck._judge import SKIPPED, Doubt, Fault
+from jgradcheck._judge import GAPS, SKIPPED, Doubt, Fault
 from jgradcheck._measure.rules import Inspector
 from jgradcheck._measure.search import Search, bisect
 from jgradcheck._measure.stage import Judged
 from jgradcheck._measure.values import Mismatch
 from jgradcheck._measure.view import Location, View
 from jgradcheck._numerics.directions import part
-from jgradcheck._report.phrases import ratio
-from jgradcheck._report.results import Cause, LeafResult
+from jgradcheck._report.phrases import count, ratio
+from jgradcheck._report.results import Cause, LeafResult, Verdict
 
 _ENTRIES_LISTED = 64  # Enough for a plot to show the shape of the trouble.
+_EVALUATIONS_EACH = 120  # About what an explanation takes, until one has shown it.
 
-_GAPS = (Fault.DISAGREES, Fault.SLIGHTLY_OFF)
 _ROUGH = (Doubt.KINK, Doubt.JUMP, Doubt.UNDEFINED, Doubt.TOO_FAST)
 
 
-def leaf_result(judged: Judged, inspector: Inspector) -> LeafResult:
+def leaf_results(
+    leaves: Sequence[Judged], inspector: Inspector, notes: list[str]
+) -> list[LeafResult]:
+    """A result for each leaf. The worst are explained while the budget lasts, as `notes` says."""
+    results = {judged: _listed(judged) for judged in leaves}
+    waiting = sorted(filter(_has_particulars, leaves), key=_priority)
+    if not waiting:
+        return list(results.values())
+    meter, budget = waiting[0].stage.meter, waiting[0].stage.affordable
+    meter.later.pop("diagnosis", None)
+    start, each = meter.evaluations, _EVALUATIONS_EACH
+    for done, judged in enumerate(waiting):
+        spent = meter.evaluations - start
+        if spent >= budget:
+            notes.append(
+                f"Diagnosis ran out of its budget of {budget:,} evaluations, so the worst entry "
+                f"was not sought in {count(len(waiting) - done, 'leaf', 'leaves')}. To have one "
+                f"explained, check it alone: wrt={judged.stage.problem.paths[judged.leaf]!r}."
+            )
+            break
+        each = max(spent // done, 1) if done else each
+        meter.expect(each * min(len(waiting) - done, math.ceil((budget - spent) / each)))
+        results[judged] = _explained(results[judged], judged, inspector)
+    return list(results.values())
+
+
+def _priority(judged: Judged) -> tuple[bool, bool, float]:
+    """Failures come first, by their error. A large leaf takes long to search, so it goes last."""
+    error, x = judged.decision.finding.error, judged.stage.problem.xs[judged.leaf]
+    undecided = judged.decision.verdict is not Verdict.FAIL
+    return undecided, x.size > LARGE, -math.inf if math.isnan(error) else -error
+
+
+def _has_particulars(judged: Judged) -> bool:
+    reason = judged.decision.finding.reason
+    return reason in _ROUGH or (isinstance(reason, Fault) and reason is not Fault.MISSES_SLOPE)
+
+
+def _listed(judged: Judged) -> LeafResult:
+    """What is known without a further measurement."""
     stage, finding = judged.stage, judged.decision.finding
     x = stage.problem.xs[judged.leaf]
     cause, sentence = SENTENCES.get(finding.reason, (None, ""))
-    result = LeafResult(
+    return LeafResult(
         path=stage.problem.paths[judged.leaf],
         order=stage.options.order,
         mode=stage.mode,
@@ -44,6 +85,9 @@ def leaf_result(judged: Judged, inspector: Inspector) -> LeafResult:
         dtype=x.dtype.name,
         error_by_step=judged.error_by_step,
     )
+
+
+def _explained(result: LeafResult, judged: Judged, inspector: Inspector) -> LeafResult:
     try:
         return replace(result, **_particulars(judged, inspector))
     except Exception as error:  # The verdict stands, even if the function fails at a new step.
@@ -77,8 +121,7 @@ def _particulars(judged: Judged, inspector: Inspector) -> dict[str, Any]:
         found = next((x for x in wrong if x.affected >> judged.leaf & 1), wrong[0])
         name = found.suspect.definition.name
         return {"detail": f"It depends on `{name}`, whose rule {rules.fault(found)}."}
-    has_entry = reason in _ROUGH or (isinstance(reason, Fault) and reason is not Fault.MISSES_SLOPE)
-    return _worst_entry(judged) if has_entry and judged.location else {}
+    return _worst_entry(judged, judged.locate()) if judged.locate else {}
 
 
 def _values(mismatch: Mismatch | None, versus: str) -> dict[str, Any]:
@@ -93,20 +136,20 @@ def _values(mismatch: Mismatch | None, versus: str) -> dict[str, Any]:
     }
 
 
-def _worst_entry(judged: Judged) -> dict[str, Any]:
-    stage, finding, at = judged.stage, judged.decision.finding, judged.location
-    assert at is not None and judged.evaluator is not None and finding.basis is not None
+def _worst_entry(judged: Judged, at: Location) -> dict[str, Any]:
+    stage, finding = judged.stage, judged.decision.finding
+    assert judged.evaluator is not None and finding.basis is not None
     view = tested = View(judged.evaluator, judged.leaf, stage.options.rtol, finding.effort)
     if finding.basis.name == "rounding":  # Quote the gradient that the user really gets.
         tested = View(stage.routes.own, judged.leaf, stage.options.rtol, Effort.QUICK)
-    if finding.reason in _GAPS:
+    if finding.reason in GAPS:
         entry, facts = _mismatch(view, at)
     else:
         entry = _entry_behind_output(view, tested, at) if at.entry is None else at.entry
         facts = _extent_of(view, at)
     output, found = describe(view, tested, entry, float(at.direction[entry]), at.weights, at.output)
     facts |= found
-    if finding.reason in _GAPS and facts["cause"] is None and len(view.outputs.spans) > 1:
+    if finding.reason in GAPS and facts["cause"] is None and len(view.outputs.spans) > 1:
         # The other outputs' sound gradients may have blurred a pattern.
         span = next(span for span in view.outputs.spans if output < span.stop)
         alone = replace(at, weights=part(at.weights, span.start, span.stop), entry=entry)

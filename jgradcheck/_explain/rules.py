@@ -2,7 +2,7 @@
 
 import math
 
-from jgradcheck._judge import Fault
+from jgradcheck._judge import LOSSES, Fault
 from jgradcheck._measure.rules import Inspection
 from jgradcheck._program.suspects import Suspect
 from jgradcheck._report.phrases import ratio
@@ -32,7 +32,7 @@ def fault(found: Inspection) -> str:
         return "returns a value that differs from the function's own"
     derivative = "derivative" if order == 1 else f"derivative of order {order}"
     size = f"off by {ratio(finding.error)}" if math.isfinite(finding.error) else "not finite"
-    rounded = finding.reason in (Fault.LOST_IN_DTYPE, Fault.IMPRECISE_RULE, Fault.OVER_MAX_ROUNDING)
+    rounded = finding.reason in LOSSES
     path = judged.stage.problem.paths[judged.leaf]
     return f"gives a {derivative} for {path} that is {size}" + " in its own dtype" * rounded
 

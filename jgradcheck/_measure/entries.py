@@ -4,7 +4,7 @@ One step screens all the entries. Any that it does not clear climbs a whole ladd
 only that can convict it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -21,11 +21,9 @@ _SUSPECTS_AT_ONCE = 256
 _COARSE_RUNGS = 4  # The fewest that give an error bar.
 
 
-def sweep(
-    view: View, weights: np.ndarray, advance: Callable[[float], None]
-) -> tuple[EntryGap, Location] | None:
+def sweep(view: View, weights: np.ndarray) -> tuple[EntryGap, Location] | None:
     """The first entry that is plainly wrong, or else the first that is beyond the tolerance."""
-    entries, first = _Entries(view, weights, advance), None
+    entries, first = _Entries(view, weights), None
     suspects = entries.suspects()
     for start in range(0, len(suspects), _SUSPECTS_AT_ONCE):
         for found, at in entries.wrong(suspects[start : start + _SUSPECTS_AT_ONCE]):
@@ -40,7 +38,7 @@ def sweep(
 class _Entries:
     """The slope of one weighted sum of the outputs, in each entry of a leaf."""
 
-    def __init__(self, view: View, weights: np.ndarray, advance: Callable[[float], None]) -> None:
+    def __init__(self, view: View, weights: np.ndarray) -> None:
         self.view, self.weights = view, weights
         self._used = slice(None) if self.weights.all() else self.weights != 0
         self._base = view.evaluator.base[self._used]
@@ -49,8 +47,6 @@ class _Entries:
         if (view.relative < view.absolute).any():  # For entries that an absolute step overshoots.
             self._directions.append(view.draw(view.relative))
         self._positions = np.flatnonzero(self._directions[0])
-        share = 1 / max(len(self._positions), 1) / (1 if view.reverse else 2)
-        self._advance = lambda count: advance(count * share)
         self._gradient = view.gradient(self.weights) if view.reverse else self._by_tangents()
         # An entry far below the typical one is mostly cancellation, among terms that are each off
         # by a rounding or, where a solver or the user allows it, by the whole tolerance.
@@ -63,7 +59,6 @@ class _Entries:
         sizes, gradient = self._directions[0][at], np.zeros(view.relative.size)
         for rows, slopes in tangents(view.evaluator, view.leaf, at, sizes):
             gradient[at[rows]] = slopes[:, self._used] @ self.weights[self._used] / sizes[rows]
-            self._advance(len(slopes))
         return gradient
 
     def typical(self, direction: np.ndarray) -> float:
@@ -71,15 +66,12 @@ class _Entries:
         terms = self._gradient[self._positions] * direction[self._positions]
         return rms(terms[np.isfinite(terms) & (terms != 0)])
 
-    def _changes(
-        self, at: np.ndarray, steps: np.ndarray, advance: Callable[[int], None] = lambda count: None
-    ) -> np.ndarray:
+    def _changes(self, at: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """Two rows: how the sum changes when each position moves up, and when it moves down."""
         found = np.empty((2, len(at)))
         for rows, *sides in columns(self.view.evaluator, self.view.leaf, at, steps):
             for row, side in zip(found, sides, strict=True):
                 row[rows] = changes(side[:, self._used], self._base) @ self.weights[self._used]
-            advance(rows.stop - rows.start)
         return found
 
     def suspects(self) -> np.ndarray:
@@ -88,7 +80,7 @@ class _Entries:
         # Of the three rungs that suit the whole direction, a fine one: nothing is extrapolated.
         rung = int(view.weighted_slope(direction, self.weights, view.short).rung[0])
         step = view.short[rung + 1 + view.exact]
-        up, down = self._changes(at, step * direction[at].astype(np.float64), self._advance)
+        up, down = self._changes(at, step * direction[at].astype(np.float64))
         analytic = self._gradient[at] * direction[at]
         allowed = view.tolerance.relative * np.abs(analytic) + self._floor * self.typical(direction)
         allowed += 2 * view.noise * view.weighted_size(self.weights) / step

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from jgradcheck._evidence import (
     Effort,
     EntryGap,
     Facts,
+    Membership,
     NearbyRounding,
     Need,
     PartResult,
@@ -23,14 +24,16 @@ from jgradcheck._evidence import (
     Rounding,
     Route,
 )
-from jgradcheck._judge import COARSE_STEPS, USEFUL, Decision, agreement
-from jgradcheck._measure import entries, rough, search, values
+from jgradcheck._judge import COARSE_STEPS, USEFUL, Decision, Finding, agreement
+from jgradcheck._measure import entries, rough, search
+from jgradcheck._measure.joint import Settled
 from jgradcheck._measure.precision import Precision
 from jgradcheck._measure.probes import Probes
 from jgradcheck._measure.rules import Inspector, outermost, part_result
 from jgradcheck._measure.stage import Judged, Stage
 from jgradcheck._measure.view import Location, View
-from jgradcheck._numerics.comparison import Comparison, close, norm
+from jgradcheck._measure.weighted_sum import SILENT
+from jgradcheck._numerics.comparison import Comparison, close, one_sided, size_of
 from jgradcheck._numerics.path import FLOAT64
 from jgradcheck._program import variants
 from jgradcheck._program.suspects import Suspect
@@ -41,16 +44,13 @@ from jgradcheck._report.results import Verdict
 class Measurer:
     """Measures one leaf of a stage. It keeps the arrays, and gives the judge only numbers."""
 
-    def __init__(
-        self, stage: Stage, leaf: int, inspector: Inspector, advance: Callable[[float], None]
-    ) -> None:
-        self._stage, self._leaf, self._inspector, self._advance = stage, leaf, inspector, advance
+    def __init__(self, stage: Stage, leaf: int, inspector: Inspector) -> None:
+        self._stage, self._leaf, self._inspector = stage, leaf, inspector
         self._routes, self._own = stage.routes, stage.routes.own
         self._probes: dict[tuple[Route, Effort], Probes] = {}
         self._precisions: dict[Route, Precision] = {}
         self._locations: dict[Need, Location] = {}
         self._curves: dict[tuple[Route, Effort], tuple[tuple[float, float], ...]] = {}
-        self.swept = False
 
     def facts(self) -> Facts:
         problem = self._stage.problem
@@ -72,11 +72,22 @@ class Measurer:
         if finding.basis is None:
             return Judged(self._stage, self._leaf, decision)
         evaluator = self._evaluator(finding.route)
-        location = None if decision.verdict is Verdict.PASS else self._location(finding.basis)
         curve = self._curves[finding.route, finding.effort]
-        return Judged(self._stage, self._leaf, decision, evaluator, location, curve)
+        locate = None if decision.verdict is Verdict.PASS else self._locator(finding)
+        return Judged(self._stage, self._leaf, decision, evaluator, locate, curve)
+
+    def _locator(self, finding: Finding) -> Callable[[], Location]:
+        """It holds no probes. Only a few leaves of a large input are ever brought to the host."""
+        basis = finding.basis
+        assert basis is not None
+        if basis.name == "differences" and Effort.JOINT in finding.effort:
+            return partial(self._settled.line.location, self._leaf)
+        location = self._location(basis)
+        return lambda: location
 
     def _location(self, basis: Need) -> Location:
+        if basis.name == "differences" and Effort.JOINT in basis.arguments[1]:
+            return self._settled.line.location(self._leaf)
         if basis.name == "differences":
             return self._probes_of(*basis.arguments).location()
         if basis.name == "rounding":
@@ -121,7 +132,7 @@ class Measurer:
         return mismatch.error if mismatch else None
 
     def finite_share(self) -> float:
-        return float(np.mean(self._own.weights != 0))
+        return self._stage.finite_share
 
     # The routes.
 
@@ -133,18 +144,34 @@ class Measurer:
         return Arithmetic(evaluator.noise(leaf), evaluator.derivative_noise(leaf), constants)
 
     def same_values(self, route: Route) -> bool:
-        return values.same_values(self._evaluator(route), self._own)
+        return self._stage.same_values(self._evaluator(route))
 
     def same_derivative(self, route: Route) -> bool:
         leaf, original = self._leaf, self._own
         if route is Route.MAGNIFIED:  # The user's own dtype may well lose so tiny a gradient.
             original = self._routes.widened or original
         relative = agreement(self._own.paths[leaf].working)
-        return close(self._evaluator(route).derivative(leaf), original.derivative(leaf), relative)
+        evaluator = self._evaluator(route)
+        if evaluator.large and evaluator.reverse:
+            found = evaluator.distance(leaf, original.at_point, evaluator.at_point)
+            if math.isfinite(found.gap + found.size):
+                return found.is_within(relative)
+        return close(evaluator.derivative(leaf), original.derivative(leaf), relative)
 
     # Differences.
 
+    def membership(self) -> Membership | None:
+        return self._settled.membership if self._leaf in self._stage.settled else None
+
+    @property
+    def _settled(self) -> Settled:
+        return self._stage.settled[self._leaf]
+
     def differences(self, route: Route, effort: Effort) -> Differences:
+        if Effort.JOINT in effort:
+            found = self._settled.differences(self._leaf, effort)
+            self._curves[route, effort] = self._settled.line.error_by_step(self._leaf)
+            return found
         probes = self._probes_of(route, effort)
         if Effort.MORE_DIRECTIONS in effort:
             probes.extend()
@@ -156,8 +183,8 @@ class Measurer:
         return self._located(Need("lone_defect", (route, effort)), found)
 
     def worst_entry(self, route: Route, effort: Effort) -> EntryGap | None:
-        probes, self.swept = self._probes_of(route, effort), True
-        found = entries.sweep(probes.view, probes.weights, self._advance)
+        probes = self._probes_of(route, effort)
+        found = entries.sweep(probes.view, probes.weights)
         return self._located(Need("worst_entry", (route, effort)), found)
 
     def roughness(self, route: Route, effort: Effort) -> Roughness:
@@ -179,6 +206,8 @@ class Measurer:
         return any(rough.is_rough(Probes(view)) for view in views)
 
     def is_noise(self, route: Route, effort: Effort) -> bool:
+        if Effort.JOINT in effort:
+            return self._settled.line.kind is SILENT
         return self._probes_of(route, effort).is_noise()
 
     def is_constant(self, route: Route) -> bool:
@@ -186,16 +215,15 @@ class Measurer:
         return bool((view.values(view.draw(view.relative), view.full) == view.evaluator.base).all())
 
     def coarse_gaps(self, route: Route, effort: Effort) -> tuple[Comparison, ...]:
+        if Effort.JOINT in effort:
+            return self._settled.coarse_gaps(self._leaf)
         probes, steps = self._probes_of(route, effort), np.array(COARSE_STEPS)
         view, weights = probes.view, probes.weights
         direction = view.draw(view.relative)
         terms = view.terms(direction, weights)
         analytic, noise = float(terms.sum()), view.noise * view.weighted_size(weights)
         changes = view.weighted_changes(view.values(direction, steps), weights)
-        sides = zip(changes.tolist(), [*COARSE_STEPS, *(-h for h in COARSE_STEPS)], strict=True)
-        return tuple(
-            Comparison(analytic, y / h, 2 * noise / abs(h), _size(terms)) for y, h in sides
-        )
+        return one_sided(analytic, size_of(terms), steps, changes, noise)
 
     # Rules.
 
@@ -212,8 +240,8 @@ class Measurer:
         elif not ours.any() and plain_view.is_noise(direction, at.weights):
             change = 0.0
         else:
-            change = _size(ours - theirs)
-        return PlainSlope(change, max(_size(ours), at.size), complete=not self._opaque_rules)
+            change = size_of(ours - theirs)
+        return PlainSlope(change, max(size_of(ours), at.size), complete=not self._opaque_rules)
 
     @cached_property
     def _mask(self) -> int:
@@ -231,6 +259,14 @@ class Measurer:
     def rules_alone(self, opaque: bool) -> tuple[PartResult, ...]:
         inspections = self._inspector.inspect(self._opaque_rules if opaque else self._rules)
         return tuple(found.result(self._mask) for found in inspections)
+
+    def distinct_rules(self) -> tuple[PartResult, ...]:
+        results = []
+        for found in self._inspector.each(self._inspector.likeliest(self._rules), self._rules):
+            results.append(found.result(self._mask))
+            if results[-1].verdict is Verdict.FAIL:
+                break
+        return tuple(results)
 
     def around_rules(self) -> PartResult:
         stage, base = self._stage, self._stage.base
@@ -290,8 +326,3 @@ class Measurer:
         assert baseline is not None
         emulation = self._routes.rounded or precision.exact
         return NearbyRounding(*precision.errors_nearby([self._own, baseline, emulation]))
-
-
-def _size(terms: np.ndarray) -> float:
-    """The size of a sum, which chance cancellation among its terms does not lessen."""
-    return max(norm(terms), abs(float(terms.sum())))

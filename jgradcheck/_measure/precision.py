@@ -1,16 +1,19 @@
 """The gradient that the user really gets, against the same one in float64."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import astuple
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from jgradcheck._evaluate import leafwise
 from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evidence import Rounding
 from jgradcheck._judge import LARGELY, MARGIN
 from jgradcheck._measure.view import Location
-from jgradcheck._numerics.comparison import finite_sizes, norm, rms
+from jgradcheck._numerics.comparison import Distance, finite_sizes, norm, rms
 from jgradcheck._numerics.ladder import changes
 from jgradcheck._numerics.path import BFLOAT16
 from jgradcheck._problem.vectors import to_vector
@@ -28,15 +31,37 @@ class Precision:
 
     def __init__(self, own: Evaluator, exact: Evaluator, leaf: int) -> None:
         self.own, self.exact, self.leaf = own, exact, leaf
-        self._scale = own.scale(leaf) if own.reverse else np.ones(1)
-        self._true = exact.derivative(leaf)
-        # An infinite input does not move, and an infinite slope is no gradient to be lost.
-        self._ignored = ~np.isfinite(self._true) | (self._scale == 0)
-        if self._ignored.any():
-            self._true = np.where(self._ignored, 0.0, self._true)
-        self._gap = self._distance(own.derivative(leaf), self._true)
         # Even where the path holds an 8-bit float, the samples must stay near the point.
         self._step = _SAMPLE_ROUNDINGS * min(own.paths[leaf].working, BFLOAT16)
+
+    @cached_property
+    def _scale(self) -> np.ndarray:
+        return self.own.scale(self.leaf) if self.own.reverse else np.ones(1)
+
+    @cached_property
+    def _ignored(self) -> np.ndarray:
+        """An infinite input does not move, and an infinite slope is no gradient to be lost."""
+        return ~np.isfinite(self._raw) | (self._scale == 0)
+
+    @cached_property
+    def _raw(self) -> np.ndarray:
+        return self.exact.derivative(self.leaf)
+
+    @cached_property
+    def _true(self) -> np.ndarray:
+        return np.where(self._ignored, 0.0, self._raw) if self._ignored.any() else self._raw
+
+    @cached_property
+    def _gap(self) -> np.ndarray:
+        return self._distance(self.own.derivative(self.leaf), self._true)
+
+    def _on_device(self, evaluator: Evaluator) -> Distance | None:
+        """A large input's gradients stay where they are, unless some entry is not finite."""
+        exact = self.exact
+        if not (exact.large and exact.reverse):
+            return None
+        found = exact.distance(self.leaf, evaluator.at_point, exact.at_point)
+        return found if math.isfinite(sum(astuple(found))) else None
 
     def _distance(self, found: np.ndarray, true: np.ndarray) -> np.ndarray:
         gap = found - true
@@ -46,9 +71,17 @@ class Precision:
         return gap
 
     def rounding(self) -> Rounding:
-        finite = np.isfinite(self.exact.at_point.values())
-        overflows = (finite & ~np.isfinite(self.own.at_point.values())).any()
-        return Rounding(_relative(self._gap, self._true), self._lost.any().item(), bool(overflows))
+        own, exact, leaf = self.own, self.exact, self.leaf
+        overflows = bool((np.isfinite(exact.values) & ~np.isfinite(own.values)).any())
+        if (found := self._on_device(own)) is None:
+            return Rounding(_relative(self._gap, self._true), self._lost.any().item(), overflows)
+        x = own.xs[leaf]
+        least = [LARGELY * size / x.size**0.5 for size in (found.size, found.scaled_size)]
+        gradients = own.at_point.array(leaf), exact.at_point.array(leaf)
+        (lost,) = exact.sums(
+            leafwise.outstanding, *gradients, x, exact.typical(leaf), LARGELY, least
+        )
+        return Rounding(found.gap / (found.size or np.inf), lost > 0, overflows)
 
     @cached_property
     def _lost(self) -> np.ndarray:
@@ -96,6 +129,8 @@ class Precision:
 
     def error_of(self, evaluator: Evaluator) -> float:
         """The relative error of another evaluator's derivative, at the point."""
+        if (found := self._on_device(evaluator)) is not None:
+            return found.gap / (found.size or np.inf)
         return _relative(self._distance(evaluator.derivative(self.leaf), self._true), self._true)
 
     def errors_nearby(self, evaluators: Sequence[Evaluator]) -> tuple[float, ...]:

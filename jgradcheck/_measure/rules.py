@@ -1,11 +1,10 @@
 """Check the rules inside a program, each alone, at the values that it really sees."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from jgradcheck._evaluate.evaluator import Meter
 from jgradcheck._evidence import PartResult
 from jgradcheck._judge import DILUTION, SKIPPED, Decision, Fault, clears_rule, overall
 from jgradcheck._measure.context import in_context
@@ -15,6 +14,7 @@ from jgradcheck._problem.problem import Problem
 from jgradcheck._program.suspects import Suspect, is_rule, operand_watcher, reached
 from jgradcheck._program.walk import union
 from jgradcheck._report.results import Verdict
+from jgradcheck._runtime.progress import Meter
 
 Decide = Callable[[Stage, int], Judged]
 
@@ -79,6 +79,7 @@ class Inspector:
     def __init__(self, problem: Problem, options: Options, meter: Meter, decide: Decide) -> None:
         self.problem, self.options, self.meter, self.decide = problem, options, meter, decide
         self.done: dict[Suspect, Inspection] = {}
+        self._calls: dict[Suspect, tuple[list[list], Callable]] = {}
 
     @cached_property
     def rules(self) -> list[Suspect]:
@@ -88,18 +89,34 @@ class Inspector:
 
     def inspect(self, suspects: Sequence[Suspect]) -> list[Inspection]:
         """An inspection of each suspect that runs at the point."""
-        if new := [s for s in suspects if s.moving and s not in self.done]:
-            assert self.problem.program is not None
-            try:
-                watch = operand_watcher(self.problem.program, new)
-                seen = watch(self.problem.xs)
-            except Exception:  # Its operands cannot be brought to the host.
-                seen = {}
-                self.done |= {suspect: Inspection(suspect) for suspect in new}
-            for suspect, calls in seen.items():
-                if calls:
-                    self.done[suspect] = self._worst_call(suspect, calls, watch)
-        return [self.done[suspect] for suspect in suspects if suspect in self.done]
+        return list(self.each(suspects, suspects))
+
+    def each(self, suspects: Iterable[Suspect], watched: Sequence[Suspect]) -> Iterator[Inspection]:
+        """The same, one at a time. One run records the operands of all that are `watched`."""
+        for suspect in suspects:
+            if suspect.moving and suspect not in self.done and suspect not in self._calls:
+                self._record([suspect, *watched])
+            calls, watch = self._calls.get(suspect, ([], None))
+            if calls and watch:
+                self.done[suspect] = self._worst_call(suspect, calls, watch)
+                del self._calls[suspect]
+            if suspect in self.done:
+                yield self.done[suspect]
+
+    def _record(self, suspects: Sequence[Suspect]) -> None:
+        known = self.done.keys() | self._calls.keys()
+        new = [s for s in dict.fromkeys(suspects) if s.moving and s not in known]
+        assert self.problem.program is not None
+        try:
+            watch = operand_watcher(self.problem.program, new)
+            self._calls |= {s: (calls, watch) for s, calls in watch(self.problem.xs).items()}
+        except Exception:  # Its operands cannot be brought to the host.
+            self.done |= {suspect: Inspection(suspect) for suspect in new}
+
+    def likeliest(self, suspects: Sequence[Suspect]) -> list[Suspect]:
+        """One call of each rule: that behind which most leaves lie. The user's own come first."""
+        calls = (max(group, key=_reach) for group in by_definition(suspects))
+        return sorted(calls, key=lambda suspect: suspect.definition.installed)
 
     def _worst_call(self, suspect: Suspect, calls: list[list], watch: Callable) -> Inspection:
         worst: Inspection | None = None
@@ -150,6 +167,10 @@ class Inspector:
         if not clears_rule([judged.decision for judged in again], rtol):
             return None
         return Inspection(suspect, again, [union(suspect.masks)] * len(again))
+
+
+def _reach(suspect: Suspect) -> int:
+    return union(suspect.masks).bit_count()
 
 
 def shown(leaves: Sequence[Judged]) -> list[Judged]:

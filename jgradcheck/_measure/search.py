@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from jgradcheck._evidence import EntryGap
-from jgradcheck._judge import CLEAN, GREY
+from jgradcheck._judge import CLEAN, DILUTION, GREY, MARGIN
 from jgradcheck._measure.probes import Probes
 from jgradcheck._measure.view import Location, View
-from jgradcheck._numerics.comparison import Comparison, norm
+from jgradcheck._numerics.comparison import Comparison, norm, size_of
 from jgradcheck._numerics.directions import part
-from jgradcheck._numerics.ladder import richardson
+from jgradcheck._numerics.ladder import one_difference, richardson
 
 _SHARE = 16  # A wrong part's error is under 1/16 of the whole's only by an unlikely cancellation.
 
@@ -35,13 +35,18 @@ def bisect(size: int, gap: Callable[[int, int], float], least: float = 0.0) -> i
 
 
 class Search:
-    """Parts of one direction, measured on the three rungs that suited the whole of it."""
+    """Parts of one direction, measured on the three rungs that suited the whole of it.
+
+    Where the gap is far above the error of the finest of them, one difference is enough.
+    """
 
     def __init__(self, view: View, direction: np.ndarray, weights: np.ndarray) -> None:
         self.view, self.direction, self.weights = view, direction, weights
         for steps in (view.short, view.full)[not view.exact :]:
-            slopes = view.weighted_slope(direction, weights, steps)
-            self.steps = steps[int(slopes.rung[0]) :][:3]
+            changes = view.weighted_changes(view.values(direction, steps), weights)
+            slopes = view.climb_sums(steps, changes[:, None], weights)
+            rung = int(slopes.rung[0])
+            self.steps = steps[rung:][:3]
             self.whole = view.comparison(direction, weights, slopes)
             if self.whole.bar < CLEAN * self.whole.gap and slopes.converged[0]:
                 break
@@ -49,8 +54,19 @@ class Search:
         terms = view.terms(direction, weights)
         self.typical = float(np.sqrt(np.sum(terms**2) / max(np.count_nonzero(direction), 1)))
 
+        central, bend = one_difference(self.steps[2], *changes.reshape(2, -1)[:, rung + 2])
+        self._one_step_bar = self.whole.bar + MARGIN * abs(central - self.whole.numeric)
+        entry_gap = self.whole.gap / max(int(np.count_nonzero(direction)), 1)
+        sharp = DILUTION * self._one_step_bar < entry_gap and DILUTION * bend < self.whole.gap
+        self._one_step = view.exact and sharp
+
     def compare(self, direction: np.ndarray) -> Comparison:
-        return self.view.compare(direction, self.weights, self.steps)
+        view, weights, step = self.view, self.weights, self.steps[2:]
+        if not self._one_step:
+            return view.compare(direction, weights, self.steps)
+        changes = view.weighted_changes(view.values(direction, step), weights)
+        (central, bend), terms = one_difference(step[0], *changes), view.terms(direction, weights)
+        return Comparison(float(terms.sum()), central, self._one_step_bar + bend, size_of(terms))
 
     def entry(self, position: int) -> Comparison:
         return self.compare(part(self.direction, position, position + 1))
@@ -64,6 +80,9 @@ class Search:
         def gap(start: int, stop: int) -> float:
             if stop - start == self.direction.size:
                 return self.whole.analytic - self.whole.numeric
+            if self._one_step:
+                found = self.compare(part(self.direction, start, stop))
+                return found.analytic - found.numeric
             # Choosing a half needs no error bar, so two rungs will do.
             view, steps, direction = self.view, self.steps[:2], part(self.direction, start, stop)
             up, down = np.split(

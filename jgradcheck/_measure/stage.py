@@ -5,24 +5,29 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
 
-from jgradcheck._evaluate.evaluator import Evaluator, Meter
+import numpy as np
+
+from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evaluate.routes import Routes
 from jgradcheck._evidence import Route
 from jgradcheck._judge import Decision
 from jgradcheck._measure import values
+from jgradcheck._measure.joint import Joint, Settled
 from jgradcheck._measure.values import Mismatch
 from jgradcheck._measure.view import Location
 from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem
 from jgradcheck._program import variants
+from jgradcheck._program.cost import affordable_evaluations
 from jgradcheck._program.primitives import is_opaque
 from jgradcheck._program.trace import Flat
 from jgradcheck._program.walk import CUSTOM_RULES, Site
+from jgradcheck._runtime.progress import Meter
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Judged:
     """The decision on one leaf, and what is kept of its measurements for the explanation."""
 
@@ -30,7 +35,7 @@ class Judged:
     leaf: int
     decision: Decision
     evaluator: Evaluator | None = None  # The one that took the differences.
-    location: Location | None = None
+    locate: Callable[[], Location] | None = None
     error_by_step: tuple[tuple[float, float], ...] = ()
 
 
@@ -53,12 +58,25 @@ class Stage:
     meter: Meter
     whole: bool
     _magnified: dict[int, Evaluator | None] = field(default_factory=dict, init=False)
+    _same_values: dict[Evaluator, bool] = field(default_factory=dict, init=False)
 
     @cached_property
     def routes(self) -> Routes:
         routes = Routes(self.problem, self.mode, self.options, self.meter)
         routes.compile_side_by_side()
         return routes
+
+    @cached_property
+    def affordable(self) -> int:
+        """The evaluations that may go into saying more about a failure than its verdict."""
+        return affordable_evaluations(self.problem.program)
+
+    @cached_property
+    def settled(self) -> dict[int, Settled]:
+        """The leaves that need not be measured alone. A sweep would dwarf the saving."""
+        if self.options.exhaustive:
+            return {}
+        return Joint(self.routes, self.options.rtol, self.affordable).settled
 
     def evaluator(self, route: Route, leaf: int) -> Evaluator | None:
         if route is Route.MAGNIFIED:
@@ -111,6 +129,15 @@ class Stage:
     def without_rules(self) -> Routes | None:
         """The same with its stops, which bear on rounding: a softmax has one on its maximum."""
         return self.without(self.removable_rules)
+
+    def same_values(self, evaluator: Evaluator) -> bool:
+        if evaluator not in self._same_values:
+            self._same_values[evaluator] = values.same_values(evaluator, self.routes.own)
+        return self._same_values[evaluator]
+
+    @cached_property
+    def finite_share(self) -> float:
+        return float(np.mean(self.routes.own.weights != 0))
 
     @cached_property
     def repeatable(self) -> bool:

@@ -52,7 +52,7 @@ def traces_alike(problem: Problem, own: Evaluator) -> bool:
 
 def same_values(evaluator: Evaluator, own: Evaluator) -> bool:
     """Close in norm or, for a value that cancels, no further apart than rounding moves it."""
-    ours, theirs = own.at_point.values(), evaluator.at_point.values()
+    ours, theirs = own.values, evaluator.at_point.values()
     return has_same_values(evaluator, own) or _mismatch(evaluator, ours, theirs, None) is None
 
 
@@ -60,10 +60,10 @@ def forward_mismatch(routes: Routes, rtol: float | None) -> Mismatch | None:
     """Between the values under autodiff, where forward rules run, and those of a plain call."""
     own, evaluator = routes.own, routes.widened or routes.own
     plain = evaluator.plain_values() if routes.problem.surrogate else evaluator.base
-    found = _mismatch(evaluator, evaluator.at_point.values(), plain, rtol)
+    found = _mismatch(evaluator, evaluator.values, plain, rtol)
     if found and evaluator is not own and any(path.islands > FLOAT64 for path in evaluator.paths):
         # Widening around an island can change the meaning, so the user's dtypes must confirm it.
-        return _mismatch(own, own.at_point.values(), own.plain_values(), None) and found
+        return _mismatch(own, own.values, own.plain_values(), None) and found
     return found
 
 
@@ -87,7 +87,7 @@ def _mismatch(
         return None
     # An output that cancels has no size to go by, but it changes as much when the inputs round.
     # In a flat tail it does not, but it is as noisy as its intermediate results.
-    reach, here = MARGIN * evaluator.noise_floor(0), evaluator.at_point.values()
+    reach, here = MARGIN * evaluator.noise_floor(0), evaluator.values
     for point in evaluator.neighbours(2 * _narrowest(evaluator)):
         reach = np.maximum(reach, finite_sizes(evaluator.run(point).values() - here))
     excess = gap / (relative * size + _typical(reach, layout) + np.finfo(float).tiny)

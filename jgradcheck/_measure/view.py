@@ -64,7 +64,6 @@ class View:
         # The smallest relative move that changes the derivative's rounding.
         self.nudge = NUDGE if derivative_noise <= FLOAT64 else 2 * derivative_noise
         self.rng = evaluator.rng(2, leaf)
-        self._gradient: tuple[np.ndarray, np.ndarray] | None = None
         self._spreads: dict[float, tuple[np.ndarray, np.ndarray]] = {}
 
     def careful(self) -> "View":
@@ -164,11 +163,7 @@ class View:
         return compare(terms, np.ones(1), slopes, scatter=self.tolerance.scatter, entries=entries)
 
     def gradient(self, weights: np.ndarray) -> np.ndarray:
-        if weights is self.evaluator.weights:
-            return self.evaluator.at_point.gradient(self.leaf)
-        if self._gradient is None or self._gradient[0] is not weights:
-            self._gradient = weights, self.evaluator.pull(weights).gradient(self.leaf)
-        return self._gradient[1]
+        return self.evaluator.pulled(weights).gradient(self.leaf)
 
     def terms(self, direction: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Autodiff's weighted slope, term by term: over the entries in reverse mode, and over the

@@ -1,5 +1,6 @@
 """Autodiff against differences, along one direction or several: pure functions of numbers."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 
@@ -32,8 +33,31 @@ def close(a: np.ndarray, b: np.ndarray, relative: float) -> bool:
     return norm(distance(a, b)) <= relative * norm(finite_sizes(b))
 
 
+def size_of(terms: np.ndarray) -> float:
+    """The size of a sum, which chance cancellation among its terms does not lessen."""
+    return max(norm(terms), abs(float(terms.sum())))
+
+
 def rms(values: np.ndarray) -> float:
     return norm(values) / max(values.size, 1) ** 0.5
+
+
+@dataclass(frozen=True)
+class Distance:
+    """The norms of a gap and of what it is a gap in: as they are, and times the entries' scale."""
+
+    gap: float
+    size: float
+    scaled_gap: float
+    scaled_size: float
+
+    @property
+    def measured(self) -> bool:
+        """Whether all are finite, and there is a size to hold the gap against."""
+        return math.isfinite(sum(astuple(self))) and min(self.size, self.scaled_size) > 0
+
+    def is_within(self, relative: float) -> bool:
+        return self.gap <= relative * self.size < math.inf
 
 
 @dataclass(frozen=True)
@@ -114,6 +138,14 @@ def compare(
     curvature = float(bends.sum()) if entries is None else norm(bends) / shared**0.5
     size = max(spread, abs(analytic))
     return Comparison(analytic, numeric, bar, size, curvature, noise)
+
+
+def one_sided(
+    analytic: float, size: float, steps: np.ndarray, moves: np.ndarray, noise: float
+) -> tuple[Comparison, ...]:
+    """Autodiff against the `moves` of a value with `noise`: at each step, then at its opposite."""
+    sides = zip(moves.tolist(), [*steps.tolist(), *(-steps).tolist()], strict=True)
+    return tuple(Comparison(analytic, y / h, 2 * noise / abs(h), size) for y, h in sides)
 
 
 def pooled(comparisons: Sequence[Comparison]) -> Comparison:

@@ -1,6 +1,6 @@
 """Random directions in a leaf, and cotangents that give every output a like share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -54,22 +54,23 @@ def absolute_scale(relative: np.ndarray, least: float) -> np.ndarray:
     return np.where(relative > 0, np.maximum(relative, least), 0.0)
 
 
-def equalising(probes: Sequence[Slopes], spans: Sequence[slice], tolerance: float) -> np.ndarray:
+def equalising(probes: Iterable[Slopes], spans: Sequence[slice], tolerance: float) -> np.ndarray:
     """Sizes of weights, typically 1, under which large outputs do not hide small ones.
 
     The first probe is on the relative scale. Its curvature counts as signal, because where a slope
     crosses zero a rule can be no more accurate than its neighbourhood.
     """
-    level, noise = np.zeros((2, probes[0].slope.size))
-    for probe in probes:
+    level, noise = np.zeros((2, spans[-1].stop))
+    for order, probe in enumerate(probes):
         signal = np.maximum(np.abs(probe.slope), np.abs(probe.coarse))
-        signal = np.where(signal > probe.bar, signal, 0.0)
-        if probe is probes[0]:
-            signal = np.where(signal > 0, signal + probe.curvature, 0.0)
+        signal[signal <= probe.bar] = 0
+        if order == 0:
+            np.add(signal, probe.curvature, out=signal, where=signal > 0)
         unit = median(signal, default=median(probe.bar))
+        np.maximum(level, signal / unit, out=level)
         bar = np.maximum(probe.bar, probe.coarse_bar) / unit
-        level = np.maximum(level, signal / unit)
-        noise = np.maximum(noise, bar / max(tolerance, median(bar, default=0.0)))
+        np.maximum(noise, bar / max(tolerance, median(bar, default=0.0)), out=noise)
+        del probe, signal, bar  # With millions of outputs, the next probe needs the room.
     typical = median(level)
     silent = level == 0
     for span in spans:

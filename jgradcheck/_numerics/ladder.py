@@ -84,6 +84,34 @@ def richardson(central: np.ndarray, steps: np.ndarray) -> np.ndarray:
     return (squared * central[1:] - central[:-1]) / (squared - 1)
 
 
+def one_difference(step: float, up: float, down: float) -> tuple[float, float]:
+    """From the changes on both sides: the central slope, and the gap between one-sided ones."""
+    return float((up - down) / (2 * step)), float(abs(up + down) / step)
+
+
+def one_rung(step: float, values: np.ndarray, base: np.ndarray, noise: float) -> Slopes:
+    """Slopes from one central difference, for outputs that are known to be smooth at that step.
+
+    The bar is that of rounding alone. `values` are the outputs at `+step` and at `-step`, and are
+    overwritten.
+    """
+    for row in values:
+        unchanged = row == base
+        row -= base
+        row[unchanged] = 0
+    up, down = values
+    slope = (up - down) / (2 * step)
+    curvature = np.abs(up + down) / step**2
+    bar = np.abs(base) * (_SAFETY * noise / step)
+    zero, never = np.broadcast_to(0.0, base.shape), np.broadcast_to(False, base.shape)
+    undefined = ~np.isfinite(slope)
+    for numbers in (slope, curvature, bar):
+        np.nan_to_num(numbers, copy=False, posinf=0.0, neginf=0.0)
+    return Slopes(
+        slope, bar, zero, zero, curvature, slope, bar, zero, never, never, undefined, never
+    )
+
+
 def climb(
     steps: np.ndarray, values: np.ndarray, base: np.ndarray, floor: np.ndarray, known: Conditions
 ) -> Slopes:

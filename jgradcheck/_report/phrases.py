@@ -23,12 +23,13 @@ _NAMES_LISTED = 3
 def worst_first(leaves: Iterable[LeafResult]) -> list[LeafResult]:
     """Failures, then undecided leaves, then passes; in each, the largest error first.
 
-    Lower orders lead, since a wrong first derivative explains a wrong second one.
+    Lower orders lead, since a wrong first derivative explains a wrong second one. So do leaves that
+    are explained, as not all of a large model's are.
     """
 
-    def rank(leaf: LeafResult) -> tuple[int, int, float]:
+    def rank(leaf: LeafResult) -> tuple[int, int, bool, float]:
         error = math.inf if math.isnan(leaf.error) else leaf.error
-        return SEVERITY.index(leaf.verdict), leaf.order, -error
+        return SEVERITY.index(leaf.verdict), leaf.order, leaf.index is None, -error
 
     return sorted(leaves, key=rank)
 

@@ -29,6 +29,8 @@ SOUND = {
     "forward_gap": None,
     "finite_share": 1.0,
     "arithmetic": {Route.OWN: Arithmetic(FLOAT32, FLOAT32, FLOAT32), Route.WIDENED: EXACT},
+    "membership": None,
+    "distinct_rules": (),
     "same_values": True,
     "same_derivative": True,
     "lone_defect": None,

@@ -1,0 +1,84 @@
+"""What a check of a whole model costs, in warm calls of its own `jit(grad)`.
+
+    python benchmarks/whole_model.py [--repeats 3] [--scaling]
+
+The model is a transformer of 15 million parameters in 65 leaves, with a rule for its activation.
+Times are medians, after one check that compiles everything. `--scaling` instead compares a small
+transformer with one of ten times the parameters, and with one of ten times the leaves.
+"""
+
+import argparse
+import statistics
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from models import tanh_with_rule, transformer
+
+import jgradcheck
+
+GRADIENT_CALLS = 15
+
+
+def median_seconds(run, repeats):
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def measure(name, loss, params, repeats, target=None):
+    gradient = jax.jit(jax.grad(loss))
+    jax.block_until_ready(gradient(params))
+    report = jgradcheck.check(loss, params)
+    ours = median_seconds(lambda: jgradcheck.check(loss, params), repeats)
+    theirs = median_seconds(lambda: jax.block_until_ready(gradient(params)), GRADIENT_CALLS)
+    culprits = "".join(f", culprit {culprit.name}" for culprit in report.culprits)
+    print(
+        f"{name}: {report.verdict}{culprits}, {report.evaluations} evaluations, {ours:.2f} s, "
+        f"{ours / theirs:.0f} gradients of {1000 * theirs:.1f} ms"
+        + (f" (target {target})" if target else ""),
+        flush=True,
+    )
+
+
+def evaluations():
+    rng = np.random.default_rng(0)
+    for count in (4, 400):
+        leaves = [rng.standard_normal(8, np.float32) for _ in range(count)]
+        report = jgradcheck.assert_gradients(lambda xs: jnp.sin(jnp.stack(xs)).sum(), leaves)
+        print(f"{count} leaves: {report.evaluations} evaluations (target 64)", flush=True)
+
+
+def costs(repeats):
+    for name, dtype, factor, target in [
+        ("float32", "float32", 1.0, 100),
+        ("bfloat16", "bfloat16", 1.0, 150),
+        ("float32, rule 10% wrong", "float32", 0.9, 800),
+    ]:
+        model = transformer(8, 384, 32, dtype, 2048, activation=tanh_with_rule(factor))
+        measure(name, *model, repeats, target)
+
+
+def scaling(repeats):
+    for layers, width in [(3, 384), (3, 1280), (31, 384)]:
+        loss, params = transformer(layers, width, 32, vocabulary=2048)
+        leaves = jax.tree.leaves(params)
+        name = f"{sum(x.size for x in leaves) / 1e6:.0f} million parameters, {len(leaves)} leaves"
+        measure(name, loss, params, repeats)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--scaling", action="store_true")
+    flags = parser.parse_args()
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
+    if flags.scaling:
+        scaling(flags.repeats)
+    else:
+        evaluations()
+        costs(flags.repeats)

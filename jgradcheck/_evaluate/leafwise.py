@@ -1,0 +1,156 @@
+"""Arithmetic over one whole leaf: in NumPy for a small input, and on the device for a large one.
+
+Each function takes the array module as `xp`, so both places run the same code. On the device it is
+compiled once for each shape, keeps the leaf's sharding, and makes no temporary of the leaf's size.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from operator import add
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jgradcheck._problem.vectors import to_host, width
+
+# Up to this many entries, the host does the arithmetic in less time than it takes to compile it.
+LARGE = 2**20
+
+# The multipliers of MurmurHash3's last step, in which every input bit affects every output bit.
+_MIXERS = (0x85EBCA6B, 0xC2B2AE35)
+_LONG_ROW = 64  # The sums of such rows take a small share of the leaf's room.
+
+
+def on_host(fn: Callable[..., Any], *args: Any) -> Any:
+    return fn(np, *(to_host(x) if isinstance(x, jax.Array) else x for x in args))
+
+
+def on_device(fn: Callable[..., Any], *args: Any) -> Any:
+    return _jitted(fn)(*args)
+
+
+@cache
+def _jitted(fn: Callable[..., Any]) -> Any:
+    # Fresh pages cost more than the arithmetic, so `moved` writes over its last result.
+    reuse: dict[str, Any] = {"donate_argnums": 3, "keep_unused": True} if fn is moved else {}
+    return jax.jit(partial(fn, jnp), **reuse)
+
+
+def direction_dtype(dtype: Any) -> np.dtype:
+    """Directions are in single precision unless the leaf's range needs more."""
+    return np.dtype(dtype if dtype.itemsize > 4 else np.float32)
+
+
+def widened(xp: Any, x: Any) -> Any:
+    return x.astype(np.complex128 if width(x.dtype) == 2 else np.float64)
+
+
+def moved(xp: Any, x: Any, direction: Any, step: Any, spent: Any) -> Any:
+    """`x + step * direction`, in the dtype of `step`. It takes over the memory of `spent`."""
+    dtype = direction_dtype(step.dtype)
+    return (x.astype(dtype) + step.astype(dtype) * direction.astype(dtype)).astype(step.dtype)
+
+
+def exponents(xp: Any, x: Any) -> Sequence[Any]:
+    """The sum of the binary exponents of the finite entries that are not zero, and their count."""
+    size = xp.abs(x.astype(direction_dtype(x.dtype)))
+    usable = (size > 0) & (size < np.inf)
+    dtype = jax.dtypes.canonicalize_dtype(np.float64)
+    exponent = xp.frexp(xp.where(usable, size, 1))[1] - 1
+    return _sums(xp, exponent.astype(dtype), usable.astype(dtype))
+
+
+def drawn(
+    xp: Any, x: Any, key: Any, typical: float, least: float, weight: float, guide: Any
+) -> Any:
+    """A random direction, whose entries are between 1/2 and 1 times `weight` times their scale.
+
+    Args:
+        xp: The array module.
+        x: The leaf. An entry's scale is its own size, and an infinite entry does not move.
+        key: An unsigned 32-bit integer.
+        typical: The scale of an entry that is zero.
+        least: No scale is smaller.
+        weight: A factor for all entries.
+        guide: None for random signs, or a gradient whose terms are to be positive.
+    """
+    scale = weight * _scale(xp, x, typical, least)
+    parts = [_signed(xp, x.shape, key, part).astype(scale.dtype) for part in range(width(x.dtype))]
+    if guide is not None:
+        guides = _reals(xp.conj(guide)) if width(guide.dtype) == 2 else [guide] * len(parts)
+        parts = [xp.where(g < 0, -abs(v), abs(v)) for v, g in zip(parts, guides, strict=True)]
+    real, *imaginary = ((scale * part).astype(direction_dtype(x.dtype)) for part in parts)
+    return real + 1j * imaginary[0] if imaginary else real
+
+
+def terms(xp: Any, gradient: Any, direction: Any) -> Sequence[Any]:
+    """The sum of autodiff's terms along a direction, and the sum of their squares."""
+    pairs = zip(_reals(xp.conj(gradient)), _reals(direction.astype(gradient.dtype)), strict=True)
+    parts = [xp.where(v != 0, g * v, 0) for g, v in pairs]
+    return _sums(xp, sum(parts), sum(part * part for part in parts))
+
+
+def distances(xp: Any, found: Any, true: Any, x: Any, typical: float) -> Sequence[Any]:
+    """The sums of squares of `found - true` and of `true`: as they are, and times the scale.
+
+    Their plain sum comes last. It shows whether the squares underflowed.
+    """
+    gap, size, scale = _gaps(xp, found, true, x, typical)
+    return _sums(xp, gap**2, size**2, (gap * scale) ** 2, (size * scale) ** 2, gap + size)
+
+
+def outstanding(
+    xp: Any, found: Any, true: Any, x: Any, typical: float, share: float, least: Sequence[float]
+) -> Sequence[Any]:
+    """The count of entries whose gap is over a `share` of their own size, and over `least`.
+
+    Those are two bounds, of which either will do: on the gap, and on the gap times the scale.
+    """
+    gap, size, scale = _gaps(xp, found, true, x, typical)
+    counted = (gap > share * size) & ((gap > least[0]) | (gap * scale > least[1]))
+    return _sums(xp, counted.astype(gap.dtype))
+
+
+def weighted_change(xp: Any, value: Any, base: Any, cotangent: Any) -> Sequence[Any]:
+    """What one output adds to the change of the weighted sum. An infinity may stay as it is."""
+    change = xp.where(value == base, 0, value - base)
+    return _sums(xp, (change * cotangent).real)
+
+
+def _gaps(xp: Any, found: Any, true: Any, x: Any, typical: float) -> tuple[Any, Any, Any]:
+    gap = xp.abs(found.astype(true.dtype) - true)
+    return gap, xp.abs(true), _scale(xp, x, typical, 0.0).astype(gap.dtype)
+
+
+def _scale(xp: Any, x: Any, typical: float, least: float) -> Any:
+    size = xp.abs(x.astype(direction_dtype(x.dtype)))
+    return xp.where(size < np.inf, xp.maximum(xp.where(size == 0, typical, size), least), 0)
+
+
+def _signed(xp: Any, shape: tuple[int, ...], key: Any, part: int) -> Any:
+    """Random signs with sizes between 1/2 and 1, from a hash of each entry's position."""
+    bits = xp.zeros(shape, np.uint32)
+    for length, position in zip(shape, xp.indices(shape, np.uint32, sparse=True), strict=True):
+        bits = bits * np.uint32(length) + position
+    bits = bits * np.uint32(2) + np.uint32(part) + key
+    for mixer in _MIXERS:
+        bits = (bits ^ (bits >> np.uint32(16))) * np.uint32(mixer)
+    uniform = bits.astype(np.float32) * np.float32(2.0**-32) - np.float32(0.5)
+    return uniform + xp.copysign(np.float32(0.5), uniform)
+
+
+def _reals(x: Any) -> list[Any]:
+    return [x.real, x.imag] if width(x.dtype) == 2 else [x]
+
+
+def _sums(xp: Any, *arrays: Any) -> Sequence[Any]:
+    if xp is np:
+        return [np.sum(array) for array in arrays]
+    # XLA fuses one reduction of all the arrays with the arithmetic before it, and gives long rows
+    # to several threads.
+    shape, zeros = arrays[0].shape, tuple(np.zeros((), array.dtype) for array in arrays)
+    axes = [len(shape) - 1] if shape and shape[-1] >= _LONG_ROW else range(len(shape))
+    rows = jax.lax.reduce(arrays, zeros, lambda a, b: tuple(map(add, a, b)), axes)
+    return [row.sum() for row in rows]
