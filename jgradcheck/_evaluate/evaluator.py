@@ -254,8 +254,7 @@ class Evaluator(ABC):
 
     def distance(self, leaf: int, found: "Derived", true: "Derived") -> Distance:
         """Between two gradients of a leaf. `true` is this evaluator's."""
-        arrays = found.array(leaf), true.array(leaf), self.xs[leaf]
-        *squares, total = self.sums(leafwise.distances, *arrays, self.typical(leaf))
+        *squares, total = self.sums(leafwise.distances, found.array(leaf), true.array(leaf))
         return Distance(*(math.nan if 0 < total < _SQUARABLE else x**0.5 for x in squares))
 
     def plain_direction(self, leaf: int) -> np.ndarray:
@@ -276,14 +275,18 @@ class Evaluator(ABC):
         return self.run()
 
     @cached_property
+    def _outputs_at_point(self) -> Sequence[Any]:
+        return self.at_point.outputs
+
+    @property
     def values(self) -> np.ndarray:
         """The outputs at the point, as autodiff computes them."""
-        return self.at_point.values()
+        return self.outputs.pack(self._outputs_at_point)
 
     def forget_gradient(self) -> None:
-        """Make room. It is computed again if it is needed again."""
-        _ = self.values
-        vars(self).pop("at_point", None)
+        """On a large input, make room. The gradient is computed again if it is needed again."""
+        if self.large and self._outputs_at_point:
+            vars(self).pop("at_point", None)
 
     def derivative(self, leaf: int, point: Sequence[Any] | None = None) -> np.ndarray:
         """One leaf's gradient for the plain cotangent, or the outputs' tangent for its own."""
@@ -351,11 +354,11 @@ class Derived:
     """One run of autodiff. Its arrays stay on the device until they are asked for."""
 
     _layout: Layout
-    _outputs: Sequence[Any]
+    outputs: Sequence[Any]
     _derivatives: Sequence[Any]
 
     def values(self) -> np.ndarray:
-        return self._layout.pack(self._outputs)
+        return self._layout.pack(self.outputs)
 
     def array(self, leaf: int) -> Any:
         """A leaf's gradient where it is, in JAX's convention."""

@@ -48,6 +48,7 @@ class Kernel:
                 self._retreat(error)
                 continue
             yield min(size, total - done), outputs
+            del outputs  # The next batch may need the room.
             done += size
 
     def _retreat(self, error: Exception) -> None:

@@ -92,13 +92,16 @@ def terms(xp: Any, gradient: Any, direction: Any) -> Sequence[Any]:
     return _sums(xp, sum(parts), sum(part * part for part in parts))
 
 
-def distances(xp: Any, found: Any, true: Any, x: Any, typical: float) -> Sequence[Any]:
-    """The sums of squares of `found - true` and of `true`: as they are, and times the scale.
+def distances(xp: Any, found: Any, true: Any) -> Sequence[Any]:
+    """The sums of squares of `found - true` and of `true`, and a plain sum to show an underflow."""
+    gap, size = xp.abs(found.astype(true.dtype) - true), xp.abs(true)
+    return _sums(xp, gap**2, size**2, gap + size)
 
-    Their plain sum comes last. It shows whether the squares underflowed.
-    """
-    gap, size, scale = _gaps(xp, found, true, x, typical)
-    return _sums(xp, gap**2, size**2, (gap * scale) ** 2, (size * scale) ** 2, gap + size)
+
+def effects(xp: Any, gradient: Any, x: Any, typical: float) -> Sequence[Any]:
+    """The sum of squares of a gradient times the entries' scale."""
+    size = xp.abs(gradient)
+    return _sums(xp, (size * _scale(xp, x, typical, 0.0).astype(size.dtype)) ** 2)
 
 
 def outstanding(
@@ -108,7 +111,8 @@ def outstanding(
 
     Those are two bounds, of which either will do: on the gap, and on the gap times the scale.
     """
-    gap, size, scale = _gaps(xp, found, true, x, typical)
+    gap, size = xp.abs(found.astype(true.dtype) - true), xp.abs(true)
+    scale = _scale(xp, x, typical, 0.0).astype(gap.dtype)
     counted = (gap > share * size) & ((gap > least[0]) | (gap * scale > least[1]))
     return _sums(xp, counted.astype(gap.dtype))
 
@@ -117,11 +121,6 @@ def weighted_change(xp: Any, value: Any, base: Any, cotangent: Any) -> Sequence[
     """What one output adds to the change of the weighted sum. An infinity may stay as it is."""
     change = xp.where(value == base, 0, value - base)
     return _sums(xp, (change * cotangent).real)
-
-
-def _gaps(xp: Any, found: Any, true: Any, x: Any, typical: float) -> tuple[Any, Any, Any]:
-    gap = xp.abs(found.astype(true.dtype) - true)
-    return gap, xp.abs(true), _scale(xp, x, typical, 0.0).astype(gap.dtype)
 
 
 def _scale(xp: Any, x: Any, typical: float, least: float) -> Any:

@@ -101,6 +101,7 @@ class Staged(Evaluator):
         for count, outputs in runs:
             self.meter.count(count)
             yield count, outputs
+            del outputs
 
     def _moved_first(
         self,

@@ -88,8 +88,7 @@ class Joint:
         leaves = _exact_leaves(evaluator)
         if not isinstance(evaluator, Staged) or len(leaves) < self._fewest:
             return
-        if evaluator.large:
-            routes.own.forget_gradient()
+        routes.own.forget_gradient()
         smooth = [leaf for leaf in leaves if _is_steady(evaluator, leaf)]
         if len(smooth) < self._fewest:
             return
@@ -184,4 +183,5 @@ def _is_steady(evaluator: Evaluator, leaf: int) -> bool:
         return True
     if not evaluator.reverse:
         return False
-    return evaluator.wobbles[leaf].scaled_gap <= evaluator.least_slope / COARSE_STEPS[0]
+    effect = evaluator.wobbles[leaf].gap * evaluator.typical(leaf)
+    return effect <= evaluator.least_slope / COARSE_STEPS[0]

@@ -154,7 +154,7 @@ class Measurer:
         evaluator = self._evaluator(route)
         if evaluator.large and evaluator.reverse:
             found = evaluator.distance(leaf, original.at_point, evaluator.at_point)
-            if math.isfinite(found.gap + found.size):
+            if found.finite:
                 return found.is_within(relative)
         return close(evaluator.derivative(leaf), original.derivative(leaf), relative)
 

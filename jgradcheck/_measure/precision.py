@@ -1,8 +1,6 @@
 """The gradient that the user really gets, against the same one in float64."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import astuple
 from functools import cached_property
 from typing import Any
 
@@ -61,7 +59,7 @@ class Precision:
         if not (exact.large and exact.reverse):
             return None
         found = exact.distance(self.leaf, evaluator.at_point, exact.at_point)
-        return found if math.isfinite(sum(astuple(found))) else None
+        return found if found.finite else None
 
     def _distance(self, found: np.ndarray, true: np.ndarray) -> np.ndarray:
         gap = found - true
@@ -75,11 +73,11 @@ class Precision:
         overflows = bool((np.isfinite(exact.values) & ~np.isfinite(own.values)).any())
         if (found := self._on_device(own)) is None:
             return Rounding(_relative(self._gap, self._true), self._lost.any().item(), overflows)
-        x = own.xs[leaf]
-        least = [LARGELY * size / x.size**0.5 for size in (found.size, found.scaled_size)]
-        gradients = own.at_point.array(leaf), exact.at_point.array(leaf)
+        x, real, true = own.xs[leaf], own.at_point.array(leaf), exact.at_point.array(leaf)
+        (effects,) = exact.sums(leafwise.effects, true, x, exact.typical(leaf))
+        least = [LARGELY * size / x.size**0.5 for size in (found.size, effects**0.5)]
         (lost,) = exact.sums(
-            leafwise.outstanding, *gradients, x, exact.typical(leaf), LARGELY, least
+            leafwise.outstanding, real, true, x, exact.typical(leaf), LARGELY, least
         )
         return Rounding(found.gap / (found.size or np.inf), lost > 0, overflows)
 

@@ -56,6 +56,7 @@ class WeightedSum:
         self.strictest = min(self.views.values(), key=lambda view: view.tolerance.relative)
         self.weights = evaluator.weights
         if self.weights.size > 1:
+            evaluator.forget_gradient()  # Other weights give another.
             spans, tolerance = evaluator.outputs.spans, self.strictest.tolerance.relative
             self.weights = directions.equalising(self._sketches(), spans, tolerance)
             self.weights *= evaluator.weights
@@ -67,10 +68,14 @@ class WeightedSum:
         """The outputs' slopes from one difference, on the relative scale and on the absolute."""
         evaluator, step = self.evaluator, float(self.strictest.short[0])
         for kind in (NATURAL, ABSOLUTE[0]):
-            moves = {leaf: self.drawn(kind, leaf) for leaf in self.views}
-            with evaluator.precision():
-                values = evaluator.rows(evaluator.batches(moves, np.array([step, -step])), 2)
-            yield ladder.one_rung(step, values, evaluator.base, self.strictest.noise)
+            yield ladder.one_rung(
+                step, self._sides(kind, step), evaluator.base, self.strictest.noise
+            )
+
+    def _sides(self, kind: Kind, step: float) -> np.ndarray:
+        evaluator, moves = self.evaluator, {leaf: self.drawn(kind, leaf) for leaf in self.views}
+        with evaluator.precision():
+            return evaluator.rows(evaluator.batches(moves, np.array([step, -step])), 2)
 
     @property
     def _gradient(self) -> Derived:
@@ -105,9 +110,9 @@ class WeightedSum:
         evaluator = self.evaluator
         if evaluator.setting.linear or self.share(ALIGNED, leaf).size == 0:
             return 0.0
-        if not evaluator.reverse or not (wobble := evaluator.wobbles[leaf]).measured:
+        if not evaluator.reverse or not (wobble := evaluator.wobbles[leaf]).size > 0:
             return math.nan
-        return max(wobble.gap / wobble.size, wobble.scaled_gap / wobble.scaled_size)
+        return wobble.gap / wobble.size
 
     def is_silent(self, leaf: int) -> bool:
         """Whether a leaf's gradient is zero, or nothing but rounding."""

@@ -44,17 +44,14 @@ def rms(values: np.ndarray) -> float:
 
 @dataclass(frozen=True)
 class Distance:
-    """The norms of a gap and of what it is a gap in: as they are, and times the entries' scale."""
+    """The norm of a gap, and of what it is a gap in. NaN where their squares are out of range."""
 
     gap: float
     size: float
-    scaled_gap: float
-    scaled_size: float
 
     @property
-    def measured(self) -> bool:
-        """Whether all are finite, and there is a size to hold the gap against."""
-        return math.isfinite(sum(astuple(self))) and min(self.size, self.scaled_size) > 0
+    def finite(self) -> bool:
+        return math.isfinite(self.gap + self.size)
 
     def is_within(self, relative: float) -> bool:
         return self.gap <= relative * self.size < math.inf

@@ -61,19 +61,33 @@ def equalising(probes: Iterable[Slopes], spans: Sequence[slice], tolerance: floa
     crosses zero a rule can be no more accurate than its neighbourhood.
     """
     level, noise = np.zeros((2, spans[-1].stop))
-    for order, probe in enumerate(probes):
-        signal = np.maximum(np.abs(probe.slope), np.abs(probe.coarse))
-        signal[signal <= probe.bar] = 0
-        if order == 0:
-            np.add(signal, probe.curvature, out=signal, where=signal > 0)
-        unit = median(signal, default=median(probe.bar))
-        np.maximum(level, signal / unit, out=level)
-        bar = np.maximum(probe.bar, probe.coarse_bar) / unit
-        np.maximum(noise, bar / max(tolerance, median(bar, default=0.0)), out=noise)
-        del probe, signal, bar  # With millions of outputs, the next probe needs the room.
+    first = True
+    for probe in probes:
+        _raise_to(probe, level, noise, tolerance, with_curvature=first)
+        first = False
+        del probe  # With millions of outputs, the next one needs its room.
     typical = median(level)
     silent = level == 0
     for span in spans:
-        level[span] = np.maximum(level[span], _DEBRIS * level[span].max(initial=0.0))
-    level = np.where(silent, typical, np.clip(typical, level, _PEERS * level))
-    return typical / np.maximum(level, noise)
+        np.maximum(level[span], _DEBRIS * level[span].max(initial=0.0), out=level[span])
+    np.clip(typical, level, _PEERS * level, out=level)
+    level[silent] = typical
+    return typical / np.maximum(level, noise, out=level)
+
+
+def _raise_to(
+    probe: Slopes, level: np.ndarray, noise: np.ndarray, tolerance: float, *, with_curvature: bool
+) -> None:
+    """Raise each output's `level` and `noise` to those of a probe, in units of its median slope."""
+    signal = np.abs(probe.slope)
+    if probe.coarse is not probe.slope:
+        np.maximum(signal, np.abs(probe.coarse), out=signal)
+    signal[signal <= probe.bar] = 0
+    if with_curvature:
+        np.add(signal, probe.curvature, out=signal, where=signal > 0)
+    unit = median(signal, default=median(probe.bar))
+    signal /= unit
+    np.maximum(level, signal, out=level)
+    bar = np.maximum(probe.bar, probe.coarse_bar, out=signal)
+    bar /= max(tolerance * unit, median(bar, default=0.0))
+    np.maximum(noise, bar, out=noise)

@@ -92,21 +92,25 @@ def one_difference(step: float, up: float, down: float) -> tuple[float, float]:
 def one_rung(step: float, values: np.ndarray, base: np.ndarray, noise: float) -> Slopes:
     """Slopes from one central difference, for outputs that are known to be smooth at that step.
 
-    The bar is that of rounding alone. `values` are the outputs at `+step` and at `-step`, and are
-    overwritten.
+    The bar is that of rounding alone. `values` are the outputs at `+step` and at `-step`. They are
+    overwritten, since there may be millions.
     """
     for row in values:
         unchanged = row == base
         row -= base
         row[unchanged] = 0
     up, down = values
-    slope = (up - down) / (2 * step)
-    curvature = np.abs(up + down) / step**2
-    bar = np.abs(base) * (_SAFETY * noise / step)
+    up -= down
+    down *= 2
+    down += up  # The sum of the two changes, made without a third array.
+    slope, curvature = np.divide(up, 2 * step, out=up), np.abs(down, out=down)
+    curvature /= step**2
+    bar = np.abs(base)
+    bar *= _SAFETY * noise / step
     zero, never = np.broadcast_to(0.0, base.shape), np.broadcast_to(False, base.shape)
     undefined = ~np.isfinite(slope)
     for numbers in (slope, curvature, bar):
-        np.nan_to_num(numbers, copy=False, posinf=0.0, neginf=0.0)
+        numbers[~np.isfinite(numbers)] = 0
     return Slopes(
         slope, bar, zero, zero, curvature, slope, bar, zero, never, never, undefined, never
     )

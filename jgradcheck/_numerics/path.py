@@ -28,7 +28,7 @@ class Path:
     sampler: bool = False  # through a rejection sampler
     quantised: bool = False  # through round, floor or a cast to integers
     stepped: bool = False  # through any piecewise-constant operation
-    piecewise: bool = True  # through any operation that has a kink or a step
+    piecewise: bool = True  # through a kink or a step at which the derivative may jump
 
 
 @dataclass(frozen=True)

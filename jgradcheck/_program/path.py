@@ -45,11 +45,15 @@ def paths(primals: Sequence[Program], derivative: Program, count: int, backend: 
     # What only the derivative has came from a custom rule, so it bears on the leaves behind one.
     everything = [0] * len(derivative.consts)
     everything += [1] * (len(derivative.jaxpr.invars) - len(everything))
-    for feature in _reach(derivative, everything, backend):
+    in_derivative = _reach(derivative, everything, backend)
+    for feature in in_derivative:
         if isinstance(feature, tuple) and feature[0] == "island":
             reach["backward island", feature[1]] |= reach["rule"]
         elif feature not in reach and feature not in ("stepped", "quantised", "stop"):
             reach[feature] = reach["rule"]
+    # A derivative without a branch is continuous, as where a maximum is only subtracted.
+    if in_derivative.keys().isdisjoint({"branch", "foreign", "bits"}):
+        reach["piecewise"] = 0
     rounded = {u for program in (*primals, derivative) for u in _rounded_constants(program)}
     return [_path({f for f, mask in reach.items() if mask >> i & 1}, rounded) for i in range(count)]
 
@@ -118,6 +122,8 @@ def _features(site: Site, backend: str) -> Iterator[Any]:
         yield from ("stepped", "piecewise")
     if site.name in primitives.SELECTIONS:
         yield "piecewise"
+    if primitives.is_discontinuous(eqn):
+        yield "branch"
 
 
 def _roundoffs(avals: Iterable[Any]) -> set[float]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jgradcheck._program.walk import CUSTOM_RULES, Site, bodies, dtype_of, is_float, sites
+from jgradcheck._program.walk import CUSTOM_RULES, Site, bodies, dtype_of, is_call, is_float, sites
 
 CALLBACKS = {"pure_callback", "io_callback"}
 DEBUGGING = {"debug_callback", "debug_print", "inspect_sharding"}
@@ -105,6 +105,15 @@ def is_quantiser(eqn: core.JaxprEqn) -> bool:
     if eqn.primitive.name == "convert_element_type":
         return is_float(eqn.invars[0].aval) and not is_float(eqn.outvars[0].aval)
     return eqn.primitive.name in QUANTISERS
+
+
+def is_discontinuous(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation's results can jump when its finite floating-point operands move."""
+    name = eqn.primitive.name
+    if name in STEPS | {"rem"} or name.startswith("select_and"):
+        return True
+    discrete = not all(is_float(var.aval) for var in eqn.outvars)
+    return discrete and name != "is_finite" and not is_call(eqn)  # A call's body speaks for it.
 
 
 def product_dtype(eqn: core.JaxprEqn, backend: str) -> Any:
