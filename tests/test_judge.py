@@ -16,6 +16,8 @@ from jgradcheck._evidence import (
     Arithmetic,
     Effort,
     EntryGap,
+    JointGap,
+    Membership,
     NearbyRounding,
     PartResult,
     PlainSlope,
@@ -23,7 +25,7 @@ from jgradcheck._evidence import (
     Rounding,
     Route,
 )
-from jgradcheck._judge import Agreement, Decision, Doubt, Fault, Finding
+from jgradcheck._judge import Agreement, Decision, Doubt, Fault, Finding, Together
 from jgradcheck._numerics.path import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 
 OWN, WIDENED, RETRACED, MAGNIFIED = Route
@@ -564,10 +566,89 @@ case(
     plain_rounding=None,
 )
 
+# A leaf in a set. Alone, it would be blurred.
+AGREED, SUSPECT = Membership(WIDENED, agreed=True), Membership(WIDENED, agreed=False)
+RETRACED_SET = routes(widened=EXACT, retraced=EXACT) | {"membership": Membership(RETRACED, True)}
+CONVICTED = {"membership": SUSPECT, "distinct_rules": (SOUND_RULE, WRONG_RULE)}
+ALONE = Doubt.UNRESOLVED
+
+
+def in_set(found, careful=None):
+    def differences(route, effort):
+        if Effort.JOINT not in effort:
+            return BLURRED
+        return careful if careful and CAREFUL in effort else found
+
+    return {"differences": differences}
+
+
+def rough_in_set(effort):
+    return {"rough": lambda route, spent: spent == Effort.JOINT | effort}
+
+
+case("a set agrees", PASS, in_set(AGREES), membership=AGREED, expect={"sensitivity": 7.63e-6})
+case("a set agrees on no value", Doubt.UNDEFINED, membership=AGREED, finite_share=0.0)
+case("a set agrees too loosely", ALONE, in_set(BLURRED), membership=AGREED)
+case("a set agrees once retraced", PASS, in_set(AGREES), RETRACED_SET, expect={"route": RETRACED})
+case("a retraced set is another", ALONE, in_set(AGREES), RETRACED_SET, same_values=False)
+case(
+    "a set agrees, and precision decides the rest",
+    PASS,
+    in_set(AGREES),
+    membership=AGREED,
+    same_derivative=False,
+)
+case(
+    "a set is silent",
+    Agreement.ZERO_GRADIENT,
+    in_set(slope(analytic=0.0)),
+    membership=AGREED,
+    is_noise=True,
+    expect={"effort": Effort.JOINT},
+)
+case(
+    "a set shows no staircase",
+    PASS,
+    in_set(AGREES),
+    membership=AGREED,
+    stepped=True,
+    coarse_gaps=(),
+)
+case("one difference passes nothing", ALONE, in_set(AGREES), CONVICTED)
+case("one difference fails", WRONG, in_set(OFF, BLURRED), CONVICTED, expect={"error": 1 / 3})
+case("one difference is slightly off", Fault.SLIGHTLY_OFF, in_set(GREY), CONVICTED)
+case("one difference at no good step", ALONE, in_set(OFF), CONVICTED, rough_in_set(Effort.QUICK))
+case("one difference of another function", ALONE, in_set(OFF), CONVICTED, same_values=False)
+case("a surrogate convicts no rule", ALONE, in_set(OFF, BLURRED), CONVICTED, surrogate=True)
+case("a part convicts no rule", ALONE, in_set(OFF, BLURRED), CONVICTED, whole=False)
+case("one difference with all noise", WRONG, in_set(OFF), membership=SUSPECT)
+case("one difference is noise", ALONE, in_set(OFF, BLURRED), membership=SUSPECT)
+case("one difference is grey", ALONE, in_set(GREY), membership=SUSPECT)
+case("a step does not hold", ALONE, in_set(OFF), rough_in_set(CAREFUL), membership=SUSPECT)
+
 
 @pytest.mark.parametrize("name", CASES)
 def test_rule_of_judgement(name):
     CASES[name].check()
+
+
+def test_a_set_spends_no_tolerance():
+    def outcome(effort=Effort.QUICK, **changes):
+        clean = JointGap(gap=5e-8, bar=1e-9, size=10.0, telling=1e-7, allowed=1e-5)
+        return _judge.judge_together(replace(clean, **changes), effort)
+
+    full, more = Effort.FULL_LADDER, Effort.MORE_DIRECTIONS
+    assert outcome() is Together.AGREES
+    assert outcome(gap=1e-6) is outcome(more, gap=1e-6) is Together.DIFFERS
+    assert outcome(gap=math.nan) is Together.DIFFERS
+    assert outcome(gap=1e-6, constants=FLOAT32) is more
+    assert outcome(more, gap=1e-6, constants=FLOAT32) is Together.AGREES
+    assert outcome(more, gap=2e-5, constants=FLOAT32, size=1e3) is Together.CONSTANTS_MAY_DIFFER
+    assert outcome(more, gap=5e-6, constants=BFLOAT16) is Together.CONSTANTS_MAY_DIFFER
+    assert outcome(rough=True) is outcome(bar=1e-4) is full
+    assert outcome(full, rough=True) is Together.ROUGH
+    assert outcome(full, bar=1e-4) is Effort.CLOSE_RUNGS
+    assert outcome(full | Effort.CLOSE_RUNGS, bar=1e-4) is Together.BLURRED
 
 
 def test_allowances():
@@ -608,6 +689,7 @@ def test_nothing_checked_is_no_pass():
 def test_every_condition_in_the_judge_is_guarded_by_a_test():
     tests = [
         test_allowances,
+        test_a_set_spends_no_tolerance,
         test_only_rounded_constants_make_seams,
         test_values_may_differ_by_a_solvers_tolerance_or_by_rtol,
         test_only_a_sharp_pass_clears_a_rule,

@@ -34,8 +34,8 @@ class Eager(Evaluator):
         for row in np.argsort(np.abs(steps)):
             if abs(steps[row]) >= endless:
                 break
-            point = list(self.point)
-            point[leaf] = self.placed(leaf, x + steps[row] * direction)
+            point = list(self.leaves.point)
+            point[leaf] = self.leaves.placed(leaf, x + steps[row] * direction)
             try:
                 values[row] = outputs.pack(self._deadline(self._target, *point))
             except Exception as error:  # Outside the domain, unless it is the point itself.
@@ -48,7 +48,7 @@ class Eager(Evaluator):
         return self._values(0, np.zeros(to_vector(self.xs[0]).size), np.zeros(1))[0]
 
     def _plain_values(self) -> Sequence[Any]:
-        return self._fn(*self.point)
+        return self._fn(*self.leaves.point)
 
     def _derive(self, point: Sequence[Any], seeds: Sequence[Any]) -> Sequence[Any]:
         return differentiate(self._fn, self.setting.mode, len(point))(*point, *seeds)

@@ -191,7 +191,7 @@ class Routes:
         kernels = widened.interpreter.kernels
         interpreter = Rounded(self.x64, self._trip_limit, kernels, self.problem.backend)
         evaluator = Staged(self._setting, widened.traces, interpreter, self._wide_device)
-        evaluator.share_point(widened)
+        evaluator.leaves = widened.leaves
         return evaluator
 
     def _eager(self, *, widened: bool, device: Any) -> Evaluator:

@@ -96,8 +96,10 @@ class Staged(Evaluator):
             runs = self._moved_first(consts, directions, steps, factors)
         else:
             scaled = {leaf: v * factors.get(leaf, 1.0) for leaf, v in directions.items()}
-            arrays = self.spread(scaled, [direction_dtype(x.dtype) for x in self.xs])
-            runs = self.ladder_kernel((consts, self.point, arrays), [steps.astype(np.float32)])
+            arrays = self.leaves.spread(scaled, [direction_dtype(x.dtype) for x in self.xs])
+            runs = self.ladder_kernel(
+                (consts, self.leaves.point, arrays), [steps.astype(np.float32)]
+            )
         for count, outputs in runs:
             self.meter.count(count)
             yield count, outputs
@@ -111,13 +113,17 @@ class Staged(Evaluator):
         factors: Mapping[int, float],
     ) -> Iterator[tuple[int, list[Any]]]:
         arrays = {
-            leaf: self.placed(leaf, direction, direction_dtype(self.xs[leaf].dtype))
+            leaf: self.leaves.placed(leaf, direction, direction_dtype(self.xs[leaf].dtype))
             for leaf, direction in directions.items()
         }
-        point = [None if leaf in arrays else self.resting(leaf) for leaf in range(len(self.xs))]
+        point = [
+            None if leaf in arrays else self.leaves.resting(leaf) for leaf in range(len(self.xs))
+        ]
         for step in steps.tolist():
             for leaf, array in arrays.items():
-                point[leaf] = self.moved(leaf, array, step * factors.get(leaf, 1.0), point[leaf])
+                point[leaf] = self.leaves.moved(
+                    leaf, array, step * factors.get(leaf, 1.0), point[leaf]
+                )
             yield from self.ladder_kernel((consts, point), [np.zeros(1, np.float32)])
 
     def rows(self, batches: Iterable[tuple[int, list[Any]]], count: int) -> np.ndarray:
@@ -151,7 +157,7 @@ class Staged(Evaluator):
             return None
         interpreter = Perturbed(exact.x64, exact.trip_limit, exact.kernels)
         perturbed = Staged(self.setting, self.traces, interpreter, self.device)
-        perturbed.share_point(self)
+        perturbed.leaves = self.leaves
         line = 0, self.plain_direction(0), _NOISE_STEPS
         try:
             noisy, values = perturbed.along(*line), self.along(*line)
@@ -163,7 +169,7 @@ class Staged(Evaluator):
         return np.where(undefined, np.maximum(np.abs(values), 1.0), moves).max(axis=0)
 
     def _plain_values(self) -> Sequence[Any]:
-        return self._run("values", self.traces.primal, self.point)
+        return self._run("values", self.traces.primal, self.leaves.point)
 
     def _derive(self, point: Sequence[Any], seeds: Sequence[Any]) -> Sequence[Any]:
         program = self.traces.derivative
@@ -179,7 +185,9 @@ class Staged(Evaluator):
     def lowered_gradient(self) -> Any:
         """The user's gradient, ready to compile. A later `pull` finds the result."""
         seeds = self.outputs.cotangents(self.weights, [y.dtype for y in self.outputs.arrays])
-        return self._as_it_stands.lower([*self.consts(self.traces.derivative), *self.point, *seeds])
+        return self._as_it_stands.lower(
+            [*self.consts(self.traces.derivative), *self.leaves.point, *seeds]
+        )
 
     def _run(self, role: str, program: Program, args: Sequence[Any]) -> Sequence[Any]:
         if role not in self._jitted:

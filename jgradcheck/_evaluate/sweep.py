@@ -54,7 +54,7 @@ def tangents(
             yield slice(row, row + 1), evaluator.push({leaf: direction}).tangent()[None]
         return
     with evaluator.precision():
-        zeros = evaluator.spread({}, [x.dtype for x in evaluator.point])
+        zeros = evaluator.leaves.spread({}, [x.dtype for x in evaluator.leaves.point])
     done = 0
     for values in _runs(evaluator, evaluator.traces.derivative, zeros, leaf, positions, sizes):
         yield slice(done, done + len(values)), values
@@ -81,7 +81,7 @@ def _runs(
 ) -> Iterator[np.ndarray]:
     """The program's last outputs for each move of the leaf, or of its seed if there are seeds."""
     kernel, layout = _kernel(evaluator, program, leaf), evaluator.outputs
-    fixed, arrays = (evaluator.point, list(seeds)) if seeds else ([], evaluator.point)
+    fixed, arrays = (evaluator.leaves.point, list(seeds)) if seeds else ([], evaluator.leaves.point)
     with evaluator.precision():
         shared = evaluator.consts(program), fixed, arrays, jax.device_put(np.int32(leaf))
         steps = steps.astype(jax.dtypes.canonicalize_dtype(np.float64))
@@ -107,7 +107,7 @@ def _kernel(evaluator: Staged, program: Program, leaf: int) -> Kernel:
     moving = small if leaf in small else (leaf,)
     moved = sum(sizes[i] for i in moving)
     interpreter = evaluator.interpreter
-    whole = len(evaluator.point[leaf].sharding.device_set) == 1
+    whole = len(evaluator.leaves.point[leaf].sharding.device_set) == 1
     if len(moving) == 1 and whole and type(interpreter) is Widened:
         interpreter = Patched(interpreter.x64, interpreter.trip_limit, interpreter.kernels)
     on_cpu = evaluator.runs_on.platform == "cpu"
@@ -118,7 +118,7 @@ def _kernel(evaluator: Staged, program: Program, leaf: int) -> Kernel:
         evaluator.key(("entries", isinstance(interpreter, Patched), moving, count), program),
         # Under vmap a `cond` would run both its branches, and so call back where it must not.
         batch=1 if has_callbacks(program) else batch,
-        bytes_each=(held - sum(x.size for x in evaluator.point) + moved) * _BYTES_PER_ENTRY,
+        bytes_each=(held - sum(x.size for x in evaluator.leaves.point) + moved) * _BYTES_PER_ENTRY,
         brief=on_cpu and 2 * moved * (computed + moved) <= compiling,
         device=evaluator.runs_on,
         max_memory=evaluator.setting.max_memory,

@@ -74,7 +74,7 @@ def out_of_range(stage: Stage, leaves: Sequence[int], *, finite: bool) -> list[P
         outputs = [count + leaf for leaf in leaves]
     else:
         moves = {leaf: own.plain_direction(leaf) for leaf in leaves}
-        seeds = own.spread(moves, [x.dtype for x in own.xs])
+        seeds = own.leaves.spread(moves, [x.dtype for x in own.xs])
         outputs = list(range(count, 2 * count))
     flow = traces.derivative, [*own.xs, *seeds], len(seeds), outputs
     return forensics.lossy_casts(*flow, LARGELY) if finite else forensics.births(*flow)

@@ -183,5 +183,5 @@ def _is_steady(evaluator: Evaluator, leaf: int) -> bool:
         return True
     if not evaluator.reverse:
         return False
-    effect = evaluator.wobbles[leaf].gap * evaluator.typical(leaf)
+    effect = evaluator.wobbles[leaf].gap * evaluator.leaves.typical(leaf)
     return effect <= evaluator.least_slope / COARSE_STEPS[0]

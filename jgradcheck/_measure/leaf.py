@@ -152,10 +152,8 @@ class Measurer:
             original = self._routes.widened or original
         relative = agreement(self._own.paths[leaf].working)
         evaluator = self._evaluator(route)
-        if evaluator.large and evaluator.reverse:
-            found = evaluator.distance(leaf, original.at_point, evaluator.at_point)
-            if found.finite:
-                return found.is_within(relative)
+        if (found := evaluator.distance(leaf, original)) is not None:
+            return found.is_within(relative)
         return close(evaluator.derivative(leaf), original.derivative(leaf), relative)
 
     # Differences.

@@ -11,7 +11,7 @@ from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evidence import Rounding
 from jgradcheck._judge import LARGELY, MARGIN
 from jgradcheck._measure.view import Location
-from jgradcheck._numerics.comparison import Distance, finite_sizes, norm, rms
+from jgradcheck._numerics.comparison import finite_sizes, norm, rms
 from jgradcheck._numerics.ladder import changes
 from jgradcheck._numerics.path import BFLOAT16
 from jgradcheck._problem.vectors import to_vector
@@ -53,14 +53,6 @@ class Precision:
     def _gap(self) -> np.ndarray:
         return self._distance(self.own.derivative(self.leaf), self._true)
 
-    def _on_device(self, evaluator: Evaluator) -> Distance | None:
-        """A large input's gradients stay where they are, unless some entry is not finite."""
-        exact = self.exact
-        if not (exact.large and exact.reverse):
-            return None
-        found = exact.distance(self.leaf, evaluator.at_point, exact.at_point)
-        return found if found.finite else None
-
     def _distance(self, found: np.ndarray, true: np.ndarray) -> np.ndarray:
         gap = found - true
         np.abs(gap, out=gap)
@@ -71,13 +63,13 @@ class Precision:
     def rounding(self) -> Rounding:
         own, exact, leaf = self.own, self.exact, self.leaf
         overflows = bool((np.isfinite(exact.values) & ~np.isfinite(own.values)).any())
-        if (found := self._on_device(own)) is None:
+        if (found := exact.distance(leaf, own)) is None:
             return Rounding(_relative(self._gap, self._true), self._lost.any().item(), overflows)
         x, real, true = own.xs[leaf], own.at_point.array(leaf), exact.at_point.array(leaf)
-        (effects,) = exact.sums(leafwise.effects, true, x, exact.typical(leaf))
+        (effects,) = exact.leaves.sums(leafwise.effects, true, x, exact.leaves.typical(leaf))
         least = [LARGELY * size / x.size**0.5 for size in (found.size, effects**0.5)]
-        (lost,) = exact.sums(
-            leafwise.outstanding, real, true, x, exact.typical(leaf), LARGELY, least
+        (lost,) = exact.leaves.sums(
+            leafwise.outstanding, real, true, x, exact.leaves.typical(leaf), LARGELY, least
         )
         return Rounding(found.gap / (found.size or np.inf), lost > 0, overflows)
 
@@ -127,7 +119,7 @@ class Precision:
 
     def error_of(self, evaluator: Evaluator) -> float:
         """The relative error of another evaluator's derivative, at the point."""
-        if (found := self._on_device(evaluator)) is not None:
+        if (found := self.exact.distance(self.leaf, evaluator)) is not None:
             return found.gap / (found.size or np.inf)
         return _relative(self._distance(evaluator.derivative(self.leaf), self._true), self._true)
 
@@ -135,7 +127,7 @@ class Precision:
         """Their typical errors at nearby points, all of which the user's dtypes hold exactly."""
 
         def derivative(evaluator: Evaluator, point: Sequence[Any]) -> np.ndarray:
-            placed = [evaluator.placed(i, to_vector(x)) for i, x in enumerate(point)]
+            placed = [evaluator.leaves.placed(i, to_vector(x)) for i, x in enumerate(point)]
             return evaluator.derivative(self.leaf, placed)
 
         errors = []

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from jgradcheck._evaluate import leafwise
-from jgradcheck._evaluate.evaluator import Derived, Direction
+from jgradcheck._evaluate.evaluator import Derived
+from jgradcheck._evaluate.leaves import Direction
 from jgradcheck._evaluate.staged import Staged
 from jgradcheck._evidence import Effort
 from jgradcheck._measure.view import View
@@ -84,14 +85,14 @@ class WeightedSum:
     def drawn(self, kind: Kind, leaf: int) -> Any:
         guided = kind.aligned and self.evaluator.reverse
         guide = self._gradient.array(leaf) if guided else None
-        return self.evaluator.drawn(kind.direction, leaf, guide)
+        return self.evaluator.leaves.drawn(kind.direction, leaf, guide)
 
     def share(self, kind: Kind, leaf: int) -> Share:
         if (kind, leaf) not in self._shares:
             evaluator, direction = self.evaluator, self.drawn(kind, leaf)
             if evaluator.reverse:
                 gradient = self._gradient.array(leaf)
-                total, squares = evaluator.sums(leafwise.terms, gradient, direction)
+                total, squares = evaluator.leaves.sums(leafwise.terms, gradient, direction)
             else:
                 tangent = evaluator.push({leaf: direction}).tangent()
                 total, squares = leafwise.on_host(leafwise.terms, tangent, self.weights)
@@ -154,7 +155,9 @@ class WeightedSum:
 
     def _change_on_device(self, outputs: Sequence[Any]) -> float:
         triples = zip(outputs, *self._on_device, strict=True)
-        return sum(self.evaluator.sums(leafwise.weighted_change, *arrays)[0] for arrays in triples)
+        return sum(
+            self.evaluator.leaves.sums(leafwise.weighted_change, *arrays)[0] for arrays in triples
+        )
 
     @cached_property
     def _on_device(self) -> tuple[list[Any], list[Any]]:
@@ -168,7 +171,7 @@ class WeightedSum:
         evaluator, views = self.evaluator, self.views.values()
         known = ladder.Conditions(
             self.strictest.noise,
-            scale=max(1.0, *map(evaluator.typical, self.views)),
+            scale=max(1.0, *map(evaluator.leaves.typical, self.views)),
             quantised=any(view.path.quantised for view in views),
             seam=min(view.tolerance.seam for view in views),
         )

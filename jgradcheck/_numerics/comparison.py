@@ -49,10 +49,6 @@ class Distance:
     gap: float
     size: float
 
-    @property
-    def finite(self) -> bool:
-        return math.isfinite(self.gap + self.size)
-
     def is_within(self, relative: float) -> bool:
         return self.gap <= relative * self.size < math.inf
 
