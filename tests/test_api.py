@@ -116,6 +116,7 @@ def test_the_same_seed_gives_the_same_report():
         ((1.0,), {"wrt": 3}, ValueError, "`wrt`"),
         ((1.0,), {"wrt": 0.5}, TypeError, "`wrt`"),
         ((1.0,), {"order": 0}, ValueError, "`order`"),
+        ((1.0,), {"order": 11}, ValueError, "`order` must be at most 10"),
         ((1.0,), {"order": 1.5}, TypeError, "`order`"),
         ((1.0,), {"modes": ()}, ValueError, "`modes`"),
         ((1.0,), {"modes": ("back",)}, ValueError, "`modes`"),

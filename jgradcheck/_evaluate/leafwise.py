@@ -80,7 +80,7 @@ def drawn(
     parts = [_signed(xp, x.shape, key, part).astype(scale.dtype) for part in range(width(x.dtype))]
     if guide is not None:
         guides = _reals(xp.conj(guide)) if width(guide.dtype) == 2 else [guide] * len(parts)
-        parts = [xp.where(g < 0, -abs(v), abs(v)) for v, g in zip(parts, guides, strict=True)]
+        parts = [xp.copysign(v, g.astype(v.dtype)) for v, g in zip(parts, guides, strict=True)]
     real, *imaginary = ((scale * part).astype(direction_dtype(x.dtype)) for part in parts)
     return real + 1j * imaginary[0] if imaginary else real
 

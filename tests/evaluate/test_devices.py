@@ -168,6 +168,23 @@ def test_progress(progress, shown, capsys, monkeypatch):
     assert ("to go" in capsys.readouterr().err) == shown
 
 
+@pytest.mark.parametrize("factor", [1, 1.1])
+def test_the_estimate_covers_diagnosis_and_stays_near_the_truth(factor, monkeypatch):
+    seen, count = [], _progress.Meter.count
+
+    def spy(meter, evaluations):
+        count(meter, evaluations)
+        if "stages" in meter.later:  # It is the check's own, and not that of a rule alone.
+            seen.append((meter.doing, meter.evaluations, meter.evaluations + meter.remaining))
+
+    monkeypatch.setattr(_progress.Meter, "count", spy)
+    report = check(lambda xs: sine(factor)(jnp.stack(xs)).sum(), list(normal(20, 40)))
+    assert ("diagnosing" in {doing for doing, _, _ in seen}) == (factor != 1)
+    assert seen[-1][1] == report.evaluations
+    estimates = [total for _, done, total in seen if done > report.evaluations / 10]
+    assert report.evaluations / 2 < min(estimates) <= max(estimates) < 2 * report.evaluations
+
+
 def test_an_interrupt_stops_the_check_cleanly(monkeypatch):
     def interrupted(self, size):
         raise KeyboardInterrupt
