@@ -82,6 +82,6 @@ if __name__ == "__main__":
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
     verdicts(flags.casebook)
     every_entry(16 if flags.small else 128)
-    print("GPU targets: a billion parameters in 40 s, and three billion within 80 GB")
+    print("GPU targets: a billion parameters in 30 s, and three billion within 80 GB")
     for layers, width in [(1, 32), (2, 32)] if flags.small else [(20, 2048), (27, 3072)]:
         large(layers, width)

@@ -1,16 +1,21 @@
 """Time and peak memory of a check, from ten to a hundred million float32 parameters.
 
     python benchmarks/large_model.py [--leaves 10] [MILLIONS ...]
+    python benchmarks/large_model.py --outputs 10
 
 Each size is a fresh process. Memory is the growth of its peak resident set, parameters included.
+With `--outputs` the function is an elementwise sine, and memory is the process's whole peak.
 """
 
 import argparse
 import multiprocessing
 import resource
 import time
+from functools import partial
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from models import tanh_stack
 
 import jgradcheck
@@ -35,14 +40,22 @@ def measure(millions, leaves):
     )
 
 
+def measure_outputs(millions):
+    x = jnp.asarray(np.random.default_rng(0).standard_normal(round(millions * 1e6), np.float32))
+    start = time.perf_counter()
+    jgradcheck.assert_gradients(jnp.sin, x)
+    seconds = time.perf_counter() - start
+    print(f"{millions:g} million outputs: {seconds:.1f} s, peak {peak_bytes() / 1e9:.2f} GB")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("millions", nargs="*", type=float, default=[10, 30, 100])
     parser.add_argument("--leaves", type=int, default=10)
+    parser.add_argument("--outputs", action="store_true")
     flags = parser.parse_args()
     for millions in flags.millions:
-        process = multiprocessing.get_context("spawn").Process(
-            target=measure, args=(millions, flags.leaves)
-        )
+        target = measure_outputs if flags.outputs else partial(measure, leaves=flags.leaves)
+        process = multiprocessing.get_context("spawn").Process(target=target, args=(millions,))
         process.start()
         process.join()

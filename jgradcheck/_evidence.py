@@ -70,7 +70,7 @@ class JointGap:
     bar: float
     size: float  # The norm of the leaves' shares in the slope.
     telling: float  # The least gap at which one of them, alone, would get a closer look.
-    allowed: float  # The least gap that the tolerance of one of them allows.
+    allowed: float  # The least gap that the tolerance of one of them allows. Infinite for zeros.
     constants: float = FLOAT64  # The unit roundoff of the narrowest constants on their paths.
     rough: bool = False
 

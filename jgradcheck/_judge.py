@@ -213,16 +213,19 @@ def judge_together(found: JointGap, effort: Effort) -> Together | Effort:
     No tolerance is spent on a set. It agrees only if each leaf, had it the whole gap, would agree
     without a closer look, or if several directions show no more than float32 constants can cause.
     """
+    real_gap = found.gap - found.bar
     if found.rough or not found.bar <= found.allowed:
         if Effort.FULL_LADDER not in effort:
-            return Effort.FULL_LADDER
+            # Finer steps may be absorbed, so they overrule a plain gap only if the noise is known.
+            return _CAREFUL if real_gap > GREY * found.allowed else Effort.FULL_LADDER
         if found.rough:
             return Together.ROUGH
         # Among a million ReLUs only fine steps cross no kink, and the next rung is mostly noise.
         return Together.BLURRED if Effort.CLOSE_RUNGS in effort else Effort.CLOSE_RUNGS
-    real_gap = found.gap - found.bar
     if real_gap <= found.telling:
-        return Together.AGREES
+        # Without a gradient there is no size to go by, and coarser steps may yet show a slope.
+        settled = found.allowed < math.inf or Effort.FULL_LADDER in effort
+        return Together.AGREES if settled else Effort.FULL_LADDER
     # The leaves' signs are random, so the gaps that constants cause add up as the norm does.
     slight = found.telling + ROUNDINGS * min(found.constants, FLOAT32) * found.size
     if real_gap <= min(slight, found.allowed):

@@ -117,9 +117,9 @@ class Evaluator(ABC):
 
     def pulled(self, weights: np.ndarray) -> "Derived":
         """The same at the point. The last one is kept, since many leaves may ask for it."""
-        if weights is self.weights or np.array_equal(weights, self.weights):
-            return self.at_point
         if self._pulled is None or self._pulled[0] is not weights:
+            if weights is self.weights or np.array_equal(weights, self.weights):
+                return self.at_point
             self._pulled = None  # Two may not fit.
             self._pulled = weights, self.pull(weights)
         return self._pulled[1]
@@ -169,9 +169,14 @@ class Evaluator(ABC):
         """The outputs at the point, as autodiff computes them."""
         return self.outputs.pack(self._outputs_at_point)
 
+    @cached_property
+    def finite(self) -> np.ndarray:
+        return np.isfinite(self.values)
+
     def forget_gradient(self) -> None:
         """On a large input, make room. The gradient is computed again if it is needed again."""
-        if self.large and self._outputs_at_point:
+        if self.large:
+            _ = self._outputs_at_point
             vars(self).pop("at_point", None)
 
     def derivative(self, leaf: int, point: Sequence[Any] | None = None) -> np.ndarray:

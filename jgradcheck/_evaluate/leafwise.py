@@ -77,7 +77,7 @@ def drawn(
         guide: None for random signs, or a gradient whose terms are to be positive.
     """
     scale = weight * _scale(xp, x, typical, least)
-    parts = [_signed(xp, x.shape, key, part).astype(scale.dtype) for part in range(width(x.dtype))]
+    parts = [_signed(xp, x, key, part).astype(scale.dtype) for part in range(width(x.dtype))]
     if guide is not None:
         guides = _reals(xp.conj(guide)) if width(guide.dtype) == 2 else [guide] * len(parts)
         parts = [xp.copysign(v, g.astype(v.dtype)) for v, g in zip(parts, guides, strict=True)]
@@ -128,9 +128,9 @@ def _scale(xp: Any, x: Any, typical: float, least: float) -> Any:
     return xp.where(size < np.inf, xp.maximum(xp.where(size == 0, typical, size), least), 0)
 
 
-def _signed(xp: Any, shape: tuple[int, ...], key: Any, part: int) -> Any:
+def _signed(xp: Any, x: Any, key: Any, part: int) -> Any:
     """Random signs with sizes between 1/2 and 1, from a hash of each entry's position."""
-    bits = xp.zeros(shape, np.uint32)
+    bits, shape = xp.zeros_like(x, np.uint32), x.shape
     for length, position in zip(shape, xp.indices(shape, np.uint32, sparse=True), strict=True):
         bits = bits * np.uint32(length) + position
     bits = bits * np.uint32(2) + np.uint32(part) + key

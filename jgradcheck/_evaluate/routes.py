@@ -116,7 +116,7 @@ class Routes:
     def own(self) -> Evaluator:
         evaluator = self._as_it_stands()
         try:
-            finite = np.isfinite(evaluator.values)
+            finite = evaluator.finite
         except (TypeError, ValueError) as error:
             for refusal, mend in _REFUSED_MODES.items():
                 if refusal in str(error):

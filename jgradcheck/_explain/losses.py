@@ -7,7 +7,7 @@ from dataclasses import replace
 from jgradcheck._explain import rules
 from jgradcheck._judge import LARGELY, MARGIN
 from jgradcheck._measure.precision import Precision
-from jgradcheck._measure.rules import Inspector, by_definition, innermost, outermost
+from jgradcheck._measure.rules import Inspector, by_definition, innermost
 from jgradcheck._measure.stage import Judged, Stage
 from jgradcheck._program import forensics
 from jgradcheck._program.forensics import Place
@@ -20,7 +20,7 @@ def imprecise_rules(judged: Judged, inspector: Inspector) -> Iterator[tuple[Susp
     """The rules to blame for a leaf that fails by its rounding, each with the evidence."""
     stage, error = judged.stage, judged.decision.finding.error
     routes, plain = stage.routes, stage.without_rules
-    on_path = [s for s in outermost(inspector.rules) if union(s.masks) >> judged.leaf & 1]
+    on_path = [s for s in inspector.outermost if union(s.masks) >> judged.leaf & 1]
     if not on_path or routes.widened is None:
         return
     precision = Precision(routes.own, routes.widened, judged.leaf)

@@ -130,11 +130,10 @@ class Joint:
         lines: list[Line] = []
         while len(lines) < len(kinds):
             lines.append(line := Line(total, kinds[len(lines)], leaves))
-            effort = Effort.FULL_LADDER if silent else Effort.QUICK
-            effort |= Effort.MORE_DIRECTIONS if ABSOLUTE[-1] in kinds else Effort.QUICK
+            effort = Effort.MORE_DIRECTIONS if ABSOLUTE[-1] in kinds else Effort.QUICK
             while isinstance(answer := judge_together(line.measure(effort), effort), Effort):
                 effort |= answer
-                if answer is Effort.MORE_DIRECTIONS:
+                if answer is Effort.MORE_DIRECTIONS and not silent:
                     kinds += ABSOLUTE[1:]
             if answer is not Together.AGREES:
                 return answer, line

@@ -29,7 +29,7 @@ from jgradcheck._measure import entries, rough, search
 from jgradcheck._measure.joint import Settled
 from jgradcheck._measure.precision import Precision
 from jgradcheck._measure.probes import Probes
-from jgradcheck._measure.rules import Inspector, outermost, part_result
+from jgradcheck._measure.rules import Inspector, part_result
 from jgradcheck._measure.stage import Judged, Stage
 from jgradcheck._measure.view import Location, View
 from jgradcheck._measure.weighted_sum import SILENT
@@ -248,7 +248,7 @@ class Measurer:
 
     @cached_property
     def _rules(self) -> list[Suspect]:
-        return [s for s in outermost(self._inspector.rules) if union(s.masks) & self._mask]
+        return [s for s in self._inspector.outermost if union(s.masks) & self._mask]
 
     @cached_property
     def _opaque_rules(self) -> list[Suspect]:

@@ -72,7 +72,13 @@ class Line:
             floor = norm(total.evaluator.noise_floor(self.leaves[0]) * total.weights)
         self.slopes = total.climb(self.steps, self.changes(self.leaves, self.steps), floor)
         self.bar = float(self.slopes.bar[0] + abs(self.slopes.drift[0]))
-        self.gap = float(self.slopes.slope[0]) - self.analytic(self.leaves)
+        analytic, slope = self.analytic(self.leaves), float(self.slopes.slope[0])
+        self.gap = slope - analytic
+        central = {step: self.central(self.leaves, step) for step in self.steps.tolist()}
+        self._gaps = {step: abs(found - analytic) for step, found in central.items()}
+        # One difference will do at the finest of the three rungs that gave the slope.
+        self.step = float(self.steps[int(self.slopes.rung[0]) + 2])
+        self.step_bar = self.bar + MARGIN * abs(central[self.step] - slope)
         sizes = np.array([self.share(leaf).size for leaf in self.leaves])
         allowed = sizes * [self.tolerances[leaf].relative for leaf in self.leaves]
         resolution = float(allowed.min()) if self.kind.equalised else norm(allowed)
@@ -95,24 +101,12 @@ class Line:
         share = self.share(leaf)
         return Comparison(share.analytic, share.analytic + self.gap, self.bar, share.size)
 
-    @property
-    def step(self) -> float:
-        """The finest of the three rungs that gave the slope, where one difference will do."""
-        return float(self.steps[int(self.slopes.rung[0]) + 2])
-
-    @property
-    def step_bar(self) -> float:
-        """The error of one central difference at that step."""
-        truncation = abs(self.central(self.leaves, self.step) - float(self.slopes.slope[0]))
-        return self.bar + MARGIN * truncation
-
     def suspects(self) -> list[int]:
         """The leaves whose own difference is off, found by splitting only where there is a gap."""
-        bar = self.step_bar
 
         def not_cleared(part: Sequence[int]) -> list[int]:
             gap = abs(self.central(part, self.step) - self.analytic(part))
-            return [leaf for leaf in part if not gap <= bar + self.telling(leaf)]
+            return [leaf for leaf in part if not gap <= self.step_bar + self.telling(leaf)]
 
         return narrowed(self.leaves, not_cleared)
 
@@ -140,9 +134,8 @@ class Line:
 
     def error_by_step(self, leaf: int) -> tuple[tuple[float, float], ...]:
         """The line's gap at each step, relative to one leaf's share."""
-        steps, analytic = self.steps.tolist(), self.analytic(self.leaves)
         scale = self.comparison(leaf).scale or 1.0
-        return tuple((h, abs(self.central(self.leaves, h) - analytic) / scale) for h in steps)
+        return tuple((step, gap / scale) for step, gap in self._gaps.items())
 
     def location(self, leaf: int) -> Location:
         """One leaf's part of the direction, brought to the host."""

@@ -62,7 +62,7 @@ class Precision:
 
     def rounding(self) -> Rounding:
         own, exact, leaf = self.own, self.exact, self.leaf
-        overflows = bool((np.isfinite(exact.values) & ~np.isfinite(own.values)).any())
+        overflows = bool((exact.finite > own.finite).any())
         if (found := exact.distance(leaf, own)) is None:
             return Rounding(_relative(self._gap, self._true), self._lost.any().item(), overflows)
         x, real, true = own.xs[leaf], own.at_point.array(leaf), exact.at_point.array(leaf)

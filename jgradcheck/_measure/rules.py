@@ -87,6 +87,10 @@ class Inspector:
         program = self.problem.program
         return reached(program, range(len(self.problem.xs)), is_rule) if program else []
 
+    @cached_property
+    def outermost(self) -> list[Suspect]:
+        return outermost(self.rules)
+
     def inspect(self, suspects: Sequence[Suspect]) -> list[Inspection]:
         """An inspection of each suspect that runs at the point."""
         return list(self.each(suspects, suspects))
@@ -189,7 +193,8 @@ def by_definition(suspects: Sequence[Suspect]) -> list[list[Suspect]]:
 
 def outermost(suspects: Sequence[Suspect]) -> list[Suspect]:
     """A rule inside another one is overridden by it."""
-    return [s for s in suspects if not any(other.contains(s) for other in suspects)]
+    sites = {suspect.site for suspect in suspects}
+    return [s for s in suspects if sites.isdisjoint(s.site.ancestors())]
 
 
 def innermost(inspections: Sequence[Inspection]) -> list[Inspection]:
