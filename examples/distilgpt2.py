@@ -1,27 +1,28 @@
 """Check the pretrained DistilGPT2, 82 million parameters, with a hand-written rule for its GELU.
 
-    pip install huggingface_hub safetensors tokenizers
+    pip install huggingface_hub safetensors
     python examples/distilgpt2.py
 
 The rule is checked twice: as it should be, and with a factor of 3 lost from its cubic term. The
-first run downloads 350 MB of weights from the Hugging Face Hub, and a check needs 3 GB of memory.
+first run downloads 350 MB of weights from the Hugging Face Hub, and a check needs 4 GB of memory.
 """
 
+import json
 import math
 import time
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
-from tokenizers import Tokenizer
 
 import jgradcheck
 
-MODEL, LAYERS, HEADS, TOKENS = "distilbert/distilgpt2", 6, 12, 16
-TEXT = "The gradient of a function points uphill, so we take a small step the other way, and again."
+MODEL, LAYERS, HEADS = "distilbert/distilgpt2", 6, 12
+TEXT = "The best way to find a mistake in a long program is to check every line"
 SCALE, CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
@@ -70,10 +71,14 @@ def pretrained():
     }
 
 
+def tokenised(text):
+    """Each of these words is one token. The vocabulary spells the space before a word as Ġ."""
+    vocabulary = json.loads(Path(hf_hub_download(MODEL, "vocab.json")).read_bytes())
+    return np.array([vocabulary[f"Ġ{word}"] for word in text.split()])
+
+
 if __name__ == "__main__":
-    params = pretrained()
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    tokens = np.array(tokenizer.encode(TEXT).ids[:TOKENS])
+    params, tokens = pretrained(), tokenised(TEXT)
     for broken in (False, True):
         fn = partial(loss, gelu=make_gelu(forget_a_factor=broken))
         start = time.perf_counter()
