@@ -27,6 +27,7 @@ class Effort(Flag):
     MEASURED_NOISE = auto()  # The bars allow for the rounding of intermediate results.
     MORE_DIRECTIONS = auto()
     LONG_STEPS = auto()  # Entries smaller than 1 move as if they were 1.
+    COARSE_RUNGS = auto()  # The short ladder, and all the rungs above it.
     CLOSE_RUNGS = auto()  # The ladder descends from its best rung by halves, which adds less noise.
     JOINT = auto()  # The leaf moves in a set with others, or alone at the step that the set found.
 

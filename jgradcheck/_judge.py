@@ -224,8 +224,8 @@ def judge_together(found: JointGap, effort: Effort) -> Together | Effort:
         return Together.BLURRED if Effort.CLOSE_RUNGS in effort else Effort.CLOSE_RUNGS
     if real_gap <= found.telling:
         # Without a gradient there is no size to go by, and coarser steps may yet show a slope.
-        settled = found.allowed < math.inf or Effort.FULL_LADDER in effort
-        return Together.AGREES if settled else Effort.FULL_LADDER
+        settled = found.allowed < math.inf or effort & (Effort.COARSE_RUNGS | Effort.FULL_LADDER)
+        return Together.AGREES if settled else Effort.COARSE_RUNGS
     # The leaves' signs are random, so the gaps that constants cause add up as the norm does.
     slight = found.telling + ROUNDINGS * min(found.constants, FLOAT32) * found.size
     if real_gap <= min(slight, found.allowed):

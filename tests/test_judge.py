@@ -647,7 +647,8 @@ def test_a_set_spends_no_tolerance():
     assert outcome(more, gap=5e-6, constants=BFLOAT16) is Together.CONSTANTS_MAY_DIFFER
     assert outcome(rough=True) is outcome(bar=1e-4) is full
     assert outcome(bar=1e-4, gap=1.0) == CAREFUL
-    assert (outcome(allowed=math.inf), outcome(full, allowed=math.inf)) == (full, Together.AGREES)
+    assert outcome(allowed=math.inf) is Effort.COARSE_RUNGS
+    assert outcome(Effort.COARSE_RUNGS, allowed=math.inf) is Together.AGREES
     assert outcome(full, rough=True) is Together.ROUGH
     assert outcome(full, bar=1e-4) is Effort.CLOSE_RUNGS
     assert outcome(full | Effort.CLOSE_RUNGS, bar=1e-4) is Together.BLURRED

@@ -59,7 +59,10 @@ class Line:
     def steps(self) -> np.ndarray:
         if Effort.CLOSE_RUNGS in self.effort:
             return self._close
-        return self.total.strictest.full if Effort.FULL_LADDER in self.effort else self._short
+        full = self.total.strictest.full
+        if Effort.FULL_LADDER in self.effort:
+            return full
+        return full[full >= self._short[-1]] if Effort.COARSE_RUNGS in self.effort else self._short
 
     def measure(self, effort: Effort) -> JointGap:
         """Climb the ladder with all of its leaves. What follows uses the step that this finds."""
