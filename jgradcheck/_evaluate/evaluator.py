@@ -111,9 +111,11 @@ class Evaluator(ABC):
 
     def pull(self, weights: np.ndarray, point: Sequence[Any] | None = None) -> "Derived":
         """Reverse mode: the gradient of `weights @ outputs`."""
-        outputs = self.outputs
-        seeds = outputs.cotangents(weights, [self.leaves.dtype(y.dtype) for y in outputs.arrays])
-        return self._derived(point, seeds)
+        return self._derived(point, self.cotangents(weights))
+
+    def cotangents(self, weights: np.ndarray) -> list[np.ndarray]:
+        dtypes = [self.leaves.dtype(y.dtype) for y in self.outputs.arrays]
+        return self.outputs.cotangents(weights, dtypes)
 
     def pulled(self, weights: np.ndarray) -> "Derived":
         """The same at the point. The last one is kept, since many leaves may ask for it."""
@@ -240,6 +242,10 @@ class Evaluator(ABC):
         """Under the plain weights: a relative slope that even a step of 1 loses in rounding."""
         return FLOAT64 * norm(finite_sizes(self.base) * self.weights)
 
+    def _is_clear_of_ties(self) -> bool:
+        """Whether it is known, at less cost than `wobbles`, that no branch changes nearby."""
+        return False
+
     @cached_property
     def unsteady(self) -> set[int]:
         """The leaves whose derivative changes abruptly next to the point.
@@ -249,6 +255,8 @@ class Evaluator(ABC):
         """
         watched = {leaf for leaf, path in enumerate(self.paths) if path.piecewise}
         if self.setting.linear or not self.widened or not watched:
+            return set()
+        if self.reverse and self._is_clear_of_ties():
             return set()
         if self.reverse:
             return {leaf for leaf in watched if not self.wobbles[leaf].is_within(_UNSTEADY)}

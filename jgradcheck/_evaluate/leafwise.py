@@ -123,6 +123,12 @@ def weighted_change(xp: Any, value: Any, base: Any, cotangent: Any) -> Sequence[
     return _sums(xp, (change * cotangent).real)
 
 
+def checksum(xp: Any, x: Any) -> Sequence[Any]:
+    """A number that changes whenever a whole number among the entries does."""
+    weights = _signed(xp, x, np.uint32(0), 0).astype(np.float64)
+    return _sums(xp, x.real.astype(np.float64) * weights)
+
+
 def _scale(xp: Any, x: Any, typical: float, least: float) -> Any:
     size = xp.abs(x.astype(direction_dtype(x.dtype)))
     return xp.where(size < np.inf, xp.maximum(xp.where(size == 0, typical, size), least), 0)

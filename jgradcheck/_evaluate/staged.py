@@ -5,15 +5,17 @@ from functools import cached_property, partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jgradcheck._evaluate.evaluator import Evaluator, Setting
+from jgradcheck._evaluate.evaluator import NUDGE, Evaluator, Setting
 from jgradcheck._evaluate.kernel import Kernel, Single
-from jgradcheck._evaluate.leafwise import direction_dtype
+from jgradcheck._evaluate.leafwise import checksum, direction_dtype
 from jgradcheck._numerics.comparison import finite_sizes
 from jgradcheck._numerics.path import FLOAT64
 from jgradcheck._problem.problem import Traces
 from jgradcheck._problem.vectors import to_host
+from jgradcheck._program.branches import branches
 from jgradcheck._program.fingerprint import jit_once
 from jgradcheck._program.interpret import Interpreter
 from jgradcheck._program.path import footprint, has_callbacks
@@ -168,6 +170,29 @@ class Staged(Evaluator):
         undefined = np.isfinite(values) & ~np.isfinite(noisy)
         return np.where(undefined, np.maximum(np.abs(values), 1.0), moves).max(axis=0)
 
+    def _is_clear_of_ties(self) -> bool:
+        """Any tie changes a branch on one side or the other, and a branch is cheaper to compute
+        than a gradient. Only a large input repays the compilation."""
+        interpreter, program = self.interpreter, self.traces.derivative
+        opaque = any(path.foreign or path.backward_islands > FLOAT64 for path in self.paths)
+        if opaque or not self.large or not isinstance(interpreter, Widened):
+            return False
+        run = jit_once(
+            self.key("branches", program), partial(_checksums, interpreter, program.jaxpr)
+        )
+
+        def taken(point: Sequence[Any]) -> list[float]:
+            self.meter.count(1)
+            with self.precision():
+                found = run([*self.consts(program), *point, *self.cotangents(self.weights)])
+            return [float(to_host(checksum)) for checksum in found]
+
+        try:
+            here = taken(self.leaves.point)
+        except NotImplementedError:
+            return False
+        return all(taken(point) == here for point in self.neighbours(NUDGE, 2))
+
     def _plain_values(self) -> Sequence[Any]:
         return self._run("values", self.traces.primal, self.leaves.point)
 
@@ -184,7 +209,7 @@ class Staged(Evaluator):
 
     def lowered_gradient(self) -> Any:
         """The user's gradient, ready to compile. A later `pull` finds the result."""
-        seeds = self.outputs.cotangents(self.weights, [y.dtype for y in self.outputs.arrays])
+        seeds = self.cotangents(self.weights)
         return self._as_it_stands.lower(
             [*self.consts(self.traces.derivative), *self.leaves.point, *seeds]
         )
@@ -210,3 +235,7 @@ def _stepped(interpreter: Interpreter, jaxpr: Any, shared: Any, row: Any) -> lis
 def _as_given(interpreter: Interpreter, jaxpr: Any, shared: Any, row: Any) -> list[Any]:
     consts, point = shared
     return interpreter(jaxpr, [*consts, *point])
+
+
+def _checksums(interpreter: Widened, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
+    return [checksum(jnp, choice)[0] for choice in branches(interpreter, jaxpr, inputs)]

@@ -67,10 +67,9 @@ def out_of_range(stage: Stage, leaves: Sequence[int], *, finite: bool) -> list[P
     own, traces = stage.routes.own, stage.routes.traces
     if traces is None or not leaves:
         return []
-    dtypes = [y.dtype for y in own.outputs.arrays]
-    count = len(dtypes)
+    count = len(own.outputs.arrays)
     if own.reverse:
-        seeds: Sequence = own.outputs.cotangents(own.weights, dtypes)
+        seeds: Sequence = own.cotangents(own.weights)
         outputs = [count + leaf for leaf in leaves]
     else:
         moves = {leaf: own.plain_direction(leaf) for leaf in leaves}

@@ -98,6 +98,19 @@ def test_many_outputs_are_summed_on_the_device(dtype, modes, all_large):
     np.testing.assert_array_equal(args, before)
 
 
+def in_a_loop(fn):
+    return lambda x: jax.lax.map(fn, x[None])
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [jnp.median, in_a_loop(jnp.median), lambda x: jax.nn.relu(jnp.minimum(x[0], 2 - x[1]) - 1)],
+)
+def test_a_tie_shows_in_the_branches_or_else_in_the_gradients_nearby(fn, all_large):
+    assert check(fn, jnp.float32([1.5, 0.25, 2])).ok
+    assert [leaf.cause for leaf in check(fn, jnp.ones(3)).leaves] == ["kink"]
+
+
 def test_float64_arguments_are_never_donated(all_large):
     with jax.enable_x64(True):
         x = normal(4, dtype=jnp.float64)
