@@ -19,7 +19,7 @@ from jgradcheck._program.path import footprint, has_callbacks
 from jgradcheck._program.trace import Program
 from jgradcheck._program.widen import Widened
 
-_CPU_BATCH = 256  # A smaller batch pays more for dispatch, and a larger one leaves the cache.
+_CPU_BATCH = 512  # A smaller batch pays more for dispatch, and a larger one leaves the cache.
 _ACCELERATOR_BATCH = 4096  # Enough to keep a large GPU busy with a small model.
 _BYTES_PER_ENTRY = 8
 
