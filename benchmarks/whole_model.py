@@ -3,8 +3,8 @@
     python benchmarks/whole_model.py [--repeats 3] [--scaling]
 
 The model is a transformer of 15 million parameters in 65 leaves, with a rule for its activation.
-Times are medians, after one check that compiles everything. `--scaling` instead compares a small
-transformer with one of ten times the parameters, and with one of ten times the leaves.
+Times are medians, after one check that compiles everything. `--scaling` instead compares a
+transformer of that size with one of ten times the parameters, and one of ten times the leaves.
 """
 
 import argparse
@@ -64,7 +64,7 @@ def costs(repeats):
 
 
 def scaling(repeats):
-    for layers, width in [(3, 384), (3, 1280), (31, 384)]:
+    for layers, width in [(8, 384), (8, 1280), (80, 384)]:
         loss, params = transformer(layers, width, 32, vocabulary=2048)
         leaves = jax.tree.leaves(params)
         name = f"{sum(x.size for x in leaves) / 1e6:.0f} million parameters, {len(leaves)} leaves"

@@ -39,7 +39,7 @@ def check(
         *args: The point. Floating-point leaves are differentiated; the rest stay fixed.
         wrt: The leaves to check: an argument position, a path prefix such as `"params['dense']"`,
             a sequence of those, or a predicate on the path. None checks them all.
-        order: Every order of derivative up to this one is checked.
+        order: Every order of derivative up to this one is checked. It is at most 10.
         modes: `"rev"` for `jax.vjp`, `"fwd"` for `jax.jvp`, or both.
         rtol: The relative error to allow a gradient that is approximate by design. None derives
             it from the program.

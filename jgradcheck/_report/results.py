@@ -66,7 +66,8 @@ class LeafResult:
             the leaf passes for a reason other than its sensitivity or a zero gradient.
         shape: The leaf's shape.
         dtype: The name of the leaf's dtype.
-        index: The worst entry. It and the next six are None for a pass, and where unknown.
+        index: The worst entry. It and the next six are None for a pass, where unknown, and where
+            diagnosis ran out of its budget.
         extent: How much of the leaf is affected: `"one entry"`, `"row 3"`, `"the whole leaf"`.
         output: The output entry whose derivative is quoted, such as `output['loss']`.
         analytic: Autodiff's derivative of that output in that entry.
