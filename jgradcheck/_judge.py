@@ -7,8 +7,7 @@ meets them: the values, the mathematics, and then the gradient that the user rea
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from enum import Enum, auto
+from dataclasses import replace
 
 from jgradcheck._evidence import (
     Arithmetic,
@@ -22,7 +21,7 @@ from jgradcheck._evidence import (
     PartResult,
     Route,
 )
-from jgradcheck._numerics.comparison import Comparison
+from jgradcheck._findings import Agreement, Decision, Doubt, Fault, Finding, Reason, Together
 from jgradcheck._numerics.path import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Path, Tolerance
 from jgradcheck._options import Options
 from jgradcheck._report.results import Cause, Verdict, worst
@@ -93,67 +92,6 @@ def value_tolerance(paths: Sequence[Path], rtol: float | None) -> float:
     return max(GREY * allowance(max(path.working for path in paths)), solver, rtol or 0.0)
 
 
-class Agreement(Enum):
-    """Why a leaf passes. All but the first are the named reasons, which the report prints."""
-
-    MEASURED = auto()
-    EMPTY = auto()
-    ZERO_GRADIENT = auto()
-    STATIONARY_POINT = auto()
-    ROUNDED_CONSTANTS = auto()
-    IN_PARTS = auto()
-
-
-class Fault(Enum):
-    """Why a leaf fails."""
-
-    REFERENCE_DIFFERS = auto()
-    FORWARD_DIFFERS = auto()
-    DISAGREES = auto()
-    SLIGHTLY_OFF = auto()  # In the grey band, where something other than a constant causes it.
-    NON_FINITE = auto()
-    WRONG_RULE = auto()
-    MISSES_SLOPE = auto()  # That of a solver, or of a rule's function, which moves in tiny steps.
-    LOST_IN_DTYPE = auto()
-    IMPRECISE_RULE = auto()
-    OVER_MAX_ROUNDING = auto()
-
-
-class Doubt(Enum):
-    """Why a leaf is inconclusive."""
-
-    SKIPPED = auto()
-    INPUT_OVERFLOWS = auto()
-    NOT_REPEATABLE = auto()
-    KINK = auto()
-    JUMP = auto()
-    UNDEFINED = auto()
-    TOO_FAST = auto()
-    UNRESOLVED = auto()
-    GREY_GAP = auto()
-    LOOSE_SOLVER = auto()
-    SAMPLER = auto()
-    STAIRCASE = auto()
-    VALUE_OVERFLOWS = auto()
-    FLAT_IN_DTYPE = auto()
-    ROUNDING_UNKNOWN = auto()
-
-
-class Together(Enum):
-    """What one direction shows about a set of leaves. For all but the first, the set is split."""
-
-    AGREES = auto()
-    DIFFERS = auto()
-    CONSTANTS_MAY_DIFFER = auto()
-    BLURRED = auto()
-    ROUGH = auto()
-
-
-Reason = Agreement | Fault | Doubt
-
-GAPS = (Fault.DISAGREES, Fault.SLIGHTLY_OFF)
-LOSSES = (Fault.LOST_IN_DTYPE, Fault.IMPRECISE_RULE, Fault.OVER_MAX_ROUNDING)
-
 _ROUGH = {
     Cause.KINK: Doubt.KINK,
     Cause.JUMP: Doubt.JUMP,
@@ -163,33 +101,6 @@ _ROUGH = {
 # The doubts about a whole leaf under which single entries can still be shown to be wrong.
 _SWEPT_DOUBTS = (Doubt.KINK, Doubt.JUMP, Doubt.UNRESOLVED, Doubt.GREY_GAP, Doubt.LOOSE_SOLVER)
 _CAREFUL = Effort.FULL_LADDER | Effort.MEASURED_NOISE
-_NOT_COMPARED = Comparison(math.nan, math.nan, math.nan, math.nan)
-
-
-@dataclass(frozen=True)
-class Finding:
-    """What the evidence shows so far. An agreement is no pass until `_pass` has seen it."""
-
-    reason: Reason
-    error: float = math.nan
-    sensitivity: float = math.inf
-    rounding: float = math.nan
-    route: Route = Route.OWN
-    effort: Effort = Effort.QUICK
-    basis: Need | None = None  # The measurement that shows it, where an explanation starts.
-    gap: Comparison = _NOT_COMPARED  # The worst comparison in that measurement.
-    failing_rtol: float | None = None  # Set if a gap inside the tolerance is real.
-
-    def because(self, reason: Reason) -> "Finding":
-        return replace(self, reason=reason)
-
-
-@dataclass(frozen=True)
-class Decision:
-    verdict: Verdict
-    finding: Finding
-
-
 SKIPPED = Decision(Verdict.INCONCLUSIVE, Finding(Doubt.SKIPPED))
 
 
@@ -228,7 +139,7 @@ def judge_together(found: JointGap, effort: Effort) -> Together | Effort:
         return Together.AGREES if settled else Effort.COARSE_RUNGS
     # The leaves' signs are random, so the gaps that constants cause add up as the norm does.
     slight = found.telling + ROUNDINGS * min(found.constants, FLOAT32) * found.size
-    if real_gap <= min(slight, found.allowed):
+    if real_gap <= min(slight, found.allowed) and found.allowed < math.inf:
         return Together.AGREES if Effort.MORE_DIRECTIONS in effort else Effort.MORE_DIRECTIONS
     if real_gap <= ROUNDINGS * found.constants * found.size:
         return Together.CONSTANTS_MAY_DIFFER

@@ -34,14 +34,16 @@ def _decide_all(stage: Stage, inspector: Inspector) -> list[Judged]:
     swept = [2 * x.size * stage.options.exhaustive for x in xs]
     meter.expect(_JOINT_EVALUATIONS + sum(swept))
     leaves = [decide(stage, 0, inspector)]
-    alone = [leaf for leaf in range(1, len(xs)) if leaf not in stage.settled]
+    # Where the values at the point decide everything, no leaf moves, and no set is probed.
+    settled = stage.settled if leaves[0].evaluator else {}
+    alone = [leaf for leaf in range(1, len(xs)) if leaf not in settled]
     costs = [_LEAF_EVALUATIONS]
     for leaf in range(1, len(xs)):
         waiting = len(alone) - len(costs) + 1
         meter.expect(waiting * sum(costs) / len(costs) + sum(swept[leaf:]))
         before = meter.evaluations
         leaves.append(decide(stage, leaf, inspector))
-        if leaf not in stage.settled:
+        if leaf not in settled:
             costs.append(max(meter.evaluations - before - swept[leaf], 0))
     return leaves
 

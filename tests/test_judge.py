@@ -25,7 +25,7 @@ from jgradcheck._evidence import (
     Rounding,
     Route,
 )
-from jgradcheck._judge import Agreement, Decision, Doubt, Fault, Finding, Together
+from jgradcheck._findings import Agreement, Decision, Doubt, Fault, Finding, Together
 from jgradcheck._numerics.path import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 
 OWN, WIDENED, RETRACED, MAGNIFIED = Route
@@ -647,6 +647,7 @@ def test_a_set_spends_no_tolerance():
     assert outcome(more, gap=5e-6, constants=BFLOAT16) is Together.CONSTANTS_MAY_DIFFER
     assert outcome(rough=True) is outcome(bar=1e-4) is full
     assert outcome(bar=1e-4, gap=1.0) == CAREFUL
+    assert outcome(gap=1e-6, constants=FLOAT32, allowed=math.inf) is Together.CONSTANTS_MAY_DIFFER
     assert outcome(allowed=math.inf) is Effort.COARSE_RUNGS
     assert outcome(Effort.COARSE_RUNGS, allowed=math.inf) is Together.AGREES
     assert outcome(full, rough=True) is Together.ROUGH

@@ -46,6 +46,8 @@ class Leaves:
     def __init__(self, xs: Sequence[jax.Array], seed: int, *, widened: bool, device: Any) -> None:
         self.xs, self.widened, self.device = xs, widened, device
         self.large = sum(x.size for x in xs) > leafwise.LARGE
+        if self.large and device is not None:  # Every step reads them there.
+            self.xs = [jax.device_put(x, device) for x in xs]
         self._seed, self._x64 = seed, widened or x64_enabled()
         self._resting: dict[int, jax.Array] = {}
         self._typical: dict[int, float] = {}

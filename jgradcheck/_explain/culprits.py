@@ -9,7 +9,7 @@ import jax
 
 from jgradcheck._explain import rules
 from jgradcheck._explain.losses import imprecise_rules, out_of_range
-from jgradcheck._judge import GAPS, LOSSES, Fault
+from jgradcheck._findings import GAPS, LOSSES, Fault
 from jgradcheck._measure.rules import Inspection, Inspector, by_definition, innermost, outermost
 from jgradcheck._measure.stage import Judged, Stage
 from jgradcheck._program import forensics, source, variants

@@ -12,7 +12,8 @@ from jgradcheck._evidence import Effort
 from jgradcheck._explain import extent, patterns, rules
 from jgradcheck._explain.entry import describe
 from jgradcheck._explain.sentences import MOVE, SENTENCES
-from jgradcheck._judge import GAPS, SKIPPED, Doubt, Fault
+from jgradcheck._findings import GAPS, Doubt, Fault
+from jgradcheck._judge import SKIPPED
 from jgradcheck._measure.rules import Inspector
 from jgradcheck._measure.search import Search, bisect
 from jgradcheck._measure.stage import Judged
@@ -42,16 +43,23 @@ def leaf_results(
     for done, judged in enumerate(waiting):
         spent = meter.evaluations - start
         if spent >= budget:
-            notes.append(
-                f"Diagnosis ran out of its budget of {budget:,} evaluations, so the worst entry "
-                f"was not sought in {count(len(waiting) - done, 'leaf', 'leaves')}. To have one "
-                f"explained, check it alone: wrt={judged.stage.problem.paths[judged.leaf]!r}."
-            )
+            notes.append(_out_of_budget(waiting[done:]))
             break
         each = max(spent // done, 1) if done else each
         meter.expect(each * min(len(waiting) - done, math.ceil((budget - spent) / each)))
         results[judged] = _explained(results[judged], judged, inspector)
     return list(results.values())
+
+
+def _out_of_budget(left: Sequence[Judged]) -> str:
+    stage, leaf = left[0].stage, left[0].leaf
+    note = (
+        f"Diagnosis ran out of its budget of {stage.affordable:,} evaluations, so the worst entry "
+        f"was not sought in {count(len(left), 'leaf', 'leaves')}."
+    )
+    if not stage.whole or leaf >= len(stage.base.xs):  # It is no argument of the user's.
+        return note
+    return f"{note} To have one explained, check it alone: wrt={stage.base.paths[leaf]!r}."
 
 
 def _priority(judged: Judged) -> tuple[bool, bool, float]:

@@ -2,7 +2,7 @@
 
 import math
 
-from jgradcheck._judge import LOSSES, Fault
+from jgradcheck._findings import LOSSES, Fault
 from jgradcheck._measure.rules import Inspection
 from jgradcheck._program.suspects import Suspect
 from jgradcheck._report.phrases import ratio

@@ -13,7 +13,8 @@ from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evaluate.routes import Routes
 from jgradcheck._evaluate.staged import Staged
 from jgradcheck._evidence import Differences, Effort, Membership, Route
-from jgradcheck._judge import COARSE_STEPS, MARGIN, USEFUL, Together, judge_together
+from jgradcheck._findings import Together
+from jgradcheck._judge import COARSE_STEPS, MARGIN, USEFUL, judge_together
 from jgradcheck._measure.line import Line, narrowed, split
 from jgradcheck._measure.weighted_sum import ABSOLUTE, ALIGNED, NATURAL, SILENT, WeightedSum
 from jgradcheck._numerics.comparison import Comparison, one_sided
@@ -25,8 +26,7 @@ _EVALUATIONS_TO_FAIL = 100  # About what a leaf takes that fails alone.
 
 @dataclass(frozen=True)
 class Settled:
-    """A set of leaves that agreed along every line, of which this is the first, or that differs
-    along this one."""
+    """Leaves with one outcome, and its line: the first if they agree, else the one with the gap."""
 
     membership: Membership
     line: Line
@@ -36,12 +36,12 @@ class Settled:
         if self.membership.agreed:
             return Differences({"aligned": line.comparison(leaf)}, tolerance)
         careful = Effort.MEASURED_NOISE in effort
-        if careful and Effort.MEASURED_NOISE not in line.effort:
+        if careful and Effort.MEASURED_NOISE not in line.reading.effort:
             line.measure(effort)
         found = line.one_difference(leaf)
         if careful:
             found = replace(found, bar=found.bar + MARGIN * line.total.jitter(leaf) * found.size)
-        return Differences({"aligned": found}, tolerance, rough=not line.has_good_step)
+        return Differences({"aligned": found}, tolerance, rough=not line.reading.has_good_step)
 
     def coarse_gaps(self, leaf: int) -> tuple[Comparison, ...]:
         """As for a leaf alone. Empty if a part of the set that holds the leaf shows no gap."""
@@ -83,23 +83,26 @@ class Joint:
         self._routes, self._rtol, self._affordable = routes, rtol, affordable
         self._meter = routes.own.meter
         self._fewest = 1 if routes.own.large else 2  # A small leaf gains nothing in a set of one.
-        self.settled: dict[int, Settled] = {}
-        evaluator = routes.widened
+        self._settled: dict[int, Settled] = {}
+
+    def settle(self) -> dict[int, Settled]:
+        evaluator = self._routes.widened
         leaves = _exact_leaves(evaluator)
         if not isinstance(evaluator, Staged) or len(leaves) < self._fewest:
-            return
-        routes.own.forget_gradient()
+            return {}
+        self._routes.own.forget_gradient()
         smooth = [leaf for leaf in leaves if _is_steady(evaluator, leaf)]
         if len(smooth) < self._fewest:
-            return
-        total = WeightedSum(evaluator, smooth, rtol)
+            return {}
+        total = WeightedSum(evaluator, smooth, self._rtol)
         silent = [leaf for leaf in smooth if total.is_silent(leaf)]
         self._settle(total, [leaf for leaf in smooth if total.can_resolve(leaf)])
         if silent:
-            self._settle(WeightedSum(evaluator, silent, rtol), silent, silent=True)
+            self._settle(WeightedSum(evaluator, silent, self._rtol), silent, silent=True)
+        return self._settled
 
     def _settle(
-        self, total: WeightedSum, leaves: list[int], *, silent: bool = False, whole: bool = True
+        self, total: WeightedSum, leaves: list[int], *, silent: bool = False, may_split: bool = True
     ) -> None:
         """Take the troubled leaves out of a set, until the rest agree."""
         while len(leaves) >= (1 if silent else self._fewest):
@@ -112,8 +115,9 @@ class Joint:
             if outcome is Together.BLURRED:
                 # Fewer leaves cross fewer kinks, and strong ones are not held back by the weak.
                 by_strength = sorted(leaves, key=lambda leaf: total.allowed(line.kind, leaf))
-                for part in split(by_strength) if whole and len(leaves) > 1 else ():
-                    self._settle(total, part, whole=False)
+                parts = split(by_strength) if may_split and len(leaves) > 1 else []
+                for part in parts:
+                    self._settle(total, part, may_split=False)
                 return
             if not (troubled := self._troubled(outcome, line)):
                 return
@@ -127,16 +131,16 @@ class Joint:
         if total.weights.size > 1 and not silent:
             # A leaf that is strong in one output may be the only fault in another.
             kinds.append(NATURAL)
-        lines: list[Line] = []
-        while len(lines) < len(kinds):
-            lines.append(line := Line(total, kinds[len(lines)], leaves))
-            effort = Effort.MORE_DIRECTIONS if ABSOLUTE[-1] in kinds else Effort.QUICK
+        lines, repeats = [], Effort.QUICK
+        while kinds:
+            line, effort = Line(total, kinds.pop(0), leaves), repeats
             while isinstance(answer := judge_together(line.measure(effort), effort), Effort):
+                if answer is Effort.MORE_DIRECTIONS:
+                    kinds, repeats = [*kinds, *ABSOLUTE[1:]], answer
                 effort |= answer
-                if answer is Effort.MORE_DIRECTIONS and not silent:
-                    kinds += ABSOLUTE[1:]
             if answer is not Together.AGREES:
                 return answer, line
+            lines.append(line)
         return Together.AGREES, lines[0]
 
     def _agree_when_retraced(self, leaves: Sequence[int]) -> bool:
@@ -165,7 +169,7 @@ class Joint:
         return set(suspects)
 
     def _record(self, leaves: Sequence[int], membership: Membership, line: Line) -> None:
-        self.settled |= dict.fromkeys(leaves, Settled(membership, line))
+        self._settled |= dict.fromkeys(leaves, Settled(membership, line))
 
 
 def _exact_leaves(evaluator: Evaluator | None) -> list[int]:

@@ -24,7 +24,8 @@ from jgradcheck._evidence import (
     Rounding,
     Route,
 )
-from jgradcheck._judge import COARSE_STEPS, USEFUL, Decision, Finding, agreement
+from jgradcheck._findings import Decision, Finding
+from jgradcheck._judge import COARSE_STEPS, USEFUL, agreement
 from jgradcheck._measure import entries, rough, search
 from jgradcheck._measure.joint import Settled
 from jgradcheck._measure.precision import Precision

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,13 +19,51 @@ from jgradcheck._problem.vectors import to_host, to_vector
 _PARTS = 8
 
 
+@dataclass(frozen=True)
+class Reading:
+    """What one ladder showed, with all of a line's leaves moving."""
+
+    effort: Effort
+    steps: np.ndarray
+    slopes: Slopes
+    central: np.ndarray  # The plain central difference at each step.
+    analytic: float
+
+    @property
+    def gap(self) -> float:
+        return float(self.slopes.slope[0]) - self.analytic
+
+    @property
+    def bar(self) -> float:
+        return float(self.slopes.bar[0] + abs(self.slopes.drift[0]))
+
+    @property
+    def rung(self) -> int:
+        return int(self.slopes.rung[0])
+
+    @property
+    def step(self) -> float:
+        """Where one difference will do: the finest of the three rungs that gave the slope."""
+        return float(self.steps[self.rung + 2])
+
+    @property
+    def step_bar(self) -> float:
+        """The error of a central difference at that step."""
+        return self.bar + MARGIN * abs(float(self.central[self.rung + 2] - self.slopes.slope[0]))
+
+    @property
+    def has_good_step(self) -> bool:
+        """Not without a derivative, nor where coarse and fine steps give two answers."""
+        return bool(not self.slopes.rough[0] and self.slopes.coarse[0] == self.slopes.slope[0])
+
+
 class Line:
     """Some leaves along one direction, each moved by a power of two times its own part."""
 
+    reading: Reading  # The last that `measure` made.
+
     def __init__(self, total: WeightedSum, kind: Kind, leaves: Sequence[int]) -> None:
         self.total, self.kind, self.leaves = total, kind, leaves
-        self.effort = Effort.QUICK
-        self.slopes: Slopes
         self.tolerances = {leaf: total.views[leaf].tolerance for leaf in leaves}
         self.factors = dict.fromkeys(leaves, 1.0)
         self._short = total.strictest.short
@@ -41,7 +80,7 @@ class Line:
         return Share(share.analytic * factor, share.size * factor)
 
     def analytic(self, leaves: Sequence[int]) -> float:
-        return math.fsum(self.share(leaf).analytic for leaf in leaves)
+        return sum(self.share(leaf).analytic for leaf in leaves)
 
     def changes(self, leaves: Sequence[int], steps: np.ndarray) -> np.ndarray:
         """At each step and then at its opposite, when only `leaves` move. None is taken twice."""
@@ -55,44 +94,36 @@ class Line:
     def central(self, leaves: Sequence[int], step: float) -> float:
         return one_difference(step, *self.changes(leaves, np.array([step])))[0]
 
-    @property
-    def steps(self) -> np.ndarray:
-        if Effort.CLOSE_RUNGS in self.effort:
-            return self._close
+    def _ladder(self, effort: Effort) -> np.ndarray:
         full = self.total.strictest.full
-        if Effort.FULL_LADDER in self.effort:
+        if Effort.CLOSE_RUNGS in effort:
+            last = self.reading
+            halves = last.steps[last.rung] / 2.0 ** np.arange(len(self._short))
+            return last.steps if Effort.CLOSE_RUNGS in last.effort else halves
+        if Effort.FULL_LADDER in effort:
             return full
-        return full[full >= self._short[-1]] if Effort.COARSE_RUNGS in self.effort else self._short
+        return full[full >= self._short[-1]] if Effort.COARSE_RUNGS in effort else self._short
 
     def measure(self, effort: Effort) -> JointGap:
-        """Climb the ladder with all of its leaves. What follows uses the step that this finds."""
-        total, floor = self.total, 0.0
-        if Effort.CLOSE_RUNGS in effort and Effort.CLOSE_RUNGS not in self.effort:
-            best = self.steps[int(self.slopes.rung[0])]
-            self._close = best / 2.0 ** np.arange(len(self._short))
-        self.effort = effort
+        """Climb a ladder with all of the leaves."""
+        total, steps, floor = self.total, self._ladder(effort), 0.0
         if Effort.MEASURED_NOISE in effort:
             floor = norm(total.evaluator.noise_floor(self.leaves[0]) * total.weights)
-        self.slopes = total.climb(self.steps, self.changes(self.leaves, self.steps), floor)
-        self.bar = float(self.slopes.bar[0] + abs(self.slopes.drift[0]))
-        analytic, slope = self.analytic(self.leaves), float(self.slopes.slope[0])
-        self.gap = slope - analytic
-        central = {step: self.central(self.leaves, step) for step in self.steps.tolist()}
-        self._gaps = {step: abs(found - analytic) for step, found in central.items()}
-        # One difference will do at the finest of the three rungs that gave the slope.
-        self.step = float(self.steps[int(self.slopes.rung[0]) + 2])
-        self.step_bar = self.bar + MARGIN * abs(central[self.step] - slope)
+        slopes = total.climb(steps, self.changes(self.leaves, steps), floor)
+        central = np.array([self.central(self.leaves, step) for step in steps.tolist()])
+        self.reading = Reading(effort, steps, slopes, central, self.analytic(self.leaves))
+
         sizes = np.array([self.share(leaf).size for leaf in self.leaves])
         allowed = sizes * [self.tolerances[leaf].relative for leaf in self.leaves]
         resolution = float(allowed.min()) if self.kind.equalised else norm(allowed)
         return JointGap(
-            gap=abs(self.gap),
-            bar=self.bar,
+            gap=abs(self.reading.gap),
+            bar=self.reading.bar,
             size=norm(sizes),
             telling=min(map(self.telling, self.leaves)),
             allowed=math.inf if self.kind is SILENT else resolution,
             constants=max(total.views[leaf].path.constants for leaf in self.leaves),
-            rough=bool(self.slopes.rough[0]),
+            rough=bool(slopes.rough[0]),
         )
 
     def telling(self, leaf: int) -> float:
@@ -101,15 +132,16 @@ class Line:
 
     def comparison(self, leaf: int) -> Comparison:
         """The line as one leaf sees it: the whole gap and the whole bar might be its own."""
-        share = self.share(leaf)
-        return Comparison(share.analytic, share.analytic + self.gap, self.bar, share.size)
+        share, found = self.share(leaf), self.reading
+        return Comparison(share.analytic, share.analytic + found.gap, found.bar, share.size)
 
     def suspects(self) -> list[int]:
         """The leaves whose own difference is off, found by splitting only where there is a gap."""
+        step, bar = self.reading.step, self.reading.step_bar
 
         def not_cleared(part: Sequence[int]) -> list[int]:
-            gap = abs(self.central(part, self.step) - self.analytic(part))
-            return [leaf for leaf in part if not gap <= self.step_bar + self.telling(leaf)]
+            gap = abs(self.central(part, step) - self.analytic(part))
+            return [leaf for leaf in part if not gap <= bar + self.telling(leaf)]
 
         return narrowed(self.leaves, not_cleared)
 
@@ -122,23 +154,20 @@ class Line:
 
         return narrowed(self.leaves, not_cleared)
 
-    @property
-    def has_good_step(self) -> bool:
-        """Not without a derivative, nor where coarse and fine steps give two answers."""
-        return bool(not self.slopes.rough[0] and self.slopes.coarse[0] == self.slopes.slope[0])
-
     def one_difference(self, leaf: int) -> Comparison:
         """A leaf alone at the line's step. The bar spans the slopes on its two sides."""
-        step, share = self.step, self.share(leaf)
+        share, found = self.share(leaf), self.reading
+        step = found.step
         numeric, bend = one_difference(step, *self.changes([leaf], np.array([step])))
         # The curvature is that along the leaf's own, unscaled direction.
-        curvature = max(bend - 2 * self.bar, 0.0) / step / self.factors[leaf]
-        return Comparison(share.analytic, numeric, self.step_bar + bend, share.size, curvature)
+        curvature = max(bend - 2 * found.bar, 0.0) / step / self.factors[leaf]
+        return Comparison(share.analytic, numeric, found.step_bar + bend, share.size, curvature)
 
     def error_by_step(self, leaf: int) -> tuple[tuple[float, float], ...]:
         """The line's gap at each step, relative to one leaf's share."""
-        scale = self.comparison(leaf).scale or 1.0
-        return tuple((step, gap / scale) for step, gap in self._gaps.items())
+        found, scale = self.reading, self.comparison(leaf).scale or 1.0
+        gaps = np.abs(found.central - found.analytic) / scale
+        return tuple(zip(found.steps.tolist(), gaps.tolist(), strict=True))
 
     def location(self, leaf: int) -> Location:
         """One leaf's part of the direction, brought to the host."""

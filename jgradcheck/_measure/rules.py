@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from jgradcheck._evidence import PartResult
-from jgradcheck._judge import DILUTION, SKIPPED, Decision, Fault, clears_rule, overall
+from jgradcheck._findings import Decision, Fault
+from jgradcheck._judge import DILUTION, SKIPPED, clears_rule, overall
 from jgradcheck._measure.context import in_context
 from jgradcheck._measure.stage import Judged, Stage, stages
 from jgradcheck._options import Options

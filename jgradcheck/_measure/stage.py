@@ -10,7 +10,7 @@ import numpy as np
 from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evaluate.routes import Routes
 from jgradcheck._evidence import Route
-from jgradcheck._judge import Decision
+from jgradcheck._findings import Decision
 from jgradcheck._measure import values
 from jgradcheck._measure.joint import Joint, Settled
 from jgradcheck._measure.values import Mismatch
@@ -76,7 +76,7 @@ class Stage:
         """The leaves that need not be measured alone. A sweep would dwarf the saving."""
         if self.options.exhaustive:
             return {}
-        return Joint(self.routes, self.options.rtol, self.affordable).settled
+        return Joint(self.routes, self.options.rtol, self.affordable).settle()
 
     def evaluator(self, route: Route, leaf: int) -> Evaluator | None:
         if route is Route.MAGNIFIED:

@@ -172,7 +172,7 @@ class WeightedSum:
         known = ladder.Conditions(
             self.strictest.noise,
             scale=max(1.0, *map(evaluator.leaves.typical, self.views)),
-            quantised=any(view.path.quantised for view in views),
+            quantised=all(view.path.quantised for view in views),
             seam=min(view.tolerance.seam for view in views),
         )
         size = np.full(1, self.size)
