@@ -157,6 +157,8 @@ class Joint:
 
     def _troubled(self, outcome: Together, line: Line) -> set[int]:
         """The leaves to take out of a set, so that the rest may agree."""
+        if self._meter.doing == "checking":  # The bar falls back, so it says why.
+            self._meter.doing = "narrowing down"
         self._meter.expect(_EVALUATIONS_TO_SPLIT * len(line.leaves))
         if outcome is Together.ROUGH:
             return set(line.rough_leaves())
