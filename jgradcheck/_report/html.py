@@ -40,12 +40,15 @@ def render(report: Report) -> str:
     return _STYLE + _report(report)
 
 
-def render_run(reports: Mapping[str, Sequence[Report]]) -> str:
+def render_run(reports: Mapping[str, Sequence[Report]], missing: Sequence[str] = ()) -> str:
     """One self-contained page from each test's reports, the worst tests first."""
     tally = Counter(report.verdict for made in reports.values() for report in made)
     summary = phrases.count(tally.total(), "gradient check")
     if tally:
         summary += ": " + ", ".join(f"{tally[v]:,} {v}" for v in phrases.SEVERITY if tally[v])
+    if missing:
+        summary += f"; {phrases.count(len(missing), 'test')} missing"
+    lost = "".join(f"<p>{escape(phrases.missing(test))}</p>\n" for test in missing)
     tests = sorted(
         reports, key=lambda t: phrases.SEVERITY.index(worst(r.verdict for r in reports[t]))
     )
@@ -56,7 +59,7 @@ def render_run(reports: Mapping[str, Sequence[Report]]) -> str:
         f'<meta name="color-scheme" content="light dark"><title>{summary}</title>{_STYLE}'
         "<style>body{font-family:system-ui,sans-serif;margin:2em}h1{font-size:20px}"
         "h2{font:600 14px ui-monospace,monospace;margin:2em 0 0;overflow-wrap:anywhere}</style>"
-        f"</head>\n<body><h1>{summary}</h1>\n{body}</body></html>\n"
+        f"</head>\n<body><h1>{summary}</h1>\n{lost}{body}</body></html>\n"
     )
 
 

@@ -196,6 +196,10 @@ def footer(report: Report) -> str:
     )
 
 
+def missing(test: str) -> str:
+    return f"The checks of {test} are missing: its worker died."
+
+
 def _rounding(report: Report) -> str:
     """A clause on the largest rounding error, if that is more than the check's sensitivity."""
     rounded = [leaf for leaf in report.leaves if leaf.rounding > leaf.sensitivity]

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, fields, is_dataclass
 from enum import Enum
@@ -10,7 +11,7 @@ from numbers import Complex, Real
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
-from jgradcheck._report.results import Report, worst
+from jgradcheck._report.results import Report, Verdict, worst
 
 # Adding a field with a default keeps the version: readers skip the keys that they do not know.
 FORMAT_VERSION = 1
@@ -37,14 +38,16 @@ def loads(text: str) -> Report:
     return _decode(document, Report, "report")
 
 
-def dumps_run(reports: Mapping[str, Sequence[Report]]) -> str:
-    """The JSON text of a test run, from each test's reports."""
+def dumps_run(reports: Mapping[str, Sequence[Report]], missing: Sequence[str] = ()) -> str:
+    """The JSON text of a test run, from each test's reports and the tests that lost theirs."""
     verdicts = [report.verdict for made in reports.values() for report in made]
+    verdicts += [Verdict.INCONCLUSIVE for _ in missing]
     return _write(
         {
             "format_version": FORMAT_VERSION,
             "verdict": worst(verdicts) if verdicts else None,
             "tests": {test: [_document(r) for r in made] for test, made in reports.items()},
+            "missing": list(missing),
         }
     )
 
@@ -77,7 +80,7 @@ def _read(text: str, source: str) -> dict[str, Any]:
     foreign = f"{source} is not JSON that jgradcheck wrote"
     try:
         document = json.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{foreign}: {error}.") from None
     version = document.get("format_version") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
@@ -120,7 +123,8 @@ def _decode(data: Any, kind: Any, where: str) -> Any:
     elif kind is complex:
         return complex(*(_decode(data.get(p), float, f"{where}.{p}") for p in ("real", "imag")))
     elif kind is float:
-        if type(data) in (int, float) or data in _NON_FINITE:
+        in_range = type(data) is int and abs(data) <= sys.float_info.max
+        if in_range or type(data) is float or data in _NON_FINITE:
             return float(data)
     elif issubclass(kind, Enum):
         if data in list(kind):

@@ -13,7 +13,7 @@ from jgradcheck._report.listeners import listening
 from jgradcheck._report.results import Report
 from jgradcheck.testing._asserter import Asserter
 from jgradcheck.testing._recorder import Recorder, attach
-from jgradcheck.testing._run_file import FORMATS
+from jgradcheck.testing._run_file import FORMATS, require_writable
 
 # A test's reports since its last outcome (of set-up, a subtest or the call), and those before.
 _NEW = pytest.StashKey[list[Report]]()
@@ -51,7 +51,15 @@ def pytest_configure(config: pytest.Config) -> None:
     path = config.getoption("gradcheck_report")
     is_xdist_worker = hasattr(config, "workerinput")
     if path and not is_xdist_worker:
-        config.pluginmanager.register(Recorder(config.invocation_params.dir / path))
+        path = config.invocation_params.dir / path
+        try:
+            require_writable(path)
+        except OSError as error:
+            raise pytest.UsageError(
+                f"argument --gradcheck-report: {path} cannot be written ({error}). "
+                "Name a file in a folder that you can write to."
+            ) from None
+        config.pluginmanager.register(Recorder(path))
 
 
 @pytest.fixture

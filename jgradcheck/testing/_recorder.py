@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from jgradcheck._report import phrases
 from jgradcheck._report.results import Report
 from jgradcheck.testing._run_file import save_reports
 
@@ -24,14 +25,22 @@ class Recorder:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._reports: dict[str, list[Report]] = {}
+        self._missing: list[str] = []
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         for text in getattr(report, _ATTRIBUTE, ()):
             self._reports.setdefault(report.nodeid, []).append(Report.from_json(text))
 
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_handlecrashitem(self, crashitem: str) -> None:
+        """Called by pytest-xdist with the test that a worker was running when it died."""
+        self._missing.append(crashitem)
+
     def pytest_sessionfinish(self) -> None:
         # Sorted, because workers finish in any order.
-        save_reports(self._path, dict(sorted(self._reports.items())))
+        save_reports(self._path, dict(sorted(self._reports.items())), sorted(self._missing))
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         terminalreporter.write_sep("-", f"gradcheck report: {self._path}")
+        for test in sorted(self._missing):
+            terminalreporter.write_line(phrases.missing(test))

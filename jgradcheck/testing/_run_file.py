@@ -11,10 +11,21 @@ from jgradcheck._report.storage import dumps_run, loads_run
 FORMATS = {".json": dumps_run, ".html": render_run}
 
 
-def save_reports(path: Path, reports: Mapping[str, Sequence[Report]]) -> None:
+def require_writable(path: Path) -> None:
+    """Raise the `OSError` that saving would, and leave the file as it is."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    existed = path.exists()
+    path.open("a").close()
+    if not existed:
+        path.unlink()
+
+
+def save_reports(
+    path: Path, reports: Mapping[str, Sequence[Report]], missing: Sequence[str]
+) -> None:
     """Write each test's reports in the format that the suffix of `path` names."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(FORMATS[path.suffix](reports), encoding="utf-8")
+    path.write_text(FORMATS[path.suffix](reports, missing), encoding="utf-8")
 
 
 def load_reports(path: str | os.PathLike[str]) -> dict[str, tuple[Report, ...]]:

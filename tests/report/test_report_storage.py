@@ -64,6 +64,8 @@ def test_unknown_keys_are_skipped_and_absent_ones_take_their_defaults():
         (EVERYTHING.to_json().replace('"kink"', '"x"'), r"leaves\[1\]\.cause cannot be 'x'"),
         (EVERYTHING.to_json().replace("0.4121", '"3"'), r"leaves\[2\]\.numeric cannot be '3'"),
         (EVERYTHING.to_json().replace("[24, 1.5]", "[24]"), r"wrong_entries\[0\] cannot be"),
+        (EVERYTHING.to_json().replace("0.4121", str(10**400)), "numeric cannot be 1000"),
+        ("[" * 200_000, "not JSON that jgradcheck wrote"),
         (dumps_run({}), "load_reports"),
     ],
     ids=lambda value: value[:24],

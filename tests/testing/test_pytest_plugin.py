@@ -198,7 +198,9 @@ def test_sweep_refuses_bad_input(arguments, message):
         sweep(**arguments)
 
 
-@pytest.mark.parametrize("flag", ["seed=-1", "seed=x", "backend=cuda", "report=out.txt"])
+@pytest.mark.parametrize(
+    "flag", ["seed=-1", "seed=x", "backend=cuda", "report=out.txt", "report=test_it.py/out.json"]
+)
 def test_bad_flags_are_usage_errors(run, flag):
     result = run("def test(): pass", f"--gradcheck-{flag}")
     assert result.ret == pytest.ExitCode.USAGE_ERROR
@@ -261,6 +263,33 @@ def test_report_file_holds_every_check_once(run, pytester, workers):
         "test_it.py::test_bare": [("fail", 0)],
         "test_it.py::Case::test_class": [("inconclusive", 3)],
     }
+
+
+@pytest.mark.parametrize("suffix", ["json", "html"])
+def test_a_worker_that_dies_costs_only_its_own_test(pytester, suffix):
+    pytester.makepyfile(
+        test_it=f"""
+        import os
+        from jgradcheck._report.listeners import publish
+        from jgradcheck._report.results import Report
+
+        def test_dies():
+            os._exit(1)
+
+        def test_lives():
+            publish(Report.from_json({report_of(SOUND).to_json()!r}))
+        """
+    )
+    result = pytester.runpytest(f"--gradcheck-report=run.{suffix}", "-n1")
+    sentence = "The checks of test_it.py::test_dies are missing: its worker died."
+    result.stdout.fnmatch_lines([sentence])
+    text = (pytester.path / f"run.{suffix}").read_text(encoding="utf-8")
+    assert "test_it.py::test_lives" in text
+    if suffix == "html":
+        assert sentence in text
+    else:
+        run = json.loads(text)
+        assert (run["verdict"], run["missing"]) == ("inconclusive", ["test_it.py::test_dies"])
 
 
 def test_report_page_is_written_where_pytest_started(run, pytester):
