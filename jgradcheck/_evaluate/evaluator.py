@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jgradcheck._evaluate.leaves import Direction, Leaves
-from jgradcheck._numerics.comparison import Distance, finite_sizes, norm
+from jgradcheck._numerics.comparison import Distance, norm
 from jgradcheck._numerics.directions import median, relative_scale, signed
 from jgradcheck._numerics.path import FLOAT64, Path
 from jgradcheck._problem.vectors import Layout, to_host, to_vector
@@ -236,11 +236,6 @@ class Evaluator(ABC):
             )
             del near  # Two gradients may not fit beside the point's own.
         return [Distance(*furthest) for furthest in np.max(runs, axis=0).tolist()]
-
-    @cached_property
-    def least_slope(self) -> float:
-        """Under the plain weights: a relative slope that even a step of 1 loses in rounding."""
-        return FLOAT64 * norm(finite_sizes(self.base) * self.weights)
 
     def _is_clear_of_ties(self) -> bool:
         """Whether it is known, at less cost than `wobbles`, that no branch changes nearby."""

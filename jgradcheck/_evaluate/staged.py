@@ -1,4 +1,4 @@
-"""The evaluator of a traced function: two compiled programs, whatever the number of leaves."""
+"""The evaluator of a traced function: a few compiled programs, whatever the number of leaves."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
@@ -171,8 +171,10 @@ class Staged(Evaluator):
         return np.where(undefined, np.maximum(np.abs(values), 1.0), moves).max(axis=0)
 
     def _is_clear_of_ties(self) -> bool:
-        """Any tie changes a branch on one side or the other, and a branch is cheaper to compute
-        than a gradient. Only a large input repays the compilation."""
+        """Any tie changes a branch on one side of the point or the other.
+
+        Branches are cheaper to compute than gradients, but only a large input repays compiling.
+        """
         interpreter, program = self.interpreter, self.traces.derivative
         opaque = any(path.foreign or path.backward_islands > FLOAT64 for path in self.paths)
         if opaque or not self.large or not isinstance(interpreter, Widened):

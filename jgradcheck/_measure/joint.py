@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
+from jgradcheck._evaluate import leafwise
 from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evaluate.routes import Routes
 from jgradcheck._evaluate.staged import Staged
@@ -17,11 +18,12 @@ from jgradcheck._findings import Together
 from jgradcheck._judge import COARSE_STEPS, MARGIN, USEFUL, judge_together
 from jgradcheck._measure.line import Line, narrowed, split
 from jgradcheck._measure.weighted_sum import ABSOLUTE, ALIGNED, NATURAL, SILENT, WeightedSum
-from jgradcheck._numerics.comparison import Comparison, one_sided
+from jgradcheck._numerics.comparison import Comparison, finite_sizes, norm, one_sided
 from jgradcheck._numerics.path import FLOAT64
 
 _EVALUATIONS_TO_SPLIT = 2.3  # For each leaf, where all of them differ.
 _EVALUATIONS_TO_FAIL = 100  # About what a leaf takes that fails alone.
+_LONGEST_STEP = 2.0**-8  # No rung whose bar counts is longer, so none resolves a smaller slope.
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,10 @@ class Joint:
     def __init__(self, routes: Routes, rtol: float | None, affordable: int) -> None:
         self._routes, self._rtol, self._affordable = routes, rtol, affordable
         self._meter = routes.own.meter
-        self._fewest = 1 if routes.own.large else 2  # A small leaf gains nothing in a set of one.
+        # A leaf alone is measured on the host, output by output. Where that is cheap, a set of
+        # one gains nothing.
+        self._heavy = routes.own.large or routes.own.outputs.size > leafwise.LARGE
+        self._fewest = 1 if self._heavy else 2
         self._settled: dict[int, Settled] = {}
 
     def settle(self) -> dict[int, Settled]:
@@ -91,7 +96,8 @@ class Joint:
         if not isinstance(evaluator, Staged) or len(leaves) < self._fewest:
             return {}
         self._routes.own.forget_gradient()
-        smooth = [leaf for leaf in leaves if _is_steady(evaluator, leaf)]
+        kinked = _kinked(evaluator)
+        smooth = [leaf for leaf in leaves if leaf not in kinked]
         if len(smooth) < self._fewest:
             return {}
         total = WeightedSum(evaluator, smooth, self._rtol)
@@ -166,7 +172,7 @@ class Joint:
             self._affordable, _EVALUATIONS_TO_FAIL * len(line.leaves)
         )
         suspects = line.suspects()
-        if line.total.evaluator.large or _EVALUATIONS_TO_FAIL * len(suspects) > self._affordable:
+        if self._heavy or _EVALUATIONS_TO_FAIL * len(suspects) > self._affordable:
             self._record(suspects, Membership(Route.WIDENED, agreed=False), line)
         return set(suspects)
 
@@ -182,11 +188,12 @@ def _exact_leaves(evaluator: Evaluator | None) -> list[int]:
     return [leaf for leaf in exact if evaluator.xs[leaf].size]
 
 
-def _is_steady(evaluator: Evaluator, leaf: int) -> bool:
-    """Whether autodiff shows no kink. A zero gradient wobbles too, by less than steps can see."""
-    if leaf not in evaluator.unsteady:
-        return True
-    if not evaluator.reverse:
-        return False
-    effect = evaluator.wobbles[leaf].gap * evaluator.leaves.typical(leaf)
-    return effect <= evaluator.least_slope / COARSE_STEPS[0]
+def _kinked(evaluator: Evaluator) -> set[int]:
+    """Where autodiff shows a kink. A zero gradient wobbles too, but by less than steps can see."""
+    if not (evaluator.reverse and evaluator.unsteady):
+        return evaluator.unsteady
+    visible = FLOAT64 * norm(finite_sizes(evaluator.base) * evaluator.weights) / _LONGEST_STEP
+    effects = {
+        i: evaluator.wobbles[i].gap * evaluator.leaves.typical(i) for i in evaluator.unsteady
+    }
+    return {leaf for leaf, effect in effects.items() if not effect <= visible}

@@ -12,6 +12,7 @@ from twins import names, normal, scaled, sine
 from jgradcheck import check
 from jgradcheck._evaluate import leafwise
 from jgradcheck._explain import culprits
+from jgradcheck._measure import probes
 from jgradcheck._problem import vectors
 
 
@@ -96,6 +97,14 @@ def test_many_outputs_are_summed_on_the_device(dtype, modes, all_large):
     assert [leaf.verdict for leaf in report.leaves] == ["pass", "fail"]
     assert report.leaves[1].output.startswith("output[1]")
     np.testing.assert_array_equal(args, before)
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.01, "fail")])
+def test_the_many_outputs_of_one_small_leaf_are_summed_too(factor, verdict, monkeypatch):
+    monkeypatch.setattr(leafwise, "LARGE", 16)
+    if verdict == "pass":  # Probes would keep a whole ladder for every output.
+        monkeypatch.delattr(probes.Probes, "__init__")
+    assert check(lambda x: sine(factor)(x[:, None] * x), normal(5)).verdict == verdict
 
 
 def in_a_loop(fn):
