@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from jgradcheck._explain.culprits import untraced_culprit
-from jgradcheck._options import Options, Wrt
+from jgradcheck._options import Declaration, Options, Wrt
 from jgradcheck._problem.problem import Problem
 from jgradcheck._program.source import defined_at
 from jgradcheck._report.errors import require_pass
@@ -29,6 +29,8 @@ def check(
     max_memory: int | None = None,
     progress: bool | None = None,
     max_rounding: float | None = None,
+    has_aux: bool = False,
+    intended: Sequence[Declaration] = (),
 ) -> Report:
     """Compare the derivatives of `fn(*args)` by autodiff with finite differences.
 
@@ -54,6 +56,10 @@ def check(
         max_rounding: Fail if the gradient in your dtypes is further than this from the exact one,
             relatively. None allows what plain autodiff loses, and `math.inf` judges the
             mathematics alone.
+        has_aux: As for `jax.grad`: `fn` returns `(output, aux)`, and `aux` is left out.
+        intended: Deliberate departures from the true derivative, which are trusted while all the
+            rest is judged. An item is a custom rule or its name, the name of a function whose own
+            `stop_gradient` calls are meant, or `"stop_gradient"` for all of those.
 
     Returns:
         The report. A wrong gradient is a verdict, not an exception.
@@ -73,6 +79,8 @@ def check(
         max_memory,
         progress,
         max_rounding,
+        has_aux,
+        intended,
     )
     with checking():
         problem = Problem.of(fn, args, options)
@@ -101,7 +109,8 @@ def compare(
 ) -> Report:
     """Check that `fn` has the values and the derivatives of a plain implementation, `reference`.
 
-    It takes the options of `check`, except `surrogate`.
+    It takes the options of `check`, except `surrogate`. With `has_aux`, both return a pair. With
+    `intended`, the reference gives the values, and the derivatives are judged as by `check`.
     """
     if not callable(reference):
         raise TypeError(

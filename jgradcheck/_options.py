@@ -1,12 +1,14 @@
 """The options of a check, validated before any work is done."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
 
 Wrt = int | str | Sequence[int | str] | Callable[[str], bool] | None
+# A custom rule or its name, a function that holds stops or its name, or "stop_gradient".
+Declaration = str | Callable[..., Any]
 
 # Even for the sine, order 8 takes seconds, order 10 minutes, and order 12 would take an hour.
 _HIGHEST_ORDER = 10
@@ -27,6 +29,8 @@ class Options:
     max_memory: int | None = None
     progress: bool | None = None
     max_rounding: float | None = None
+    has_aux: bool = False
+    intended: Sequence[Declaration] = ()
 
     @staticmethod
     def parse(options: Mapping[str, Any], *, without: str = "") -> "Options":
@@ -58,8 +62,10 @@ class Options:
             _reject("surrogate", self.surrogate, "a function of the same arguments, or None")
         if self.constrain is not None and not isinstance(self.constrain, Mapping):
             _reject("constrain", self.constrain, "a dict such as {'a': 'symmetric'}, or None")
-        if not isinstance(self.exhaustive, bool):
-            _reject("exhaustive", self.exhaustive, "True or False")
+        for flag in ("exhaustive", "has_aux"):
+            if not isinstance(getattr(self, flag), bool):
+                _reject(flag, getattr(self, flag), "True or False")
+        object.__setattr__(self, "intended", _declarations(self.intended))
         if not isinstance(self.progress, bool | None):
             _reject("progress", self.progress, "True, False or None")
 
@@ -80,6 +86,16 @@ def require_positive(name: str, value: Any, wanted: str = "positive and finite")
         _reject(name, value, "a positive number")
     if not 0 < value < math.inf:
         _reject(name, value, wanted, ValueError)
+
+
+def _declarations(intended: Any) -> tuple[Declaration, ...]:
+    def is_item(item: Any) -> bool:
+        return isinstance(item, str) or callable(item)
+
+    items = [intended] if is_item(intended) else intended
+    if not isinstance(items, Collection) or not all(map(is_item, items)):
+        _reject("intended", intended, 'a list of custom rules and names, such as ["stop_gradient"]')
+    return tuple(items)
 
 
 def _modes(modes: Any) -> tuple[str, ...]:

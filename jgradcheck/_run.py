@@ -112,12 +112,10 @@ def run(problem: Problem, options: Options) -> Tally:
 
 def run_rules(problem: Problem, options: Options) -> Tally:
     """Check each custom rule of the function alone."""
-    if problem.program is None:
-        problem.fn(*problem.xs)  # The function's own error, if that is why it has no trace.
-        raise TypeError(
-            "`fn` cannot be traced, so its rules cannot be found. Use `check`, which runs such a "
-            "function step by step, on `fn` or on each rule."
-        )
+    problem.require_program(
+        "its rules cannot be found. Use `check`, which runs such a function step by step, on `fn` "
+        "or on each rule."
+    )
     tally = Tally(problem, options, routes=["each rule alone"])
     inspector = Inspector(problem, options, tally.meter, decide)
     inspections = inspector.inspect(inspector.rules)

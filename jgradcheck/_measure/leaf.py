@@ -273,9 +273,9 @@ class Measurer:
         cut = [suspect.site for suspect in self._opaque_rules]
         options = replace(stage.options, max_rounding=math.inf)
         try:
-            part = stage.part(variants.around(base.program, base.xs, cut, options.seed), options)
+            part = stage.part(variants.around(base.program, base.xs, cut), options)
             return part_result([self._inspector.decide(part, self._leaf).decision])
-        except Exception:  # A rule cannot be cut out where it stands, as under a mesh.
+        except Exception:  # A rule cannot be cut out where it stands, as in a linear solve.
             return part_result([])
 
     # Precision.

@@ -153,9 +153,10 @@ class Stage:
 
     @cached_property
     def reference_mismatch(self) -> Mismatch | None:
-        if not (self.whole and self.problem.linearised and self.problem is self.base):
+        if not (self.whole and self.base.reference and self.problem is self.base):
             return None
-        routes = Routes(replace(self.base, linearised=False), self.mode, self.options, self.meter)
+        both = replace(self.base, surrogate=self.base.reference, linearised=False)
+        routes = Routes(both, self.mode, self.options, self.meter)
         return values.reference_mismatch(routes, self.options.rtol)
 
 

@@ -42,11 +42,23 @@ def listing(paths: Sequence[str]) -> str:
 class FlatFunction:
     """A function of the chosen leaves that returns a list of its floating-point outputs."""
 
-    def __init__(self, call: Callable[..., Any], label: str = "fn") -> None:
-        self._call = call
-        self._label = label
+    def __init__(self, call: Callable[..., Any], label: str, has_aux: bool) -> None:
+        self._function, self._label, self._has_aux = call, label, has_aux
         self.output_paths: list[str] = []  # These two are known after the first call.
         self._has_discrete = False
+
+    def _call(self, *leaves: Any) -> Any:
+        result = self._function(*leaves)
+        if not self._has_aux:
+            return result
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            length = f" of length {len(result)}" if isinstance(result, tuple | list) else ""
+            kind = "one array" if is_floating(result) else f"a {type(result).__name__}{length}"
+            raise TypeError(
+                f"With `has_aux=True`, `{self._label}` must return a pair (output, aux), but it "
+                f"returned {kind}. Return a pair, or leave `has_aux` out."
+            )
+        return result[0]
 
     def __call__(self, *leaves: Any) -> list[jax.Array]:
         result = self._call(*leaves)
@@ -114,7 +126,9 @@ class Arguments:
         chosen_paths = [paths[i] for i in chosen]
         return Arguments(values, chosen_paths, notes, bool(overflows), tree, leaves, chosen)
 
-    def flat_function(self, fn: Callable[..., Any], label: str = "fn") -> FlatFunction:
+    def flat_function(
+        self, fn: Callable[..., Any], label: str = "fn", *, has_aux: bool = False
+    ) -> FlatFunction:
         """`fn` as a function of `values`. `label` names it in errors."""
 
         def call(*values: Any) -> Any:
@@ -124,7 +138,7 @@ class Arguments:
                 leaves[i] = value
             return fn(*self._tree.unflatten(leaves))
 
-        return FlatFunction(call, label)
+        return FlatFunction(call, label, has_aux)
 
 
 def _as_array(leaf: Any) -> jax.Array:

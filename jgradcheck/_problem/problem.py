@@ -10,7 +10,8 @@ import numpy as np
 
 from jgradcheck._numerics.directions import signed
 from jgradcheck._numerics.path import Path
-from jgradcheck._options import Options
+from jgradcheck._options import Declaration, Options
+from jgradcheck._problem import intended
 from jgradcheck._problem.arguments import Arguments
 from jgradcheck._problem.constraints import constrained, projections
 from jgradcheck._problem.vectors import Layout, from_vector, place, to_host, width
@@ -40,6 +41,7 @@ class Problem:
         surrogate: The function whose derivative autodiff is meant to give, if not `fn`.
         generic: Whether `fn` is Python code, which may accept wider inputs, and not a jaxpr.
         linearised: Whether it is the surrogate's autodiff that counts, and not its true slope.
+        reference: The function whose values `fn` must have, for `compare`.
         discrete: The integer and boolean outputs of `compare`: path, value and expected value.
         notes: What the report must say about the arguments and outputs.
         overflowed: As for `Arguments`.
@@ -52,6 +54,7 @@ class Problem:
     surrogate: Flat | None = None
     generic: bool = True
     linearised: bool = False
+    reference: Flat | None = None
     discrete: Sequence[tuple[str, np.ndarray, np.ndarray]] = ()
     notes: Sequence[str] = ()
     overflowed: bool = False
@@ -62,7 +65,7 @@ class Problem:
     ) -> "Problem":
         """With `comparing`, the surrogate in `options` is the reference of `compare`."""
         arguments = Arguments.split(fn, args, options.wrt)
-        xs, flat = arguments.values, arguments.flat_function(fn)
+        xs, flat = arguments.values, arguments.flat_function(fn, has_aux=options.has_aux)
         kept = projections(options.constrain or {}, xs, arguments.paths)
         problem = Problem(
             constrained(flat, xs, kept),
@@ -72,16 +75,17 @@ class Problem:
             notes=arguments.notes,
             overflowed=arguments.overflowed,
         )
-        if options.surrogate is None:
-            return problem
-        label = "reference" if comparing else "surrogate"
-        other = arguments.flat_function(options.surrogate, label)
-        surrogate = constrained(other, xs, kept)
-        _require_same_outputs(problem, replace(problem, fn=surrogate), label)
-        problem = replace(problem, surrogate=surrogate, linearised=comparing)
-        if not comparing:
-            return problem
-        return _with_discrete(problem, flat.discrete_outputs(*xs), other.discrete_outputs(*xs))
+        if options.surrogate is not None:
+            label = "reference" if comparing else "surrogate"
+            other = arguments.flat_function(options.surrogate, label, has_aux=options.has_aux)
+            surrogate = constrained(other, xs, kept)
+            _require_same_outputs(problem, replace(problem, fn=surrogate), label)
+            problem = replace(problem, surrogate=surrogate)
+            if comparing:
+                problem = replace(problem, reference=surrogate, linearised=True)
+                discrete = flat.discrete_outputs(*xs), other.discrete_outputs(*xs)
+                problem = _with_discrete(problem, *discrete)
+        return _with_trust(problem, options.intended) if options.intended else problem
 
     @cached_property
     def program(self) -> Program | None:
@@ -104,6 +108,13 @@ class Problem:
     def with_function(self, fn: Flat) -> "Problem":
         """The same point, for an edited copy of the trace."""
         return replace(self, fn=fn, generic=False)
+
+    def require_program(self, consequence: str) -> Program:
+        """The trace. Without one, the function's own error or else a `TypeError`."""
+        if self.program is None:
+            self.fn(*self.xs)
+            raise TypeError(f"`fn` cannot be traced, so {consequence}")
+        return self.program
 
     def target(self, mode: str) -> Flat:
         """The function whose differences autodiff must match."""
@@ -173,6 +184,21 @@ def _seed(rng: np.random.Generator, like: Any) -> np.ndarray:
     """Random, but 1 for a real scalar, so that the entries reported are those of the Hessian."""
     size = int(np.prod(like.shape)) * width(like.dtype)
     return from_vector(signed(rng, size) if size != 1 else np.ones(1), like.shape, like.dtype)
+
+
+def _with_trust(problem: Problem, items: Sequence[Declaration]) -> Problem:
+    """The problem with its declared stops and rules cut out."""
+    program = problem.require_program(
+        "the stops and rules in `intended` cannot be found. Replace its Python branches on values "
+        "with jnp.where or lax.cond, or pass the function that autodiff stands for as `surrogate`."
+    )
+    notes = [intended.note(intended.trusted(program, items)), *problem.notes]
+    surrogate = problem.surrogate and intended.without(problem.surrogate, problem.xs, items)
+    if problem.reference is not None:  # Its autodiff need not depart in the same places.
+        surrogate = None
+        notes.insert(1, "The reference gave the values. Derivatives were judged by differences.")
+    fn = intended.without(problem.fn, problem.xs, items)
+    return replace(problem, fn=fn, surrogate=surrogate, linearised=False, notes=notes)
 
 
 def _with_discrete(problem: Problem, ours: dict[str, Any], theirs: dict[str, Any]) -> Problem:

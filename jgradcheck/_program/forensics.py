@@ -12,6 +12,7 @@ from jgradcheck._program.source import Line
 from jgradcheck._program.tap import watcher
 from jgradcheck._program.trace import Program
 from jgradcheck._program.walk import (
+    CONTROL_FLOW,
     CUSTOM_RULES,
     Site,
     Transfer,
@@ -163,4 +164,4 @@ def _arriving(derivative: Program, seeds: int, outputs: Sequence[int], transfer:
 
 
 def _passes_through(site: Site) -> bool:
-    return bool(bodies(site.eqn)) and (site.name in ("scan", "while", "cond") or is_call(site.eqn))
+    return bool(bodies(site.eqn)) and (site.name in CONTROL_FLOW or is_call(site.eqn))

@@ -112,7 +112,7 @@ class Interpreter:
             stepped = self.run(params["body_jaxpr"], operands[first:start] + carry, site)
             if params["cond_jaxpr"].out_avals[0].shape:  # Under vmap, each lane stops on its own.
                 lanes = going(state)
-                stepped = [_select(lanes, *pair) for pair in zip(stepped, carry, strict=True)]
+                stepped = [select_lanes(lanes, *pair) for pair in zip(stepped, carry, strict=True)]
             return trips + np.int32(1), stepped
 
         def allowed(state: tuple[Any, list[Any]]) -> Any:
@@ -181,6 +181,7 @@ def _convert(value: Any, dtype: Any) -> Any:
     return value if value.dtype == dtype else jax.lax.convert_element_type(value, dtype)
 
 
-def _select(lanes: Any, new: Any, old: Any) -> Any:
+def select_lanes(lanes: Any, new: Any, old: Any) -> Any:
+    """In a loop under vmap: the new carry where a lane is still going, and else the old."""
     mask = jax.lax.broadcast_in_dim(lanes, jnp.shape(new), tuple(range(lanes.ndim)))
     return jax.lax.select(mask, new, old)

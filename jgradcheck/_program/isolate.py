@@ -1,6 +1,7 @@
 """One equation as a function of its own."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import jax
@@ -15,12 +16,7 @@ def isolated(
     site: Site, operands: Sequence[Any], moving: Sequence[int], kept: Sequence[int]
 ) -> Flat:
     """The equation's `kept` results as a function of its `moving` operands."""
-    eqn = site.eqn
-
-    invars, outvars = ([core.Var(v.aval) for v in side] for side in (eqn.invars, eqn.outvars))
-    nameless = jax.make_jaxpr(lambda: None)().jaxpr.debug_info.with_unknown_names()
-    eqns = [eqn.replace(invars=[*invars], outvars=outvars)]
-    jaxpr = core.Jaxpr([], invars, [outvars[i] for i in kept], eqns, eqn.effects, nameless)
+    jaxpr = _alone(site.eqn, kept)
     around = next((up for up in site.ancestors() if up.name == "shard_map"), None)
 
     def call(*xs: Any) -> list[Any]:
@@ -31,6 +27,23 @@ def isolated(
     if around and not around.eqn.params["check_vma"]:
         _require_local(call, [operands[i] for i in moving])
     return call
+
+
+def run_equation(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """An equation's results, with its custom rule and its source line as they were traced."""
+    jaxpr = _alone(eqn, range(len(eqn.outvars)))
+    return list(core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, []))(*operands))
+
+
+def _alone(eqn: core.JaxprEqn, kept: Sequence[int]) -> core.Jaxpr:
+    invars, outvars = ([core.Var(v.aval) for v in side] for side in (eqn.invars, eqn.outvars))
+    eqns = [eqn.replace(invars=[*invars], outvars=outvars)]
+    return core.Jaxpr([], invars, [outvars[i] for i in kept], eqns, eqn.effects, _nameless())
+
+
+@cache
+def _nameless() -> Any:
+    return jax.make_jaxpr(lambda: None)().jaxpr.debug_info.with_unknown_names()
 
 
 def _on_every_device(jaxpr: core.Jaxpr, inputs: Sequence[Any], around: Site) -> list[Any]:

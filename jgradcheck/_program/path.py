@@ -31,12 +31,15 @@ def roundoff(dtype: Any) -> float:
     return float(jnp.finfo(dtype).eps) / 2
 
 
-# The name of a jitted call whose results stay as they are at the point, whatever the leaves do.
-HELD = "held_at_the_point"
+def narrowest(avals: Iterable[Any]) -> float:
+    """The largest roundoff among some arrays or abstract values."""
+    return max(_roundoffs(avals), default=FLOAT64)
 
 
 def paths(primals: Sequence[Program], derivative: Program, count: int, backend: str) -> list[Path]:
     """The path of each of `count` leaves through a function, its surrogate and its derivative."""
+    # Metrics that `has_aux` leaves out, or the target behind a declared stop, have no bearing.
+    primals, derivative = [program.pruned for program in primals], derivative.pruned
     reach: dict[Any, int] = defaultdict(int)
     for program in primals:
         for feature, mask in _reach(program, program.masks_of(range(count)), backend).items():
@@ -78,8 +81,6 @@ def _reach(program: Program, masks: list[int], backend: str) -> dict[Any, int]:
     reach: dict[Any, int] = defaultdict(int)
 
     def transfer(site: Site, operands: list[int]) -> list[int] | None:
-        if site.eqn.params.get("name") == HELD:
-            return [0] * len(site.eqn.outvars)
         if (expanded := primitives.expansion(site.eqn, program.x64)) is not None:
             return propagate(expanded, operands, transfer, site)
         pairs = zip(operands, site.eqn.invars, strict=True)
@@ -168,8 +169,7 @@ def narrowest_cast(fn: Flat, xs: Sequence[Any]) -> float:
         backward = jax.make_jaxpr(pull)(ys)
     except Exception:  # There is no reverse mode, or it needs concrete values too.
         return FLOAT64
-    avals = (var.aval for site in sites(backward) for var in site.eqn.outvars)
-    return max(_roundoffs(avals), default=FLOAT64)
+    return narrowest(var.aval for site in sites(backward) for var in site.eqn.outvars)
 
 
 def has_callbacks(program: Program) -> bool:

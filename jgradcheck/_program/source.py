@@ -5,7 +5,7 @@ import os
 import re
 import sysconfig
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -15,15 +15,21 @@ from jgradcheck._program.walk import Site, bodies, opened
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_JAX_LIBRARIES = re.compile(r"_src.(numpy|scipy|nn|ops).")
 
 
 @dataclass(frozen=True)
 class Line:
-    """A line of source, and the name of the function that holds it."""
+    """A line of source, and the name of the function that holds it.
+
+    Attributes:
+        scope: The function's qualified name, where that is known.
+    """
 
     name: str
     file: str
     line: int
+    scope: str = field(default="", compare=False)
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
@@ -35,6 +41,26 @@ class Line:
     @property
     def installed(self) -> bool:
         return "site-packages" in self.file or "dist-packages" in self.file
+
+    @property
+    def in_library(self) -> bool:
+        return self.installed or self.file.startswith((_JAX, _OURS))
+
+    @property
+    def file_and_line(self) -> tuple[str, int]:
+        return self.file, self.line
+
+    @property
+    def named_function(self) -> str:
+        """Such as `Agent.target`. A lambda or comprehension counts as the function around it."""
+        nesting = (self.scope or self.name).split(".<locals>.")
+        return next((name for name in reversed(nesting) if "<" not in name), self.name)
+
+    def is_in(self, function: str, *, nested: bool) -> bool:
+        """Whether it lies in a function of that name, or with `nested` in one defined there."""
+        if nested:
+            return f".{function}." in f".{self.scope}"
+        return function == self.name or f".{self.named_function}".endswith(f".{function}")
 
 
 def stack(site: Site) -> list[Line]:
@@ -62,8 +88,14 @@ def user_line(site: Site) -> Line | None:
 def jax_line(site: Site) -> Line:
     """The outermost line behind an equation: the best there is when the function is JAX's own."""
     lines = [line for line in _own_frames(site) if f"{os.sep}_src{os.sep}" in line.file]
-    libraries = [line for line in lines if re.search(r"_src.(numpy|scipy|nn).", line.file)]
+    libraries = [line for line in lines if _JAX_LIBRARIES.search(line.file)]
     return (libraries or lines or [Line("<unknown>", "<unknown>", 0)])[-1]
+
+
+def in_jax_library(site: Site) -> bool:
+    """Whether an equation is part of a function of `jax.numpy`, `jax.scipy` or `jax.nn`."""
+    frames = itertools.takewhile(lambda line: line.in_jax, _own_frames(site))
+    return any(_JAX_LIBRARIES.search(line.file) for line in frames)
 
 
 def _own_frames(site: Site) -> Iterator[Line]:
@@ -71,12 +103,18 @@ def _own_frames(site: Site) -> Iterator[Line]:
     traceback = site.eqn.source_info.traceback
     frames: Any = traceback.frames if traceback else []
     for frame in itertools.takewhile(lambda f: "trace_to_jaxpr" not in f.function_name, frames):
-        yield Line(frame.function_name.rpartition(".")[2], frame.file_name, frame.line_num)
+        scope = frame.function_name
+        yield Line(scope.rpartition(".")[2], frame.file_name, frame.line_num, scope)
 
 
 def definition(site: Site) -> Line:
     """Where the function that a call or custom rule wraps is defined."""
-    info = opened(bodies(site.eqn)[0]).debug_info.func_src_info or "<unknown>"
+    return described(opened(bodies(site.eqn)[0]).debug_info)
+
+
+def described(debug_info: Any) -> Line:
+    """The definition of the function that JAX keeps some debugging information about."""
+    info = debug_info.func_src_info or "<unknown>"
     found = re.fullmatch(r"(.*?) at (.*):(\d+)", info)
     return Line(found[1], found[2], int(found[3])) if found else Line(info, "<unknown>", 0)
 

@@ -9,11 +9,13 @@ import jax
 import numpy as np
 
 from jgradcheck._program import primitives, source
+from jgradcheck._program.authors import authors
 from jgradcheck._program.isolate import isolated
 from jgradcheck._program.source import Line
 from jgradcheck._program.tap import watcher
 from jgradcheck._program.trace import Flat, Program
 from jgradcheck._program.walk import (
+    CONTROL_FLOW,
     CUSTOM_RULES,
     Site,
     bodies,
@@ -29,7 +31,6 @@ from jgradcheck._program.walk import (
 )
 
 _CALLS_CHECKED = 32  # Of one rule in a loop: evenly spaced, with the first and the last.
-_CONTROL_FLOW = {"scan", "while", "cond"}
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,16 @@ class Suspect:
 
     @cached_property
     def definition(self) -> Line:
+        if self.kind:
+            return authors(self.site).function
         if is_call(self.site.eqn):
             return source.definition(self.site)
         return Line(self.site.name, "<unknown>", 0)
+
+    @property
+    def derivative(self) -> Line | None:
+        """The backward or JVP function of a custom rule, unless it is JAX's own."""
+        return authors(self.site).derivative if self.kind else None
 
     @property
     def call(self) -> Line | None:
@@ -153,7 +161,7 @@ def is_composite(site: Site) -> bool:
 
 
 def _is_intricate(site: Site) -> bool:
-    if is_call(site.eqn) or site.name in _CONTROL_FLOW | {"stop_gradient", "add_any"}:
+    if is_call(site.eqn) or site.name in CONTROL_FLOW | {"stop_gradient", "add_any"}:
         return False
     elementary = getattr(jax.lax, site.name.replace("-", "_") + "_p", None) is site.eqn.primitive
     return not elementary and any(is_float(var.aval) for var in site.eqn.outvars)

@@ -1,13 +1,14 @@
 """A function traced once, with what it closed over made explicit."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
+from jax.interpreters import partial_eval
 
 from jgradcheck._program.fingerprint import fingerprint
 from jgradcheck._program.walk import is_ref, propagate
@@ -47,6 +48,12 @@ class Program:
     def structure(self) -> Hashable:
         """Equal for programs that compute the same thing from their constants and arguments."""
         return fingerprint(self.jaxpr)
+
+    @cached_property
+    def pruned(self) -> "Program":
+        """Without the equations that no output needs."""
+        used = [True] * len(self.jaxpr.outvars)
+        return replace(self, jaxpr=partial_eval.dce_jaxpr(self.jaxpr, used, instantiate=True)[0])
 
     def masks_of(self, leaves: Collection[int]) -> list[int]:
         """For `propagate`: bit i marks argument i, for each of `leaves`."""

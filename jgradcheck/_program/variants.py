@@ -6,12 +6,11 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jgradcheck._program.isolate import isolated
-from jgradcheck._program.path import HELD
+from jgradcheck._program.cut import can_cut, cut
+from jgradcheck._program.stand_ins import random_slope
 from jgradcheck._program.tap import watcher
 from jgradcheck._program.trace import Flat, Program
 from jgradcheck._program.walk import (
@@ -55,46 +54,11 @@ def overrides(program: Program, keep: Callable[[Site], bool]) -> list[Site]:
     return [site for site in sites(program.jaxpr) if site.name in names and not is_kept(site)]
 
 
-def around(program: Program, point: Sequence[Any], rules: Collection[Site], seed: int) -> Flat:
-    """The program with each of `rules` cut out, and a random linear map standing in for it.
-
-    The stand-in starts from the rule's results at the point, trip by trip in a loop. To have
-    those at hand, the program is mapped over two lanes: the point, and the moved arguments.
-    """
-    rng = np.random.default_rng(seed)
-    cut = _edited(program, {s: partial(_calling, partial(_stand_in, s, rng)) for s in rules})
-
-    def moved_lane(*xs: Any) -> list[Any]:
-        lanes = [jnp.stack([at.astype(x.dtype), x]) for at, x in zip(point, xs, strict=True)]
-        return [y[1] for y in jax.vmap(cut)(*lanes)]
-
-    return moved_lane
-
-
-def _stand_in(site: Site, rng: np.random.Generator, *operands: Any) -> list[Any]:
-    def held(*xs: Any) -> tuple[Any, Sequence[Any]]:
-        return xs, isolated(site, xs, [], range(len(site.eqn.outvars)))()
-
-    held.__name__ = HELD
-    at_point = jax.custom_batching.custom_vmap(held)
-
-    @at_point.def_vmap
-    def first_lane(lanes: int, mapped: Sequence[bool], *xs: Any) -> Any:
-        found = jax.jit(held)(*(x[0] if m else x for x, m in zip(xs, mapped, strict=True)))
-        return found, jax.tree.map(lambda _: False, found)
-
-    def typical(x: Any) -> Any:
-        size = jnp.abs(x).mean()
-        return jnp.where(size > 0, size, 1).astype(x.dtype)
-
-    def signs(x: Any) -> np.ndarray:
-        return rng.choice([-1.0, 1.0], x.shape).astype(x.dtype)
-
-    origins, results = at_point(*map(jax.lax.stop_gradient, operands))
-    pairs = [(x, at) for x, at in zip(operands, origins, strict=True) if is_float(x) and x.size]
-    moves = (((x - at) * signs(x)).sum().real / typical(at).real / x.size**0.5 for x, at in pairs)
-    move: Any = sum(part.astype(jnp.float32) for part in moves)
-    return [y + signs(y) * typical(y) * move.astype(y.dtype) if is_float(y) else y for y in results]
+def around(program: Program, point: Sequence[Any], rules: Collection[Site]) -> Flat:
+    """The program with each of `rules` cut out, and a random linear map standing in for it."""
+    if not all(map(can_cut, rules)):
+        raise NotImplementedError("A rule lies where it cannot be cut out.")
+    return partial(cut, program, point, dict.fromkeys(rules, random_slope))
 
 
 def magnified(program: Program, point: Sequence[Any], leaf: int) -> Flat | None:

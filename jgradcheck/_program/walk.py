@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 CUSTOM_RULES = {"custom_vjp_call": "custom_vjp", "custom_jvp_call": "custom_jvp"}
+CONTROL_FLOW = {"scan", "while", "cond"}
 
 
 @dataclass(frozen=True)
@@ -125,9 +126,7 @@ def follow(site: Site, operands: list[int], transfer: Transfer) -> list[int]:
         (going,) = through(eqn.params["cond_jaxpr"], operands[:first] + carry)
         return [mask | going for mask in carry]
     if site.name == "scan":
-        # The parameters that count the carries differ between JAX versions; the ranks do not.
-        stop = _count_same_rank(eqn.invars, inner[0].invars)
-        start = stop - _count_same_rank(eqn.outvars, inner[0].outvars)
+        start, stop = scan_carries(eqn)
         return loop(inner[0], operands[:start], operands[start:stop], operands[stop:])
     if is_call(eqn):
         return through(inner[0], operands)
@@ -156,6 +155,14 @@ def in_kernel(site: Site) -> bool:
 def manual_axes(eqn: core.JaxprEqn) -> frozenset[str]:
     """The mesh axes that a `shard_map` maps over. JAX 0.8 has another name for them."""
     return eqn.params["manual_axes" if "manual_axes" in eqn.params else "newly_manual_axes"]
+
+
+def scan_carries(eqn: core.JaxprEqn) -> tuple[int, int]:
+    """Where the carries start and stop among a scan's operands."""
+    # The parameters that count the carries differ between JAX versions; the ranks do not.
+    body = opened(eqn.params["jaxpr"])
+    stop = _count_same_rank(eqn.invars, body.invars)
+    return stop - _count_same_rank(eqn.outvars, body.outvars), stop
 
 
 def _count_same_rank(outer: Sequence[Any], inner: Sequence[Any]) -> int:
