@@ -26,7 +26,7 @@ def problem_at(fn: Callable[..., Any], args: Sequence[Any]) -> Problem:
             "`x` holds nothing to differentiate. Pass at least one floating-point array or "
             "number (2.0, not 2)."
         )
-    return Problem.of(fn, args, Options())
+    return Problem.of(fn, args, Options(), every_float=True)
 
 
 def describe_outputs(problem: Problem) -> str:

@@ -9,8 +9,10 @@ from jgradcheck._evaluate.evaluator import Evaluator, Setting
 from jgradcheck._numerics.path import FLOAT64, Path
 from jgradcheck._problem.vectors import to_vector
 from jgradcheck._program.path import narrowest_cast, roundoff
+from jgradcheck._program.stepwise import LoopLimiter
 from jgradcheck._program.trace import Flat, differentiate
 from jgradcheck._runtime.deadline import Deadline
+from jgradcheck._runtime.scope import interruptible
 
 
 class Eager(Evaluator):
@@ -24,7 +26,8 @@ class Eager(Evaluator):
             working = max(roundoff(x.dtype), narrowest)
             paths.append(Path(working, working, FLOAT64, FLOAT64, foreign=True, stepped=True))
         super().__init__(setting, paths, widened=widened, device=device)
-        self._fn, self._target, self._deadline = fn, target, Deadline()
+        self._fn, self._target = fn, target
+        self._deadline, self._limiter = Deadline(), LoopLimiter()
 
     def _values(self, leaf: int, direction: np.ndarray, steps: np.ndarray) -> np.ndarray:
         outputs, x = self.outputs, to_vector(self.xs[leaf])
@@ -37,7 +40,8 @@ class Eager(Evaluator):
             point = list(self.leaves.point)
             point[leaf] = self.leaves.placed(leaf, x + steps[row] * direction)
             try:
-                values[row] = outputs.pack(self._deadline(self._target, *point))
+                with interruptible():
+                    values[row] = outputs.pack(self._deadline(self._limiter, self._target, *point))
             except Exception as error:  # Outside the domain, unless it is the point itself.
                 if steps[row] == 0:
                     raise

@@ -16,6 +16,7 @@ from jgradcheck._numerics.directions import median, relative_scale, signed
 from jgradcheck._numerics.path import FLOAT64, Path
 from jgradcheck._problem.vectors import Layout, to_host, to_vector
 from jgradcheck._runtime.progress import Meter
+from jgradcheck._runtime.scope import interruptible
 
 # A tie of three is resolved the same way at eight random neighbours once in thousands of times.
 NEIGHBOURS = 8
@@ -106,7 +107,7 @@ class Evaluator(ABC):
 
     def plain_values(self) -> np.ndarray:
         self.meter.count(1)
-        with self.precision():
+        with self.precision(), interruptible():
             return self.outputs.pack(self._plain_values())
 
     def pull(self, weights: np.ndarray, point: Sequence[Any] | None = None) -> "Derived":
@@ -134,7 +135,7 @@ class Evaluator(ABC):
 
     def _derived(self, point: Sequence[Any] | None, seeds: Sequence[Any]) -> "Derived":
         self.meter.count(1)
-        with self.precision():
+        with self.precision(), interruptible():
             results = jax.block_until_ready(self._derive(point or self.leaves.point, seeds))
         count = len(self.outputs.arrays)
         return Derived(self.outputs, results[:count], results[count:])

@@ -8,6 +8,7 @@ import numpy as np
 
 from jgradcheck._evaluate import memory
 from jgradcheck._program.fingerprint import jit_once
+from jgradcheck._runtime.scope import interruptible
 
 # (shared arguments, one row of each batched argument) -> outputs
 Single = Callable[[Any, Any], list[Any]]
@@ -40,8 +41,9 @@ class Kernel:
         while done < total:
             try:
                 self._batch = size = self._batch or self._fitting_batch(shared, rows)
-                outputs = self._jitted(size)(shared, _padded(rows, done, size))
-                jax.block_until_ready(outputs)
+                with interruptible():
+                    outputs = self._jitted(size)(shared, _padded(rows, done, size))
+                    jax.block_until_ready(outputs)
             except memory.TooLargeError:
                 raise
             except Exception as error:

@@ -1,6 +1,5 @@
 """The evaluators of one function, made only when they are needed."""
 
-import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -26,6 +25,7 @@ from jgradcheck._program.tap import trip_limit
 from jgradcheck._program.trace import x64_enabled
 from jgradcheck._program.widen import Rounded, Widened, wide
 from jgradcheck._runtime.progress import Meter
+from jgradcheck._runtime.scope import no_warnings
 
 FAST_FLOAT64 = {"cpu", "gpu"}
 
@@ -217,7 +217,7 @@ def _plain_weights(seed: int, size: int) -> np.ndarray:
 def _attempt(build: Callable[[], Evaluator]) -> Evaluator | Exception:
     """An evaluator that has run once, or the reason why it cannot."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with no_warnings():
             evaluator = build()
             _ = evaluator.at_point
             if evaluator.setting.mode != "values":

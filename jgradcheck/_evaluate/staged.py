@@ -18,7 +18,7 @@ from jgradcheck._problem.vectors import to_host
 from jgradcheck._program.branches import branches
 from jgradcheck._program.fingerprint import jit_once
 from jgradcheck._program.interpret import Interpreter
-from jgradcheck._program.path import footprint, has_callbacks
+from jgradcheck._program.path import footprint, is_batchable
 from jgradcheck._program.trace import Program, evaluate
 from jgradcheck._program.widen import EXAGGERATION, Perturbed, Widened
 
@@ -61,13 +61,12 @@ class Staged(Evaluator):
         return self.runs_on.platform == "cpu" and runs * sum(footprint(program)) < _BRIEF_ENTRIES
 
     def kernel(self, single: Single, role: Hashable, batch: int, *, brief: bool) -> Kernel:
-        """A batched kernel over the target. With callbacks it is a loop: under vmap a `cond` would
-        run both its branches, and one step outside the domain would spoil the others."""
+        """A batched kernel over the target, or a loop where vmap would change it."""
         target = self.traces.target
         return Kernel(
             single,
             self.key(role, target),
-            batch=1 if has_callbacks(target) else batch,
+            batch=batch if is_batchable(target) else 1,
             bytes_each=footprint(target)[0] * (8 if self.widened else 4),
             brief=brief,
             device=self.runs_on,

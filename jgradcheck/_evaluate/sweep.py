@@ -15,7 +15,7 @@ from jgradcheck._problem.vectors import to_host, width
 from jgradcheck._program.cost import compilation_cost
 from jgradcheck._program.interpret import Interpreter
 from jgradcheck._program.patch import Patch, Patched
-from jgradcheck._program.path import footprint, has_callbacks
+from jgradcheck._program.path import footprint, is_batchable
 from jgradcheck._program.trace import Program
 from jgradcheck._program.widen import Widened
 
@@ -116,8 +116,7 @@ def _kernel(evaluator: Staged, program: Program, leaf: int) -> Kernel:
     return Kernel(
         partial(_moved, interpreter, program.jaxpr, moving, count),
         evaluator.key(("entries", isinstance(interpreter, Patched), moving, count), program),
-        # Under vmap a `cond` would run both its branches, and so call back where it must not.
-        batch=1 if has_callbacks(program) else batch,
+        batch=batch if is_batchable(program) else 1,
         bytes_each=(held - sum(x.size for x in evaluator.leaves.point) + moved) * _BYTES_PER_ENTRY,
         brief=on_cpu and 2 * moved * (computed + moved) <= compiling,
         device=evaluator.runs_on,
@@ -140,5 +139,5 @@ def _moved(
             arrays[i] = Patch.of_entry(x, entry, change)
         else:
             entries = jax.lax.iota(np.int32, x.size).reshape(x.shape)
-            arrays[i] = jnp.where(entries == jnp.where(leaf == i, entry, -1), x + change, x)
+            arrays[i] = x + jnp.where(entries == jnp.where(leaf == i, entry, -1), change, 0)
     return interpreter(jaxpr, [*consts, *fixed, *arrays])[-count:]

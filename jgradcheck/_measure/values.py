@@ -1,7 +1,9 @@
 """Measurements that need no step: is the function repeatable, and do its evaluations agree?"""
 
 from dataclasses import dataclass
+from functools import partial
 
+import jax
 import numpy as np
 
 from jgradcheck._evaluate.evaluator import Derived, Evaluator
@@ -11,7 +13,7 @@ from jgradcheck._numerics.comparison import close, distance, finite_sizes, rms
 from jgradcheck._numerics.path import FLOAT64
 from jgradcheck._problem.problem import Problem
 from jgradcheck._problem.vectors import Layout
-from jgradcheck._program.trace import Program
+from jgradcheck._program.trace import Program, evaluate
 
 _REPEATS = 3  # Runs that must agree. A random mask of a few entries may come up twice by chance.
 
@@ -46,7 +48,8 @@ def traces_alike(problem: Problem, own: Evaluator) -> bool:
     if first is None or not problem.generic:
         return True
     second = Program.trace(problem.fn, xs)
-    once, again = (problem.outputs.pack(program(*xs)) for program in (first, second))
+    runs = (jax.jit(partial(evaluate, p.jaxpr))([*p.consts, *xs]) for p in (first, second))
+    once, again = map(problem.outputs.pack, runs)
     return close(once, again, agreement(_narrowest(own)))
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 
 from jgradcheck._options import Wrt
 from jgradcheck._problem import unchecked
+from jgradcheck._program import sharding
 
 _PATHS_SHOWN = 6  # Enough to show how paths are spelled.
 
@@ -70,7 +71,7 @@ class FlatFunction:
             )
         self.output_paths = ["output" + _spell(keys) for keys, _ in outputs]
         self._has_discrete = any(map(_is_discrete, jax.tree.leaves(result)))
-        return [jnp.asarray(y) for _, y in outputs]
+        return [sharding.plain(jnp.asarray(y)) for _, y in outputs]
 
     def discrete_outputs(self, *leaves: Any) -> dict[str, Any]:
         """The integer and boolean outputs, by path."""
@@ -85,12 +86,15 @@ class Arguments:
     Attributes:
         notes: Where the check will not be the one that the caller may expect.
         overflowed: Whether a finite entry became infinite when JAX cast it from float64.
+        optional_floats: The positions in `values` of the Python floats inside modules that `wrt`
+            does not name. They may be settings and not parameters.
     """
 
     values: list[jax.Array]
     paths: list[str]
     notes: list[str]
     overflowed: bool
+    optional_floats: list[int]
     _tree: Any
     _leaves: list[Any]
     _chosen: list[int]
@@ -112,19 +116,43 @@ class Arguments:
             )
         paths = [names[keys[0].idx] + _spell(keys[1:]) for keys, _ in keyed]
         floating = {i: path for i, path in enumerate(paths) if is_floating(leaves[i])}
-        hidden = unchecked.hidden_arrays(paths, leaves)
+        if wrt is not None or not floating:  # Unless it is asked for, a `Ref` is taken for state.
+            floating |= {i: path for i, path in enumerate(paths) if _is_float_ref(leaves[i])}
+        rest = [i for i in range(len(leaves)) if i not in floating]
+        hidden = unchecked.hidden_arrays([paths[i] for i in rest], [leaves[i] for i in rest])
         if not floating:
             mend = (
                 "Pass at least one floating-point array or number after the function (2.0, not 2)."
             )
             raise ValueError(" ".join(["`args` holds nothing to differentiate.", *hidden, mend]))
-        chosen = _select(floating, names, wrt)
+        selections = _select(floating, names, wrt)
+        chosen = sorted(set().union(*selections))
+        in_modules = {i for i in chosen if type(leaves[i]) is float and _in_module(keyed[i][0])}
+        named = set().union(*(selection for selection in selections if selection <= in_modules))
+        optional = [k for k, i in enumerate(chosen) if i in in_modules - named]
         values = [_as_array(leaves[i]) for i in chosen]
         overflows = [note for i in chosen for note in unchecked.overflow(paths[i], leaves[i])]
         underflows = [note for i in chosen for note in unchecked.underflow(paths[i], leaves[i])]
         notes = [*(hidden if wrt is None else []), *overflows, *underflows]
         chosen_paths = [paths[i] for i in chosen]
-        return Arguments(values, chosen_paths, notes, bool(overflows), tree, leaves, chosen)
+        overflowed = bool(overflows)
+        return Arguments(values, chosen_paths, notes, overflowed, optional, tree, leaves, chosen)
+
+    def holding(self, held: Sequence[int]) -> "Arguments":
+        """With some of `values` fixed, as the Python numbers that they were."""
+        kept = [k for k in range(len(self.values)) if k not in held]
+        note = (
+            f"Held fixed and not checked: {listing([self.paths[k] for k in held])}. The function "
+            "needs a Python number there, and cannot be traced with an array in its place."
+        )
+        return replace(
+            self,
+            values=[self.values[k] for k in kept],
+            paths=[self.paths[k] for k in kept],
+            notes=[note, *self.notes] if held else self.notes,
+            optional_floats=[],
+            _chosen=[self._chosen[k] for k in kept],
+        )
 
     def flat_function(
         self, fn: Callable[..., Any], label: str = "fn", *, has_aux: bool = False
@@ -135,15 +163,47 @@ class Arguments:
             # Copies, because a function may write into a NumPy argument.
             leaves = [x.copy() if isinstance(x, np.ndarray) else x for x in self._leaves]
             for i, value in zip(self._chosen, values, strict=True):
-                leaves[i] = value
+                leaves[i] = _in_form_of(value, leaves[i])
+            if not any(map(_is_abstract, values)):
+                leaves = list(map(_expendable, leaves))
             return fn(*self._tree.unflatten(leaves))
 
         return FlatFunction(call, label, has_aux)
 
 
+def _in_module(keys: Sequence[Any]) -> bool:
+    """Whether a leaf lies in an object, and not only in lists, tuples and dictionaries."""
+    plain = jax.tree_util.SequenceKey | jax.tree_util.DictKey
+    return not all(isinstance(key, plain) for key in keys)
+
+
+def _is_abstract(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer) and value.to_concrete_value() is None
+
+
 def _as_array(leaf: Any) -> jax.Array:
+    if isinstance(leaf, jax.Ref):
+        return leaf[...]
     # Unlike jnp.asarray, device_put compiles nothing.
-    return leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf)
+    return sharding.plain(leaf) if isinstance(leaf, jax.Array) else jax.device_put(leaf)
+
+
+def _in_form_of(value: Any, leaf: Any) -> Any:
+    """Undoes `_as_array`."""
+    if isinstance(leaf, jax.Ref):
+        return jax.new_ref(value)
+    return sharding.typed_as(value, jax.typeof(leaf)) if isinstance(leaf, jax.Array) else value
+
+
+def _expendable(leaf: Any) -> Any:
+    """A copy for a function that runs step by step, which may donate it or write to it."""
+    if isinstance(leaf, jax.Ref):
+        return jax.new_ref(leaf[...])
+    return leaf.copy() if isinstance(leaf, jax.Array) else leaf
+
+
+def _is_float_ref(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Ref) and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
 def _spell(keys: Sequence[Any]) -> str:
@@ -159,11 +219,12 @@ def _parameter_names(fn: Callable[..., Any], count: int) -> list[str]:
     return names[:count] + [f"args[{i}]" for i in range(len(names), count)]
 
 
-def _select(paths: dict[int, str], names: list[str], wrt: Wrt) -> list[int]:
+def _select(paths: dict[int, str], names: list[str], wrt: Wrt) -> list[set[int]]:
+    """The leaves that each item of `wrt` matches."""
     if wrt is None:
-        return list(paths)
+        return [set(paths)]
     selectors = wrt if isinstance(wrt, Sequence) and not isinstance(wrt, str) else [wrt]
-    chosen: set[int] = set()
+    selections = []
     for selector in selectors or [lambda path: False]:
         matches = _matcher(selector, names)
         found = {i for i, path in paths.items() if matches(path)}
@@ -172,8 +233,8 @@ def _select(paths: dict[int, str], names: list[str], wrt: Wrt) -> list[int]:
                 f"`wrt` {selector if selectors else wrt!r} matches no floating-point leaf. "
                 f"Choose from: {listing(list(paths.values()))}."
             )
-        chosen |= found
-    return sorted(chosen)
+        selections.append(found)
+    return selections
 
 
 def _matcher(selector: Any, names: list[str]) -> Callable[[str], bool]:

@@ -16,11 +16,19 @@ _NOT_SEARCHED = (type, ModuleType, FunctionType, jax.Array, np.ndarray)
 def hidden_arrays(paths: Sequence[str], leaves: Sequence[Any]) -> list[str]:
     """A note for each leaf that is an object with floating-point arrays inside it."""
     return [
-        f"{path} holds arrays, but {type(leaf).__name__} is not a pytree, so they were not "
-        "checked. Register the class, as with jax.tree_util.register_dataclass, or pass the arrays."
+        _hidden_note(path, leaf)
         for path, leaf in zip(paths, leaves, strict=True)
         if any(map(_is_float_array, _contents(leaf)))
     ]
+
+
+def _hidden_note(path: str, leaf: Any) -> str:
+    if isinstance(leaf, jax.Ref):
+        return f"{path} is a Ref, so it was taken for state and not checked. `wrt` can name it."
+    return (
+        f"{path} holds arrays, but {type(leaf).__name__} is not a pytree, so they were not "
+        "checked. Register the class, as with jax.tree_util.register_dataclass, or pass the arrays."
+    )
 
 
 def _contents(value: Any) -> list[Any]:
@@ -50,7 +58,7 @@ def underflow(path: str, leaf: Any) -> Iterator[str]:
 
 def _sizes_before_cast(leaf: Any) -> np.ndarray:
     """The sizes of a leaf's entries if JAX is going to cast it to float32, and else none."""
-    if isinstance(leaf, jax.Array):
+    if isinstance(leaf, jax.Array | jax.Ref):
         return np.zeros(0)
     given = np.atleast_1d(leaf)
     return np.zeros(0) if jax.dtypes.canonicalize_dtype(given.dtype) == given.dtype else abs(given)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jgradcheck._program import primitives
+from jgradcheck._program import callbacks, primitives
 from jgradcheck._program.trace import with_refs
 from jgradcheck._program.walk import (
     Site,
@@ -25,7 +25,6 @@ from jgradcheck._program.walk import (
     manual_axes,
     opened,
 )
-from jgradcheck._runtime.deadline import Deadline
 
 
 class Interpreter:
@@ -60,10 +59,11 @@ class Interpreter:
             value = np.asarray(atom.val, dtype_of(atom))
             return value.astype(self.dtype(value.dtype)) if is_float(value) else value
 
-        for eqn in jaxpr.eqns:
-            with eqn.ctx.manager:
-                results = self.apply(Site(eqn, parent), [read(atom) for atom in eqn.invars])
-            known.update(zip(eqn.outvars, results, strict=True))
+        with callbacks.chained():
+            for eqn in jaxpr.eqns:
+                with eqn.ctx.manager:
+                    results = self.apply(Site(eqn, parent), [read(atom) for atom in eqn.invars])
+                known.update(zip(eqn.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
     def apply(self, site: Site, operands: list[Any]) -> Sequence[Any]:
@@ -146,30 +146,14 @@ class Interpreter:
         )(*operands)
 
     def _island(self, site: Site, operands: list[Any]) -> Sequence[Any]:
-        eqn, params = site.eqn, dict(site.eqn.params)
-        if site.name in primitives.CALLBACKS:
-            params["callback"] = _Guarded(params["callback"], params["result_avals"])
+        eqn = site.eqn
         narrow = [
             _convert(value, dtype_of(var)) if is_float(value) and not is_ref(var.aval) else value
             for var, value in zip(eqn.invars, operands, strict=True)
         ]
-        return [self.cast(result) for result in _bind(eqn, narrow, params)]
-
-
-class _Guarded:
-    """A host callback that answers NaN where it would raise or hang."""
-
-    def __init__(self, callback: Any, results: Sequence[Any]) -> None:
-        self._callback = callback
-        self._results = results
-        self._deadline = Deadline()
-
-    def __call__(self, *args: Any) -> Any:
-        try:
-            with np.errstate(all="ignore"):
-                return self._deadline(self._callback, *args)
-        except Exception:  # At the point itself it has already run unguarded.
-            return [np.full(r.shape, np.nan if is_float(r) else 0, r.dtype) for r in self._results]
+        if site.name in primitives.CALLBACKS:
+            return [self.cast(result) for result in callbacks.call_guarded(eqn, narrow)]
+        return [self.cast(result) for result in _bind(eqn, narrow, eqn.params)]
 
 
 def _bind(eqn: core.JaxprEqn, operands: list[Any], params: dict[str, Any]) -> Sequence[Any]:

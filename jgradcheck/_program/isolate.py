@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from jgradcheck._program import sharding
 from jgradcheck._program.trace import Flat, Program, differentiate, evaluate
 from jgradcheck._program.walk import Site, manual_axes, sites
 
@@ -22,7 +23,10 @@ def isolated(
     def call(*xs: Any) -> list[Any]:
         moved = dict(zip(moving, xs, strict=True))
         inputs = [moved.get(i, value) for i, value in enumerate(operands)]
-        return _on_every_device(jaxpr, inputs, around) if around else evaluate(jaxpr, inputs)
+        if around:
+            return _on_every_device(jaxpr, inputs, around)
+        typed = map(sharding.typed_as, inputs, (var.aval for var in jaxpr.invars))
+        return list(map(sharding.plain, evaluate(jaxpr, list(typed))))
 
     if around and not around.eqn.params["check_vma"]:
         _require_local(call, [operands[i] for i in moving])

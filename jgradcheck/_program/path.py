@@ -18,11 +18,13 @@ from jgradcheck._program.walk import (
     Site,
     in_kernel,
     is_float,
+    is_ref,
     opened,
     propagate,
     sites,
     union,
 )
+from jgradcheck._runtime.scope import interruptible
 
 
 @cache
@@ -165,15 +167,26 @@ def _is_exact(literal: Any) -> bool:
 def narrowest_cast(fn: Flat, xs: Sequence[Any]) -> float:
     """The roundoff inside a function that cannot be traced, as its backward pass shows it."""
     try:
-        ys, pull = jax.vjp(fn, *xs)
+        with interruptible():
+            ys, pull = jax.block_until_ready(jax.vjp(fn, *xs))
         backward = jax.make_jaxpr(pull)(ys)
     except Exception:  # There is no reverse mode, or it needs concrete values too.
         return FLOAT64
     return narrowest(var.aval for site in sites(backward) for var in site.eqn.outvars)
 
 
-def has_callbacks(program: Program) -> bool:
-    return any(site.name in primitives.CALLBACKS for site in expanded_sites(program))
+def is_batchable(program: Program) -> bool:
+    """Whether vmap leaves a program as it is.
+
+    Under vmap a `cond` runs both its branches, and so calls back where it must not. And JAX 0.10
+    can write a batch into a `Ref` along the wrong axis.
+    """
+
+    def is_unsafe(site: Site) -> bool:
+        has_ref = any(is_ref(var.aval) for var in site.eqn.invars)
+        return site.name in primitives.CALLBACKS or (has_ref and not in_kernel(site))
+
+    return not any(map(is_unsafe, expanded_sites(program)))
 
 
 def has_solver(program: Program) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from jgradcheck._program import primitives, source
 from jgradcheck._program.authors import authors
 from jgradcheck._program.isolate import isolated
+from jgradcheck._program.sharding import placed_as
 from jgradcheck._program.source import Line
 from jgradcheck._program.tap import watcher
 from jgradcheck._program.trace import Flat, Program
@@ -89,7 +90,7 @@ class Suspect:
         return [
             i
             for i, mask in enumerate(self.masks)
-            if mask and i >= first and is_float(eqn.invars[i].aval)
+            if mask and i >= first and is_float(aval := eqn.invars[i].aval) and not is_ref(aval)
         ]
 
     @property
@@ -114,7 +115,10 @@ class Suspect:
             results, pull = jax.vjp(self.alone(operands), *(operands[i] for i in self.moving))
             return pull(results)
 
-        return list(sites(jax.make_jaxpr(derivative)(*(v.aval for v in self.site.eqn.invars))))
+        avals = (var.aval for var in self.site.eqn.invars)
+        return list(
+            sites(jax.make_jaxpr(derivative)(*(getattr(a, "inner_aval", a) for a in avals)))
+        )
 
 
 def reached(
@@ -147,7 +151,7 @@ def reached(
 
 
 def is_rule(site: Site) -> bool:
-    return site.name in CUSTOM_RULES and _can_stand_alone(site)
+    return site.name in CUSTOM_RULES and not in_kernel(site)
 
 
 def is_composite(site: Site) -> bool:
@@ -180,16 +184,26 @@ def operand_watcher(
     def probe(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> Any:
         if site not in watched:
             return None
-        return [jax.random.key_data(x) if _is_key(x.dtype) else x for x in operands]
+        return recordable(site, operands)
 
     watch = watcher(program, probe)
 
     def operands(args: Sequence[Any]) -> dict[Suspect, list[list[Any]]]:
         seen = watch(*args) if suspects else {}
         calls = {suspect: _spread(seen.get(suspect.site, [])) for suspect in suspects}
-        return {s: [_restored(s.site, call) for call in calls[s]] for s in suspects}
+        placed = [*args, *program.consts]
+        return {
+            s: [restored(s.site.eqn.invars, call, placed) for call in calls[s]] for s in suspects
+        }
 
     return operands
+
+
+def recordable(site: Site, operands: Sequence[Any]) -> list[Any]:
+    """An equation's operands as plain arrays: what a `Ref` holds, and the bits of a key."""
+    pairs = zip(site.eqn.invars, operands, strict=True)
+    values = (x[...] if is_ref(var.aval) else x for var, x in pairs)
+    return [jax.random.key_data(x) if _is_key(x.dtype) else x for x in values]
 
 
 def _is_key(dtype: Any) -> bool:
@@ -201,12 +215,14 @@ def _spread(calls: list[Any]) -> list[Any]:
     return [calls[int(i)] for i in picks]
 
 
-def _restored(site: Site, call: Sequence[Any]) -> list[Any]:
+def restored(atoms: Sequence[Any], call: Sequence[Any], placed: Sequence[Any]) -> list[Any]:
+    """Recorded values as device arrays. Those on a mesh find it among the `placed` arrays."""
+
     def restore(value: Any, aval: Any) -> Any:
         if not _is_key(aval.dtype):
-            return jax.device_put(np.asarray(value))
+            return placed_as(np.asarray(value), aval, placed)
         impls: list[Any] = []
         jax.eval_shape(lambda key: impls.append(jax.random.key_impl(key)), aval)
         return jax.random.wrap_key_data(jax.device_put(np.asarray(value)), impl=impls[0])
 
-    return [restore(value, var.aval) for value, var in zip(call, site.eqn.invars, strict=True)]
+    return [restore(value, var.aval) for value, var in zip(call, atoms, strict=True)]

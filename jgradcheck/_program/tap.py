@@ -1,6 +1,7 @@
 """Watch the values inside a program, however deep in calls and loops."""
 
 import pickle
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,8 +14,10 @@ from jax.experimental import multihost_utils
 from jgradcheck._program.fingerprint import jit_once
 from jgradcheck._program.interpret import Interpreter
 from jgradcheck._program.primitives import is_solver
+from jgradcheck._program.sharding import replicated
 from jgradcheck._program.trace import Program
 from jgradcheck._program.walk import Site, in_combiner
+from jgradcheck._runtime.scope import interruptible
 
 # What to record of an equation, given its operands and results; None to record nothing.
 Probe = Callable[[Site, Sequence[Any], Sequence[Any]], Any]
@@ -22,7 +25,7 @@ Probe = Callable[[Site, Sequence[Any], Sequence[Any]], Any]
 # In float64 a solver may need several times its usual trips, more near the edge of its domain,
 # and the loops of a backward rule are not counted at all.
 _TRIP_FACTOR = 64
-_SPARE_TRIPS = 4096
+SPARE_TRIPS = 4096
 
 
 class _Tapped(Interpreter):
@@ -35,7 +38,8 @@ class _Tapped(Interpreter):
     def apply(self, site: Site, operands: list[Any]) -> Sequence[Any]:
         results = super().apply(site, operands)
         if not in_combiner(site) and (values := self._probe(site, operands, results)) is not None:
-            jax.debug.callback(partial(self._record, len(self.sites)), values)
+            whole = jax.tree.map(replicated, values)
+            jax.debug.callback(partial(self._record, len(self.sites)), whole)
             self.sites.append(site)
         return results
 
@@ -60,8 +64,9 @@ def watcher(program: Program, probe: Probe) -> Callable[..., dict[Site, list[Any
 def _recorded(run: Callable[..., Any], inputs: list[Any], record: list[Any]) -> list[Any]:
     """What a run's callbacks append to `record`. They fire on one host, which tells the others."""
     record.clear()
-    jax.block_until_ready(run(inputs))
-    jax.effects_barrier()
+    with interruptible():
+        jax.block_until_ready(run(inputs))
+        jax.effects_barrier()
     if all(getattr(x, "is_fully_addressable", True) for x in inputs):
         return list(record)
     message = np.frombuffer(pickle.dumps(record), np.uint8)
@@ -71,6 +76,7 @@ def _recorded(run: Callable[..., Any], inputs: list[Any], record: list[Any]) -> 
 
 
 _trips: list[int] = []  # Written by cached executables, so it cannot belong to one call.
+_counting = threading.Lock()
 
 
 class _Counting(Interpreter):
@@ -85,7 +91,8 @@ def trip_limit(program: Program, args: Sequence[Any]) -> int:
     """A count of trips beyond which a solver's loop is taken to be endless near `args`."""
     count = partial(_Counting(program.x64), program.jaxpr)
     run = jit_once(("trips", program.structure), count, brief=True)
-    trips = _recorded(run, [*program.consts, *args], _trips)
-    limit = _TRIP_FACTOR * max(trips, default=0) + _SPARE_TRIPS
+    with _counting:
+        trips = _recorded(run, [*program.consts, *args], _trips)
+    limit = _TRIP_FACTOR * max(trips, default=0) + SPARE_TRIPS
     # The limit is compiled in, so it is coarse enough to be the same at the next point.
     return min(16 ** int(np.ceil(np.log2(limit) / 4) or 1), 2**31 - 1)

@@ -93,12 +93,37 @@ def propagate(
 
     for eqn in jaxpr.eqns:
         site, operands = Site(eqn, parent), read(eqn.invars)
-        results = transfer(site, operands)
-        if results is None:
-            results = follow(site, operands, transfer)
+        if refs := [var for var in eqn.invars if is_ref(var.aval)]:
+            results, written = _apply_to_refs(site, operands, transfer)
+            known.update(dict.fromkeys(refs, written))
+        else:
+            results = _apply(site, operands, transfer)
         known.update(zip(eqn.outvars, results, strict=True))
-        known.update({var: union(operands) for var in eqn.invars if is_ref(var.aval)})
     return read(jaxpr.outvars)
+
+
+def _apply(site: Site, operands: list[int], transfer: Transfer) -> list[int]:
+    results = transfer(site, operands)
+    return follow(site, operands, transfer) if results is None else results
+
+
+def _apply_to_refs(site: Site, operands: list[int], transfer: Transfer) -> tuple[list[int], int]:
+    """The results' masks, and that of all that the equation or its bodies may write to a `Ref`."""
+    written = 0
+
+    def noting_writes(inner: Site, masks: list[int]) -> list[int] | None:
+        nonlocal written
+        if any(is_ref(var.aval) for var in inner.eqn.invars):
+            written |= union(masks)
+        return transfer(inner, masks)
+
+    while True:  # A loop reads on one trip what it wrote on the last.
+        results = _apply(site, operands, noting_writes)
+        pairs = zip(site.eqn.invars, operands, strict=True)
+        grown = [written if is_ref(var.aval) else mask for var, mask in pairs]
+        if grown == operands or not bodies(site.eqn):
+            return results, written
+        operands = grown
 
 
 def follow(site: Site, operands: list[int], transfer: Transfer) -> list[int]:

@@ -1,7 +1,10 @@
 """The configuration that the checker needs, for the length of one call."""
 
+import threading
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,5 +19,42 @@ def checking() -> Iterator[None]:
         jax.disable_jit(False),
         jax.transfer_guard("allow"),
         np.errstate(all="ignore"),
+        interruptible(),
     ):
         yield
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Ctrl-C inside a callback comes out of JAX as an ordinary error. This turns it back."""
+    try:
+        yield
+    except Exception as error:
+        if "\nKeyboardInterrupt:" in str(error):
+            raise KeyboardInterrupt from None
+        raise
+
+
+class _InThread:
+    """Stands for the pattern in a warning filter, and matches whatever one thread warns of."""
+
+    def __init__(self) -> None:
+        self.thread: int | None = threading.get_ident()
+
+    def match(self, message: str) -> bool:
+        return threading.get_ident() == self.thread
+
+
+@contextmanager
+def no_warnings() -> Iterator[None]:
+    """For this thread alone. In several, `catch_warnings` would restore each other's filters."""
+    pattern = _InThread()
+    filters: Any = warnings.filters
+    entry = ("ignore", pattern, Warning, None, 0)
+    filters.insert(0, entry)
+    try:
+        yield
+    finally:
+        pattern.thread = None  # Another thread may have copied the list.
+        with suppress(ValueError):  # Or reset it.
+            filters.remove(entry)

@@ -1,0 +1,60 @@
+"""Python floats in a module that must stay Python numbers, such as the rate of a dropout."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jgradcheck._options import Options
+from jgradcheck._problem.arguments import Arguments
+from jgradcheck._program.trace import Flat
+from jgradcheck._runtime.scope import interruptible, no_warnings
+
+
+def hold_untraceable(arguments: Arguments, fn: Callable[..., Any], options: Options) -> Arguments:
+    """The arguments, with as few of their optional floats held fixed as lets `fn` be traced.
+
+    If it cannot be traced anyway, as few as lets it be differentiated step by step.
+    """
+    everything = arguments.optional_floats
+    for traced in (True, False) if everything else ():
+
+        def works(held: Sequence[int], traced: bool = traced) -> bool:
+            rest = arguments.holding(held)
+            flat = rest.flat_function(fn, has_aux=options.has_aux)
+            return _has_derivative(flat, rest.values, options.modes[0], traced=traced)
+
+        if works([]):
+            return arguments
+        if works(everything):
+            return arguments.holding(_needed(everything, [], works))
+    return arguments  # The function's own error comes up when it is called.
+
+
+def _needed(
+    group: Sequence[int], others: Sequence[int], works: Callable[[Sequence[int]], bool]
+) -> list[int]:
+    """Those of `group` that must be held beside `others`. All of them are enough, and none not."""
+    if len(group) == 1:
+        return list(group)
+    first, second = group[: len(group) // 2], group[len(group) // 2 :]
+    kept = [] if works([*others, *second]) else _needed(first, [*others, *second], works)
+    if kept and works([*others, *kept]):
+        return kept
+    return kept + _needed(second, [*others, *kept], works)
+
+
+def _has_derivative(fn: Flat, xs: Sequence[Any], mode: str, *, traced: bool) -> bool:
+    def derivative(*xs: Any) -> Any:
+        if mode == "fwd":
+            return jax.jvp(fn, xs, xs)
+        ys, pull = jax.vjp(fn, *xs)
+        return pull([jnp.ones_like(y) for y in ys])
+
+    try:
+        with no_warnings(), interruptible():
+            jax.block_until_ready((jax.make_jaxpr(derivative) if traced else derivative)(*xs))
+    except Exception:  # Libraries refuse a tracer with errors of their own.
+        return False
+    return True
