@@ -49,6 +49,7 @@ class Doubt(Enum):
     GREY_GAP = auto()
     LOOSE_SOLVER = auto()
     SAMPLER = auto()
+    GAUGE = auto()  # A rule is wrong alone, but only in a way that the function cancels.
     STAIRCASE = auto()
     VALUE_OVERFLOWS = auto()
     FLAT_IN_DTYPE = auto()

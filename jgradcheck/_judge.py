@@ -601,6 +601,23 @@ def clears_rule(tied: Sequence[Decision], rtol: float) -> bool:
     return all(decision.verdict is Verdict.PASS for decision in tied) and all(sharp)
 
 
+def is_gauge(as_used: Sequence[Decision], scrambled: Sequence[Decision]) -> bool:
+    """Whether a rule's fault cancels in its real cotangent, and shows in a scrambled copy of it.
+
+    A fault that the copy hides too lies in entries that are merely unused, and is no gauge.
+    """
+    cancels = not any(decision.verdict is Verdict.FAIL for decision in as_used)
+    measured = any(math.isfinite(decision.finding.sensitivity) for decision in as_used)
+    return cancels and measured and any(decision.verdict is Verdict.FAIL for decision in scrambled)
+
+
+def as_gauge(decision: Decision) -> Decision:
+    """It is no pass: a real fault may cancel in one function, and show in the next."""
+    if decision.verdict is not Verdict.FAIL:
+        return decision
+    return _refuse(decision.finding.because(Doubt.GAUGE))
+
+
 def _judge_entries(evidence: Evidence, finding: Finding) -> Finding:
     """The sweep of `exhaustive=True`, whatever the reason for the agreement was."""
     entry = evidence.worst_entry(finding.route, finding.effort)

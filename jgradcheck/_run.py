@@ -50,12 +50,19 @@ def _decide_all(stage: Stage, inspector: Inspector) -> list[Judged]:
 
 def _inspector(stage: Stage) -> Inspector:
     """It judges the mathematics alone: a rule's rounding counts as it shows in the whole."""
-    return Inspector(stage.base, replace(stage.options, max_rounding=math.inf), Meter(), decide)
+    options = replace(stage.options, max_rounding=math.inf)
+    # In a large model, a search for gauges would double the time of a failing check.
+    gauges = stage.whole and not stage.routes.own.large
+    return Inspector(stage.base, options, Meter(), decide, gauges=gauges)
 
 
 @dataclass
 class Tally:
-    """The parts of a report, as they come in."""
+    """The parts of a report, as they come in.
+
+    Attributes:
+        deliberate: The names, for `intended`, of the culprits that may well be meant.
+    """
 
     problem: Problem
     options: Options
@@ -63,6 +70,7 @@ class Tally:
     culprits: list[Culprit] = field(default_factory=list)
     rules: list[RuleResult] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    deliberate: list[str] = field(default_factory=list)
     routes: list[str] = field(default_factory=list)
     meter: Meter = field(default_factory=Meter)
 
@@ -73,6 +81,7 @@ class Tally:
 
     def report(self, kind: str, name: str) -> Report:
         first_of_each = {(c.name, c.file, c.line): c for c in reversed(self.culprits)}
+        to_paste = notes.line_to_paste(self.options.intended, self.deliberate)
         return Report(
             kind=kind,
             function=name,
@@ -80,7 +89,7 @@ class Tally:
             leaves=tuple(self.leaves),
             culprits=tuple(reversed(first_of_each.values())),
             rules=tuple(self.rules),
-            notes=tuple(dict.fromkeys([*self.problem.notes, *self.notes])),
+            notes=tuple(dict.fromkeys([*to_paste, *self.problem.notes, *self.notes])),
             evaluations=self.meter.evaluations,
             seed=int(self.options.seed),
             backend=self.problem.backend,
@@ -100,7 +109,7 @@ def run(problem: Problem, options: Options) -> Tally:
             leaves = shown(_decide_all(stage, inspector))
             # Every verdict of the stage is made. What follows only explains them.
             meter.doing = "diagnosing"
-            tally.culprits += culprits.find(leaves, inspector, tally.notes)
+            tally.culprits += culprits.find(leaves, inspector, tally.notes, tally.deliberate)
             tally.leaves += leaf_results(leaves, inspector, tally.notes)
             tally.notes += [*notes.of_routes(stage.routes), *notes.gaps_within_tolerance(leaves)]
             tally.add_rules(inspector)
@@ -117,7 +126,7 @@ def run_rules(problem: Problem, options: Options) -> Tally:
         "or on each rule."
     )
     tally = Tally(problem, options, routes=["each rule alone"])
-    inspector = Inspector(problem, options, tally.meter, decide)
+    inspector = Inspector(problem, options, tally.meter, decide, gauges=True)
     inspections = inspector.inspect(inspector.rules)
     for found in inspections:
         name = found.suspect.definition.name
@@ -125,7 +134,9 @@ def run_rules(problem: Problem, options: Options) -> Tally:
         tally.leaves += [replace(leaf, path=f"{name}: {leaf.path}") for leaf in results]
         tally.leaves += [] if results else [skipped_result(name, options.modes[0])]
         tally.notes += notes.gaps_within_tolerance(found.operands, f"{name}: ")
-    tally.culprits += map(rules.culprit, innermost(inspections))
+    for found in innermost(inspections):
+        tally.culprits += rules.culprits(found, inspector)
+    tally.deliberate += rules.declarable(found.suspect for found in innermost(inspections))
     tally.add_rules(inspector)
     if not inspections:
         tally.notes.append("No custom rule was checked. Use `check` for the function as a whole.")

@@ -684,6 +684,18 @@ def test_only_a_sharp_pass_clears_a_rule():
     assert not clears(Verdict.FAIL, 1e-3)
 
 
+def test_a_gauge_cancels_in_the_real_cotangent_alone():
+    passed = Decision(Verdict.PASS, Finding(PASS, 0.0, 1e-5))
+    unmeasured = Decision(Verdict.PASS, Finding(Agreement.ZERO_GRADIENT))
+    failed = Decision(Verdict.FAIL, Finding(Fault.DISAGREES, 0.5, 0.5))
+    assert _judge.is_gauge([passed], [failed])
+    assert not _judge.is_gauge([passed, failed], [failed])
+    assert not _judge.is_gauge([unmeasured], [failed])
+    assert not _judge.is_gauge([passed], [passed])
+    assert _judge.as_gauge(failed).verdict == "inconclusive"
+    assert _judge.as_gauge(passed) == passed
+
+
 def test_nothing_checked_is_no_pass():
     assert _judge.overall([]) == "inconclusive"
     assert _judge.overall([Verdict.PASS]) == "pass"
@@ -697,6 +709,7 @@ def test_every_condition_in_the_judge_is_guarded_by_a_test():
         test_only_rounded_constants_make_seams,
         test_values_may_differ_by_a_solvers_tolerance_or_by_rtol,
         test_only_a_sharp_pass_clears_a_rule,
+        test_a_gauge_cancels_in_the_real_cotangent_alone,
         test_nothing_checked_is_no_pass,
         *(case.check for case in CASES.values()),
     ]

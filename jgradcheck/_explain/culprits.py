@@ -25,18 +25,24 @@ _MOST_SUSPECTS = 128  # Are checked alone. Each takes up to a second, for its tr
 _BUDGETS = 4  # A culprit is worth more than an entry, so it gets this many times their budget.
 _EVALUATIONS_PER_TRIAL = 32  # About what a check of the function without a stop or a rule takes.
 
-_BIRTH = "A NaN or infinity is born in the derivative of this line, at its {}."
-_UNDERFLOW = "The derivative of this line underflows, at its {}."
-_STOP = "{} cuts the path here. Without it, the gradient is right."
+_BIRTH = "The NaN or infinity that reaches the gradient is born in this line, at {}."
+_UNDERFLOW = "The derivative of this line underflows or stalls, at {}."
+_STOP = "The path is cut here, at {}. Without it, the gradient is right."
 _IN_PLACE = "Without its {} rule the gradient is right, though the rule did not fail alone."
 _TIE = (
-    "{} is exactly at a tie here. The function is smooth, but the slopes that autodiff picks at "
-    "ties do not add up to its derivative."
+    "This line is exactly at a tie, at {}. The function is smooth, but the slopes that autodiff "
+    "picks at ties do not add up to its derivative."
 )
 
 
-def find(leaves: Sequence[Judged], inspector: Inspector, notes: list[str]) -> list[Culprit]:
-    """The culprits of the leaves that failed. If the search breaks down, `notes` says so."""
+def find(
+    leaves: Sequence[Judged], inspector: Inspector, notes: list[str], deliberate: list[str]
+) -> list[Culprit]:
+    """The culprits of the leaves that failed.
+
+    If the search breaks down, `notes` says so. `deliberate` gains the names by which `intended`
+    would trust those that may well be meant.
+    """
     stage, failed = leaves[0].stage, dict[int, Judged]()
     count = len(stage.base.xs)
     for judged in leaves:
@@ -54,6 +60,7 @@ def find(leaves: Sequence[Judged], inspector: Inspector, notes: list[str]) -> li
         inquiry.complete = False
     except Exception as error:  # The verdicts stand without a culprit.
         notes.append(f"The search for a culprit stopped at {error!r:.200}.")
+    deliberate += inquiry.deliberate
     if not inquiry.complete:
         notes.append(
             "The search for culprits ran out of its budget, so some suspects were not tried. "
@@ -74,6 +81,7 @@ class _Inquiry:
         self.stage, self.program, self.inspector = stage, stage.base.program, inspector
         self.open = failed
         self.complete = True
+        self.deliberate: list[str] = []
         self._last_suspect = len(inspector.done) + _MOST_SUSPECTS
         self._last_evaluation = stage.meter.evaluations + _BUDGETS * stage.affordable
 
@@ -94,7 +102,7 @@ class _Inquiry:
             faulty = [found for found in faulty if not found.suspect.quantises] or faulty
             if not base.linearised:  # Some rule or stop is meant to differ: a second is a guess.
                 named = innermost(faulty)
-                yield from map(rules.culprit, named if len(named) == 1 else [])
+                yield from rules.culprits(named[0], self.inspector) if len(named) == 1 else []
                 return
         yield from self._convict([found for found in faulty if found.plainly_wrong])
         yield from self._name(*self._out_of_range(finite=False), _BIRTH)
@@ -156,7 +164,9 @@ class _Inquiry:
         """Name the innermost of the faulty rules that bear on an open leaf."""
         guilty = [found for found in faulty if found.affected & _mask(self.open)]
         inside = [x for x in faulty if any(y.suspect.contains(x.suspect) for y in guilty)]
-        yield from map(rules.culprit, innermost([*guilty, *inside]))
+        for found in innermost([*guilty, *inside]):
+            yield from rules.culprits(found, self.inspector)
+            self.deliberate += rules.declarable([found.suspect])
         self._close(union([found.affected for found in guilty]))
 
     def _name(self, places: Sequence[Place], leaves: Sequence[int], why: str) -> Iterator[Culprit]:
@@ -182,7 +192,10 @@ class _Inquiry:
         # The user's own stops first: a library's may be needed for the gradient to exist at all.
         own = {place: sites for place, sites in stops.items() if "(in " not in place.operation}
         places, mended = self._mended_by_removing(own)
-        return (places, mended) if places or own == stops else self._mended_by_removing(stops)
+        if not places and own != stops:
+            places, mended = self._mended_by_removing(stops)
+        self.deliberate += rules.names_for_intended(site for p in places for site in stops[p])
+        return places, mended
 
     def _wrong_in_place(self, suspects: Sequence[Suspect]) -> Iterator[Culprit]:
         """A rule that clips is right alone, and wrong for the cotangent that it really gets."""
@@ -190,6 +203,7 @@ class _Inquiry:
         groups = {group[0]: {suspect.site for suspect in group} for group in calls}
         needed, mended = self._mended_by_removing(groups)
         yield from (rules.named(suspect, _IN_PLACE.format(suspect.kind)) for suspect in needed)
+        self.deliberate += rules.declarable(needed)
         self._close(_mask(mended))
 
     def _mended_by_removing(self, groups: Mapping[T, set[Site]]) -> tuple[list[T], list[int]]:

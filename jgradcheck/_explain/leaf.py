@@ -150,8 +150,10 @@ def _worst_entry(judged: Judged, at: Location) -> dict[str, Any]:
     view = tested = View(judged.evaluator, judged.leaf, stage.options.rtol, finding.effort)
     if finding.basis.name == "rounding":  # Quote the gradient that the user really gets.
         tested = View(stage.routes.own, judged.leaf, stage.options.rtol, Effort.QUICK)
+    is_argument = stage.whole and judged.leaf < len(stage.base.xs)
+    path = stage.base.paths[judged.leaf] if is_argument else None
     if finding.reason in GAPS:
-        entry, facts = _mismatch(view, at)
+        entry, facts = _mismatch(view, at, path)
     else:
         entry = _entry_behind_output(view, tested, at) if at.entry is None else at.entry
         facts = _extent_of(view, at)
@@ -161,17 +163,17 @@ def _worst_entry(judged: Judged, at: Location) -> dict[str, Any]:
         # The other outputs' sound gradients may have blurred a pattern.
         span = next(span for span in view.outputs.spans if output < span.stop)
         alone = replace(at, weights=part(at.weights, span.start, span.stop), entry=entry)
-        narrowed = _mismatch(view, alone)[1]
+        narrowed = _mismatch(view, alone, path)[1]
         facts |= {name: narrowed[name] for name in ("cause", "detail")}
     if finding.reason is Doubt.KINK:
         facts["detail"] = _kink_sentence(facts)
     return facts
 
 
-def _mismatch(view: View, at: Location) -> tuple[int, dict[str, Any]]:
+def _mismatch(view: View, at: Location, path: str | None) -> tuple[int, dict[str, Any]]:
     search = Search(view, at.direction, at.weights)
     survey = extent.survey(search, at.entry)
-    cause, detail = patterns.recognise(search, survey.wrong)
+    cause, detail = patterns.recognise(search, survey.wrong, path)
     worst = max(survey.wrong, key=lambda i: survey.wrong[i].gap / abs(at.direction[i]))
     gaps = {i // view.width: float(c.error) for i, c in sorted(survey.wrong.items())}
     facts = {"cause": cause, "detail": detail, "extent": survey.extent}

@@ -45,13 +45,15 @@ def imprecise_rules(judged: Judged, inspector: Inspector) -> Iterator[tuple[Susp
     places = out_of_range(stage, [judged.leaf], finite=error < math.inf)
     for suspect, *_ in by_definition(on_path):
         if own := _own_places(suspect, places):
-            where = f"{own[0].operation} at {own[0].line}"
-            yield suspect, f"In its {suspect.kind} rule, {where} is out of range."
+            # JAX gives all of a backward function's equations the line of the forward call.
+            line = "" if own[0].line == suspect.call else f", on {own[0].line}"
+            where = own[0].operation + line
+            yield suspect, f"Its {suspect.kind} rule goes out of range or stalls, at {where}."
     if not places:
         options = replace(inspector.options, max_rounding=stage.options.max_rounding)
         strict = Inspector(inspector.problem, options, inspector.meter, inspector.decide)
         for found in innermost(strict.inspect(on_path)):
-            yield found.suspect, rules.culprit(found).why
+            yield found.suspect, rules.evidence(found, strict)
 
 
 def _own_places(suspect: Suspect, places: Sequence[Place]) -> list[Place]:
@@ -63,7 +65,7 @@ def _own_places(suspect: Suspect, places: Sequence[Place]) -> list[Place]:
 
 
 def out_of_range(stage: Stage, leaves: Sequence[int], *, finite: bool) -> list[Place]:
-    """Where the derivative of `leaves` underflows in a cast, or else stops being finite."""
+    """Where the derivative of `leaves` underflows or stalls, or else stops being finite."""
     own, traces = stage.routes.own, stage.routes.traces
     if traces is None or not leaves:
         return []
@@ -76,4 +78,4 @@ def out_of_range(stage: Stage, leaves: Sequence[int], *, finite: bool) -> list[P
         seeds = own.leaves.spread(moves, [x.dtype for x in own.xs])
         outputs = list(range(count, 2 * count))
     flow = traces.derivative, [*own.xs, *seeds], len(seeds), outputs
-    return forensics.lossy_casts(*flow, LARGELY) if finite else forensics.births(*flow)
+    return forensics.lossy_operations(*flow, LARGELY) if finite else forensics.births(*flow)

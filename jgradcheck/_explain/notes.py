@@ -1,13 +1,23 @@
 """What else is worth knowing about a check. A note never changes a verdict."""
 
+import json
 from collections.abc import Iterator, Sequence
 
 from jgradcheck._evaluate.routes import Routes
 from jgradcheck._evaluate.staged import Staged
 from jgradcheck._measure.rules import Inspection
 from jgradcheck._measure.stage import Judged
+from jgradcheck._options import Declaration
+from jgradcheck._problem.intended import name_of
 from jgradcheck._report.phrases import ratio
 from jgradcheck._report.results import Verdict
+
+
+def line_to_paste(declared: Sequence[Declaration], deliberate: Sequence[str]) -> Iterator[str]:
+    """The value of `intended` that also trusts the culprits that look deliberate."""
+    if deliberate:
+        names = list(dict.fromkeys([*map(name_of, declared), *deliberate]))
+        yield f"If that is meant, pass intended={json.dumps(names, ensure_ascii=False)}"
 
 
 def of_routes(routes: Routes) -> Iterator[str]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
+from jgradcheck._explain.triangles import unread_triangle
 from jgradcheck._measure.search import Search
 from jgradcheck._numerics.comparison import Comparison
 from jgradcheck._report.results import Cause
@@ -15,22 +16,28 @@ _CONFIRMATIONS = 3  # Fresh directions that must all fit. One does by chance onc
 Undo = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 _SENTENCES = {
-    Cause.MISSING_CONJUGATE: "It is right but for a conjugate. In JAX the gradient of |z|^2 is "
-    "2 conj(z), and a holomorphic rule multiplies by f'(z) as it is.",
+    Cause.MISSING_CONJUGATE: "It is right but for a missing conjugate. In JAX the gradient of "
+    "|z|^2 is 2 conj(z), and a holomorphic rule multiplies by f'(z) as it is.",
     Cause.TRANSPOSED: "It is right but for a transpose: look for swapped axes in the rule.",
 }
 
 
-def recognise(search: Search, wrong: Mapping[int, Comparison]) -> tuple[Cause | None, str]:
-    """The cause and a sentence about it, from the entries that were measured and are wrong."""
+def recognise(
+    search: Search, wrong: Mapping[int, Comparison], path: str | None
+) -> tuple[Cause | None, str]:
+    """The cause and a sentence about it, from the entries that were measured and are wrong.
+
+    `path` is the leaf's, if it is an argument of the user's.
+    """
     if not _is_linear(search):
         return None, (
             "Autodiff's answer is not proportional to the cotangent or tangent that it is given. "
             "Look for a rule that ignores it, or clips it."
         )
-    for cause, undo in _rearrangements(search):
-        if all(_undoes(search, undo) for _ in range(_CONFIRMATIONS)):
-            return cause, _SENTENCES[cause]
+    if cause := rearrangement(search):
+        return cause, _SENTENCES[cause]
+    if sentence := unread_triangle(search, path):
+        return None, sentence
     analytic, numeric, bar, gap = (
         np.array([getattr(c, name) for c in wrong.values()])
         for name in ("analytic", "numeric", "bar", "gap")
@@ -47,7 +54,8 @@ def recognise(search: Search, wrong: Mapping[int, Comparison]) -> tuple[Cause | 
     if search.view.path.stepped and abs(search.whole.numeric) <= search.whole.bar:
         return Cause.STRAIGHT_THROUGH, (
             "The function is flat here and autodiff is not, as with a straight-through estimator. "
-            "If that is meant, pass the function that it stands for as `surrogate`."
+            "If that is meant, list its rule or stop in `intended`, or pass the function that it "
+            "stands for as `surrogate`."
         )
     if fits(-numeric):
         return (
@@ -63,6 +71,14 @@ def recognise(search: Search, wrong: Mapping[int, Comparison]) -> tuple[Cause | 
             "extra scale, or a mean in place of a sum."
         )
     return None, "The error fits no known pattern."
+
+
+def rearrangement(search: Search) -> Cause | None:
+    """The conjugate or transpose that would make autodiff right, if there is one."""
+    for cause, undo in _rearrangements(search):
+        if all(_undoes(search, undo) for _ in range(_CONFIRMATIONS)):
+            return cause
+    return None
 
 
 def _is_linear(search: Search) -> bool:

@@ -1,12 +1,17 @@
 """What a report says about a rule that was checked alone."""
 
 import math
+from collections.abc import Iterable
+from dataclasses import replace
 
+from jgradcheck._explain.conventions import convention
 from jgradcheck._findings import LOSSES, Fault
-from jgradcheck._measure.rules import Inspection
+from jgradcheck._measure.rules import Inspection, Inspector, innermost
+from jgradcheck._problem.intended import Departure
 from jgradcheck._program.suspects import Suspect
+from jgradcheck._program.walk import Site
 from jgradcheck._report.phrases import ratio
-from jgradcheck._report.results import Culprit, RuleResult
+from jgradcheck._report.results import Culprit, RuleResult, Verdict
 
 
 def rule_result(found: Inspection) -> RuleResult:
@@ -37,17 +42,47 @@ def fault(found: Inspection) -> str:
     return f"gives a {derivative} for {path} that is {size}" + " in its own dtype" * rounded
 
 
-def culprit(found: Inspection) -> Culprit:
+def culprits(found: Inspection, inspector: Inspector) -> list[Culprit]:
+    """A faulty rule, or the rules that its derivative calls if the fault is theirs."""
+    inner = _rules_of_derivative(found, inspector)
+    return [named(each.suspect, evidence(each, inspector)) for each in inner or [found]]
+
+
+def evidence(found: Inspection, inspector: Inspector) -> str:
     suspect = found.suspect
-    if suspect.kind:
-        return named(suspect, f"Checked alone, its {suspect.kind} rule {fault(found)}.")
     operation = suspect.definition.name.lstrip("_")
-    return named(suspect, f"Checked alone, the built-in rule of `{operation}` {fault(found)}.")
+    rule = f"its {suspect.kind} rule" if suspect.kind else f"the built-in rule of `{operation}`"
+    return f"Checked alone, {rule} {fault(found)}. {convention(found, inspector)}".strip()
+
+
+def _rules_of_derivative(found: Inspection, inspector: Inspector) -> list[Inspection]:
+    """The faulty rules inside a rule's backward or JVP function, which only higher orders use."""
+    failed = [j.stage for j in found.operands if j.decision.verdict is Verdict.FAIL]
+    stage = min(failed, key=lambda stage: stage.options.order)
+    if stage.options.order == 1:
+        return []
+    options = replace(inspector.options, order=1)
+    inside = Inspector(stage.problem, options, inspector.meter, inspector.decide)
+    others = [s for s in inside.rules if s.definition != found.suspect.definition]
+    return innermost(inside.inspect(others))
 
 
 def named(suspect: Suspect, why: str) -> Culprit:
     """A custom rule by its definition, and a built-in one by the user's line that calls it."""
     call = suspect.call
     line = suspect.definition if suspect.kind else call or suspect.definition
+    if (derivative := suspect.derivative) is not None:
+        role = "backward" if suspect.kind == "custom_vjp" else "JVP"
+        why += f" Its {role} function is `{derivative.name}` at {derivative}."
     call_site = str(call) if call else None
     return Culprit(name=line.name, file=line.file, line=line.line, call_site=call_site, why=why)
+
+
+def declarable(suspects: Iterable[Suspect]) -> list[str]:
+    """The names of the rules that look deliberate: identities, quantisers and samplers."""
+    likely = (s.site for s in suspects if s.kind and (s.is_identity or s.quantises or s.samples))
+    return names_for_intended(likely)
+
+
+def names_for_intended(sites: Iterable[Site]) -> list[str]:
+    return sorted({departure.name for departure in map(Departure.at, sites) if departure})

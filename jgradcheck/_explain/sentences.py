@@ -90,7 +90,14 @@ SENTENCES: dict[Reason, tuple[Cause | None, str]] = {
     Doubt.SAMPLER: (
         Cause.UNRESOLVED,
         "The gradient passes through a rejection sampler. It is the distribution's, not that of "
-        "one draw, so differences cannot judge it. Pass the draws in as an argument.",
+        "one draw, so differences cannot judge it. To have the rest judged, list the sampler in "
+        '`intended`, as in intended=["gamma"], or pass the draws in as an argument.',
+    ),
+    Doubt.GAUGE: (
+        Cause.UNRESOLVED,
+        "Alone, the rule is off by {error}, but the function's result does not depend on that "
+        "difference. It may be a choice of gauge, such as an offset or a phase. Use `check` for "
+        "the function as a whole, or list the rule in `intended`.",
     ),
     Doubt.STAIRCASE: (
         Cause.UNRESOLVED,

@@ -1,9 +1,10 @@
-"""A rule's operands may be tied together, as `x` is to its precomputed logsumexp.
+"""A rule may be wrong alone, and right for all that its program asks of it.
 
-Such a rule is wrong for each operand alone, and right for every change that the program can make.
+Its operands may be tied together, as `x` is to its precomputed logsumexp. Or its results may have
+a freedom that the program ignores, as two potentials do if only their sum is used.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ import numpy as np
 from jgradcheck._numerics import directions
 from jgradcheck._problem.problem import Problem
 from jgradcheck._problem.vectors import from_vector, place, to_host, to_vector, width
+from jgradcheck._program.cotangents import received
 from jgradcheck._program.isolate import isolated
 from jgradcheck._program.path import roundoff
 from jgradcheck._program.suspects import Suspect
@@ -61,6 +63,37 @@ def in_context(
 
     origin = jax.device_put(np.zeros(len(motions), np.float32))
     return Problem(along, [origin], ["distance"], suspect.output_names, generic=False)
+
+
+def as_used(problem: Problem, suspect: Suspect, seed: int) -> Iterator[tuple[Problem, Problem]]:
+    """For each call: the rule's results weighted by their real cotangents, and by scrambled ones.
+
+    A plain sum of one result is left out. It hides many faults, and is how a test makes a scalar.
+    """
+    assert problem.program is not None
+    rng, outputs = np.random.default_rng([seed, 5]), problem.outputs
+    weights = directions.signed(rng, outputs.size)
+    seeds = outputs.cotangents(weights, [y.dtype for y in outputs.arrays])
+
+    def scrambled(cotangent: jax.Array) -> jax.Array:
+        factors = directions.signed(rng, cotangent.size * width(cotangent.dtype))
+        return cotangent * from_vector(factors, cotangent.shape, cotangent.dtype)
+
+    for operands, cotangents in received(problem.program, suspect, problem.xs, seeds):
+        first = to_host(cotangents[0]).reshape(-1)
+        if len(cotangents) > 1 or (first != first[:1]).any():
+            others = list(map(scrambled, cotangents))
+            yield _weighted(suspect, operands, cotangents), _weighted(suspect, operands, others)
+
+
+def _weighted(suspect: Suspect, operands: list[Any], cotangents: Sequence[Any]) -> Problem:
+    rule = suspect.alone(operands)
+
+    def total(*xs: Any) -> list[Any]:
+        return [sum((c * y).sum().real for c, y in zip(cotangents, rule(*xs), strict=True))]
+
+    xs = [operands[i] for i in suspect.moving]
+    return Problem(total, xs, suspect.names, lambda: ["output"], generic=False)
 
 
 def _moved(x: jax.Array, move: np.ndarray) -> jax.Array:

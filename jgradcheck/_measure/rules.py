@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from jgradcheck._evidence import PartResult
-from jgradcheck._findings import Decision, Fault
-from jgradcheck._judge import DILUTION, SKIPPED, clears_rule, overall
-from jgradcheck._measure.context import in_context
+from jgradcheck._findings import GAPS, Decision, Fault
+from jgradcheck._judge import DILUTION, SKIPPED, as_gauge, clears_rule, is_gauge, overall
+from jgradcheck._measure.context import as_used, in_context
 from jgradcheck._measure.stage import Judged, Stage, stages
 from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem
@@ -75,10 +75,22 @@ def _known(error: float) -> float:
 
 
 class Inspector:
-    """Checks suspects of one program, and remembers what it found."""
+    """Checks suspects of one program, and remembers what it found.
 
-    def __init__(self, problem: Problem, options: Options, meter: Meter, decide: Decide) -> None:
+    With `gauges` it looks at a faulty rule's real cotangents, which compiles the gradient again.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        options: Options,
+        meter: Meter,
+        decide: Decide,
+        *,
+        gauges: bool = False,
+    ) -> None:
         self.problem, self.options, self.meter, self.decide = problem, options, meter, decide
+        self._gauges = gauges
         self.done: dict[Suspect, Inspection] = {}
         self._calls: dict[Suspect, tuple[list[list], Callable]] = {}
 
@@ -103,7 +115,7 @@ class Inspector:
                 self._record([suspect, *watched])
             calls, watch = self._calls.get(suspect, ([], None))
             if calls and watch:
-                self.done[suspect] = self._worst_call(suspect, calls, watch)
+                self.done[suspect] = self._unless_gauge(self._worst_call(suspect, calls, watch))
                 del self._calls[suspect]
             if suspect in self.done:
                 yield self.done[suspect]
@@ -172,6 +184,30 @@ class Inspector:
         if not clears_rule([judged.decision for judged in again], rtol):
             return None
         return Inspection(suspect, again, [union(suspect.masks)] * len(again))
+
+    def _unless_gauge(self, found: Inspection) -> Inspection:
+        """Undecided, if the fault lies in a freedom of the results that the program ignores."""
+        suspect, options = found.suspect, replace(self.options, order=1, modes=("rev",))
+        finding = found.worst_operand.decision.finding if found.operands else None
+        if not (self._gauges and finding and finding.reason in GAPS) or suspect.elementwise:
+            return found
+
+        def decisions(problem: Problem) -> list[Decision]:
+            return [judged.decision for judged in self._check(suspect, problem, options)]
+
+        used, scrambled = list[Decision](), list[Decision]()
+        try:
+            for real, other in as_used(self.problem, suspect, options.seed):
+                used += decisions(real)
+                if part_result(used).verdict is Verdict.FAIL:
+                    break
+                scrambled += decisions(other)
+        except Exception:  # The program has no backward pass, or none that can be watched.
+            return found
+        if not is_gauge(used, scrambled):
+            return found
+        excused = [replace(judged, decision=as_gauge(judged.decision)) for judged in found.operands]
+        return replace(found, operands=excused)
 
 
 def _reach(suspect: Suspect) -> int:

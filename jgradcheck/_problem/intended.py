@@ -12,7 +12,7 @@ import jax
 from jgradcheck._options import Declaration
 from jgradcheck._problem.arguments import listing
 from jgradcheck._program import source, stand_ins
-from jgradcheck._program.authors import authors, registered_by
+from jgradcheck._program.authors import authors, decorated_in, registered_by
 from jgradcheck._program.cut import StandIn, can_cut, cut
 from jgradcheck._program.source import Line
 from jgradcheck._program.trace import Flat, Program
@@ -106,7 +106,12 @@ def _matching(item: Declaration, present: Sequence[Departure]) -> list[Departure
 
 
 def name_of(item: Declaration) -> str:
-    return item if isinstance(item, str) else source.defined_at(item).name
+    """The name that an item of `intended` goes by."""
+    if isinstance(item, str):
+        return item
+    # Equinox's wrappers take neither the name of their function nor its `__wrapped__`.
+    line = source.defined_at(item)
+    return (decorated_in(item) or line).name if line.in_library else line.name
 
 
 def trusted(program: Program, items: Sequence[Declaration]) -> list[Departure]:
@@ -121,9 +126,12 @@ def trusted(program: Program, items: Sequence[Declaration]) -> list[Departure]:
 
 
 def _choices(program: Program) -> str:
-    present = sorted(_departures(program), key=lambda departure: departure.owners[0].in_library)
+    present = [departure for departure in _departures(program) if not departure.owners[0].in_jax]
+    present.sort(key=lambda departure: departure.owners[0].in_library)
     if not present:
-        return "The function has no custom rule and no stop_gradient, so leave `intended` out."
+        return (
+            "The function has no custom rule or stop_gradient of its own, so leave `intended` out."
+        )
     names = [repr(name) for name in dict.fromkeys(departure.name for departure in present)]
     return f"Name a custom rule, or the function that holds a stop_gradient: {listing(names)}."
 

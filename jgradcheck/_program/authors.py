@@ -133,11 +133,22 @@ def _home_of(value: Any) -> str | None:
 
 def registered_by(rule: Callable[..., Any]) -> Any:
     """The backward or JVP function of a rule, or of a wrapper of one. None for anything else."""
+    custom = _custom_object(rule)
+    return getattr(custom, "bwd", None) or getattr(custom, "jvp", None)
+
+
+def decorated_in(rule: Callable[..., Any]) -> Line | None:
+    """The user's function behind a library's wrapper of a rule."""
+    custom = _custom_object(rule)
+    return custom and _supplied(custom.fun, _FUNCTION_NAMES, whole=True)
+
+
+def _custom_object(rule: Callable[..., Any]) -> Any:
     holders = [rule]
     for _ in range(_LAYERS):
         for holder in holders:
             if isinstance(holder, jax.custom_vjp | jax.custom_jvp):
-                return holder.bwd if isinstance(holder, jax.custom_vjp) else holder.jvp
+                return holder
         inner = (x for h in holders for x in (getattr(h, "func", None), *_attributes(h)))
         holders = list(filter(callable, inner))
     return None

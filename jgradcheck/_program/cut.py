@@ -146,12 +146,14 @@ class _Cutter:
             return tested.moved[0]
 
         def step(carry: Lanes) -> Lanes:
-            stepped = self.run(params["body_jaxpr"], operands.part(first, start).then(carry), site)
-            if not params["cond_jaxpr"].out_avals[0].shape:
-                return stepped
-            return jax.tree.map(partial(select_lanes, going(carry)), stepped, carry)
+            return self.run(params["body_jaxpr"], operands.part(first, start).then(carry), site)
 
-        return jax.lax.while_loop(lambda carry: jnp.any(going(carry)), step, operands.part(start))
+        def step_some(carry: Lanes) -> Lanes:
+            return jax.tree.map(partial(select_lanes, going(carry)), step(carry), carry)
+
+        if params["cond_jaxpr"].out_avals[0].shape:  # Under vmap, each example stops on its own.
+            return jax.lax.while_loop(lambda c: jnp.any(going(c)), step_some, operands.part(start))
+        return jax.lax.while_loop(going, step, operands.part(start))
 
     def _rule(self, site: Site, operands: Lanes) -> Lanes:
         """The same rule around the cut function, which takes the held lane as more constants."""

@@ -1,13 +1,16 @@
-"""Lines that can make a gradient wrong with no rule at fault: stops, ties, NaNs and casts."""
+"""Lines that can make a gradient wrong with no rule at fault: stops, ties, NaNs and losses."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import jax.numpy as jnp
 
+from jgradcheck._numerics.path import FLOAT32
 from jgradcheck._program import primitives, source
+from jgradcheck._program.path import narrowest
 from jgradcheck._program.source import Line
 from jgradcheck._program.tap import watcher
 from jgradcheck._program.trace import Program
@@ -23,6 +26,9 @@ from jgradcheck._program.walk import (
     propagate,
     union,
 )
+from jgradcheck._program.widen import AtLeastSingle
+
+_MAY_LOSE = {"mul", "div", "reduce_sum", "cumsum", "scatter-add", "scan", *primitives.PRODUCTS}
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,9 @@ class Place:
         caller = next((line for line in lines if line != lines[0]), None)
         inner = next(iter(source.stack(site)), lines[0])
         inside = f" (in {inner.name}, {inner})" if inner != lines[0] else ""
-        return Place(lines[0], caller, f"`{site.name}`{inside}")
+        function = source.jax_function(site)
+        called = f"`{function}`, by its " if function and function != site.name else ""
+        return Place(lines[0], caller, f"{called}`{site.name}`{inside}")
 
 
 def stops(program: Program, leaves: Sequence[int]) -> dict[Place, set[Site]]:
@@ -96,64 +104,92 @@ def _count_ties(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> 
 def births(
     derivative: Program, args: Sequence[Any], seeds: int, outputs: Sequence[int]
 ) -> list[Place]:
-    """Where a NaN or infinity first enters the flow from the seeds to some of the `outputs`.
+    """The operations that make the NaNs and infinities that arrive at some of the `outputs`.
 
-    The last `seeds` of `args` are the cotangents or tangents. A NaN that is masked again on the
-    way is no culprit, nor is one in the forward pass, until a seed is multiplied by it.
+    The last `seeds` of `args` are the cotangents or tangents. What is masked again on the way is no
+    culprit. Nor is a product that only passes an infinity on, even if it turns it into a NaN.
     """
 
     def probe(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> Any:
-        floats = [
-            r
-            for r, v in zip(results, site.eqn.outvars, strict=True)
-            if is_float(r) and not is_ref(v.aval)
-        ]
-        if not floats or _passes_through(site):
+        if _passes_through(site) or not any(is_float(var.aval) for var in site.eqn.outvars):
             return None
-        return jnp.stack([jnp.isfinite(result).all() for result in floats]).all()
+        return _severity(site.eqn.invars, operands), _severity(site.eqn.outvars, results)
 
-    non_finite = {
-        site for site, finite in watcher(derivative, probe)(*args).items() if not all(finite)
-    }
+    calls = watcher(derivative, probe)(*args)
+    non_finite = {site for site, seen in calls.items() if any(after for _, after in seen)}
+    worsening = {site for site, seen in calls.items() if any(a > b for b, a in seen)}
     born: dict[Site, int] = {}
     seeded = 1  # The other bits stand for the equations in `born`.
 
     def transfer(site: Site, operands: list[int]) -> list[int] | None:
         if _passes_through(site):
             return None
-        mask = union(operands)
+        mask, flowing = union(operands), union([m for m in operands if m & seeded])
         if site not in non_finite:
             mask &= seeded
-        elif mask == seeded:
-            mask |= born.setdefault(site, 2 << len(born))
+        elif flowing > seeded:  # The seed's flow is spoilt already.
+            mask = flowing
+        elif _is_origin(site, site in worsening, inherits=mask > seeded, seeded=bool(flowing)):
+            mask = flowing | born.setdefault(site, 2 << len(born))
         return [mask] * len(site.eqn.outvars)
 
     arriving = _arriving(derivative, seeds, outputs, transfer)
     return [Place.of(site) for site, bit in born.items() if bit & arriving]
 
 
-def lossy_casts(
+def _severity(atoms: Sequence[Any], values: Sequence[Any]) -> Any:
+    """0 if some values are all finite, 2 if there is a NaN among them, and otherwise 1."""
+    pairs = zip(atoms, values, strict=True)
+    floats = (x for atom, x in pairs if is_float(atom.aval) and not is_ref(atom.aval))
+    levels = (jnp.isnan(x).any().astype(jnp.int32) + ~jnp.isfinite(x).all() for x in floats)
+    return reduce(jnp.maximum, levels, jnp.int32(0))
+
+
+def _is_origin(site: Site, worsens: bool, *, inherits: bool, seeded: bool) -> bool:
+    """An infinite constant, such as a mask, is harmless until it makes a NaN or meets a seed."""
+    if not inherits:
+        return worsens or seeded
+    reads_ref = any(is_ref(var.aval) for var in site.eqn.invars)
+    return worsens and not reads_ref and site.name not in {"mul", *primitives.PRODUCTS}
+
+
+def lossy_operations(
     derivative: Program, args: Sequence[Any], seeds: int, outputs: Sequence[int], share: float
 ) -> list[Place]:
-    """The casts on that same flow that lose over a `share` of their operand, as underflow does."""
+    """The operations on that same flow that lose over a `share` of what they give in float32.
+
+    Those are casts and products that underflow, and sums that stall, also over a loop.
+    """
+    single = AtLeastSingle(derivative.x64, trip_limit=None)
 
     def probe(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> Any:
-        if site.name != "convert_element_type" or not all(map(is_float, [*operands, *results])):
+        is_cast = site.name == "convert_element_type" and all(map(is_float, [*operands, *results]))
+        if not (is_cast or (site.name in _MAY_LOSE and _is_narrow(site))):
             return None
-        before, after = (jnp.abs(x[0]).astype(jnp.float32) for x in (operands, results))
-        return jnp.abs(after - before).sum() > share * before.sum()
+        exact = [single.cast(jnp.asarray(x)) for x in operands]
+        exact = exact if is_cast else list(single.apply(site, exact))
+        pairs = [(y, z) for y, z in zip(results, exact, strict=True) if is_float(y)]
+        losses = [jnp.abs(y.astype(z.dtype) - z).sum() > share * jnp.abs(z).sum() for y, z in pairs]
+        return jnp.stack(losses).any()
 
     lossy = {site for site, lost in watcher(derivative, probe)(*args).items() if any(lost)}
+    lossy -= {up for site in lossy for up in site.ancestors()}
     bits: dict[Site, int] = {}
-    seeded = 1  # The other bits stand for the casts.
+    seeded = 1  # The other bits stand for the operations.
 
     def transfer(site: Site, operands: list[int]) -> list[int] | None:
-        if site in lossy and operands[0] & seeded:
-            return [operands[0] | bits.setdefault(site, 2 << len(bits))]
+        if site in lossy and union(operands) & seeded:
+            return [union(operands) | bits.setdefault(site, 2 << len(bits))] * len(site.eqn.outvars)
         return None
 
     arriving = _arriving(derivative, seeds, outputs, transfer)
     return [Place.of(site) for site, bit in bits.items() if bit & arriving]
+
+
+def _is_narrow(site: Site) -> bool:
+    """Whether an equation on plain arrays has a result in less than float32."""
+    has_ref = any(is_ref(var.aval) for var in site.eqn.invars)
+    return not has_ref and narrowest(var.aval for var in site.eqn.outvars) > FLOAT32
 
 
 def _arriving(derivative: Program, seeds: int, outputs: Sequence[int], transfer: Transfer) -> int:

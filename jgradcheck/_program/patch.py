@@ -13,14 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgradcheck._program.primitives import COMPARISONS, ELEMENTARY
+from jgradcheck._program.primitives import ELEMENTWISE
 from jgradcheck._program.trace import with_refs
 from jgradcheck._program.walk import Site, is_call, is_float
 from jgradcheck._program.widen import Widened
-
-# An operation that is missing here is still evaluated correctly, on whole arrays.
-_ELEMENTWISE = ELEMENTARY | COMPARISONS | {"neg", "max", "min", "abs", "select_n"}
-_ELEMENTWISE |= {"convert_element_type", "copy", "stop_gradient"}
 
 Index = dict[int, Any]  # For some axes, none of length one, a position along each.
 
@@ -74,7 +70,7 @@ class Patched(Widened):
         first, params = patches[0], site.eqn.params
         if not all(_same(patch.at, first.at) for patch in patches) or _on_mesh(site):
             return None
-        if site.name in _ELEMENTWISE:
+        if site.name in ELEMENTWISE:
             parts = [x.values if isinstance(x, Patch) else _sliced(x, first.at) for x in operands]
             return Patch(self._base(site, operands), first.at, self.bind(site, parts)[0])
         if site.name == "transpose":

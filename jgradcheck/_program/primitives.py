@@ -31,6 +31,9 @@ ELEMENTARY |= {"exp", "expm1", "log", "log1p", "tanh", "logistic", "erf", "erfc"
 ARITHMETIC = ELEMENTARY | PRODUCTS | {"reduce_sum", "reduce_prod", "cumsum", "lgamma", "digamma"}
 QUANTISERS = {"round", "floor", "ceil"}
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+# It need not be complete: an operation that is missing only takes a slower way.
+ELEMENTWISE = ELEMENTARY | COMPARISONS | {"neg", "max", "min", "abs", "select_n"}
+ELEMENTWISE |= {"convert_element_type", "copy", "stop_gradient"}
 STEPS = QUANTISERS | COMPARISONS | {"sign", "argmax", "argmin"}
 SELECTIONS = {"max", "min", "abs", "clamp", "sort", "top_k", "reduce_max", "reduce_min"}
 SELECTIONS |= {"cummax", "cummin", "reduce_window_max", "reduce_window_min"}
@@ -85,7 +88,8 @@ def is_solver(eqn: core.JaxprEqn) -> bool:
     """Whether an equation is a loop that runs until a test on computed values holds."""
     if eqn.primitive.name != "while":
         return False
-    tested = (var.aval for site in sites(eqn.params["cond_jaxpr"]) for var in site.eqn.invars)
+    tests = (site for site in sites(eqn.params["cond_jaxpr"]) if site.name != "reduce_or")
+    tested = (var.aval for site in tests for var in site.eqn.invars)
     counts = [jnp.issubdtype(getattr(aval, "dtype", bool), jnp.integer) for aval in tested]
     return not (counts and all(counts))
 

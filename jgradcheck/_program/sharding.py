@@ -18,7 +18,7 @@ def _explicit(aval: Any) -> Any:
 
 
 def _plain_spec(spec: Any) -> Any:
-    return spec.update(reduced=frozenset(), unreduced=frozenset())
+    return jax.P(*getattr(spec, "partitions", spec))
 
 
 def _with_spec(x: Any, spec: Any) -> Any:

@@ -16,6 +16,8 @@ _JAX = os.path.dirname(jax.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _JAX_LIBRARIES = re.compile(r"_src.(numpy|scipy|nn|ops).")
+# The files of those libraries' public functions, without the operators, and of linear algebra.
+_JAX_FUNCTIONS = re.compile(r"_src.((numpy|scipy|nn|ops).(?!array_methods|ufunc_api)|lax.linalg)")
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,14 @@ def jax_line(site: Site) -> Line:
     lines = [line for line in _own_frames(site) if f"{os.sep}_src{os.sep}" in line.file]
     libraries = [line for line in lines if _JAX_LIBRARIES.search(line.file)]
     return (libraries or lines or [Line("<unknown>", "<unknown>", 0)])[-1]
+
+
+def jax_function(site: Site) -> str | None:
+    """The function of JAX's that the user's line calls to reach an equation, such as `eigh`."""
+    frames = (line for level in (site, *site.ancestors()) for line in _own_frames(level))
+    inside = itertools.takewhile(lambda line: line.in_jax, frames)
+    named = [x.name for x in inside if _JAX_FUNCTIONS.search(x.file) and x.name[0] not in "_<"]
+    return named[-1] if named else None
 
 
 def in_jax_library(site: Site) -> bool:

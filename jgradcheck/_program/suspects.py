@@ -74,10 +74,34 @@ class Suspect:
         return primitives.is_opaque(self.site)
 
     @property
+    def inner(self) -> list[Site]:
+        """The equations of its function."""
+        return [site for body in bodies(self.site.eqn) for site in sites(body)]
+
+    @property
     def quantises(self) -> bool:
         """Whether it rounds or takes a sign, as a straight-through estimator does."""
-        inner = (site.eqn for body in bodies(self.site.eqn) for site in sites(body))
-        return any(primitives.is_quantiser(eqn) or eqn.primitive.name == "sign" for eqn in inner)
+        return any(primitives.is_quantiser(site.eqn) or site.name == "sign" for site in self.inner)
+
+    @property
+    def is_identity(self) -> bool:
+        """Whether its function computes nothing, as in a gradient reversal or a clip."""
+        return all(
+            site.name in ("copy", "convert_element_type") or is_call(site.eqn)
+            for site in self.inner
+        )
+
+    @property
+    def samples(self) -> bool:
+        return any(site.name in ("random_bits", "random_gamma") for site in self.inner)
+
+    @property
+    def elementwise(self) -> bool:
+        """Whether it has one result, whose entries are computed apart from each other."""
+        simple = all(
+            site.name in primitives.ELEMENTWISE or is_call(site.eqn) for site in self.inner
+        )
+        return simple and len(self.live) == 1
 
     def contains(self, other: "Suspect") -> bool:
         return self.site in other.site.ancestors()
@@ -190,7 +214,7 @@ def operand_watcher(
 
     def operands(args: Sequence[Any]) -> dict[Suspect, list[list[Any]]]:
         seen = watch(*args) if suspects else {}
-        calls = {suspect: _spread(seen.get(suspect.site, [])) for suspect in suspects}
+        calls = {suspect: spread(seen.get(suspect.site, [])) for suspect in suspects}
         placed = [*args, *program.consts]
         return {
             s: [restored(s.site.eqn.invars, call, placed) for call in calls[s]] for s in suspects
@@ -210,7 +234,7 @@ def _is_key(dtype: Any) -> bool:
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
-def _spread(calls: list[Any]) -> list[Any]:
+def spread(calls: list[Any]) -> list[Any]:
     picks = np.linspace(0, len(calls) - 1, min(len(calls), _CALLS_CHECKED)).round()
     return [calls[int(i)] for i in picks]
 

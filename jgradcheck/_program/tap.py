@@ -14,7 +14,7 @@ from jax.experimental import multihost_utils
 from jgradcheck._program.fingerprint import jit_once
 from jgradcheck._program.interpret import Interpreter
 from jgradcheck._program.primitives import is_solver
-from jgradcheck._program.sharding import replicated
+from jgradcheck._program.sharding import plain, replicated
 from jgradcheck._program.trace import Program
 from jgradcheck._program.walk import Site, in_combiner
 from jgradcheck._runtime.scope import interruptible
@@ -37,7 +37,10 @@ class _Tapped(Interpreter):
 
     def apply(self, site: Site, operands: list[Any]) -> Sequence[Any]:
         results = super().apply(site, operands)
-        if not in_combiner(site) and (values := self._probe(site, operands, results)) is not None:
+        if in_combiner(site):
+            return results
+        values = self._probe(site, [*map(plain, operands)], [*map(plain, results)])
+        if values is not None:
             whole = jax.tree.map(replicated, values)
             jax.debug.callback(partial(self._record, len(self.sites)), whole)
             self.sites.append(site)
@@ -54,14 +57,14 @@ def watcher(program: Program, probe: Probe) -> Callable[..., dict[Site, list[Any
 
     def watch(*args: Any) -> dict[Site, list[Any]]:
         seen: dict[Site, list[Any]] = defaultdict(list)
-        for position, values in _recorded(run, [*program.consts, *args], tapped.seen):
+        for position, values in recorded(run, [*program.consts, *args], tapped.seen):
             seen[tapped.sites[position]].append(values)
         return dict(seen)
 
     return watch
 
 
-def _recorded(run: Callable[..., Any], inputs: list[Any], record: list[Any]) -> list[Any]:
+def recorded(run: Callable[..., Any], inputs: list[Any], record: list[Any]) -> list[Any]:
     """What a run's callbacks append to `record`. They fire on one host, which tells the others."""
     record.clear()
     with interruptible():
@@ -92,7 +95,7 @@ def trip_limit(program: Program, args: Sequence[Any]) -> int:
     count = partial(_Counting(program.x64), program.jaxpr)
     run = jit_once(("trips", program.structure), count, brief=True)
     with _counting:
-        trips = _recorded(run, [*program.consts, *args], _trips)
+        trips = recorded(run, [*program.consts, *args], _trips)
     limit = _TRIP_FACTOR * max(trips, default=0) + SPARE_TRIPS
     # The limit is compiled in, so it is coarse enough to be the same at the next point.
     return min(16 ** int(np.ceil(np.log2(limit) / 4) or 1), 2**31 - 1)

@@ -44,6 +44,11 @@ def plain(program: Program, removed: Collection[Site]) -> Program:
     return _edited(program, dict.fromkeys(removed, remove))
 
 
+def substituted(program: Program, functions: Mapping[Site, Flat]) -> Program:
+    """The program with a function of their operands in place of some equations."""
+    return _edited(program, {site: partial(_calling, fn) for site, fn in functions.items()})
+
+
 def overrides(program: Program, keep: Callable[[Site], bool]) -> list[Site]:
     """The custom rules and stops in a program, but for the rules to `keep` and what they hold."""
 
@@ -98,8 +103,7 @@ def magnified(program: Program, point: Sequence[Any], leaf: int) -> Flat | None:
         return [site.eqn.primitive.bind(*terms, **site.eqn.params)]
 
     chosen = [key for key, ratio in ratios.items() if ratio >= largest**0.5]
-    edits = {site: partial(_calling, partial(scaled_sum, site, side)) for site, side in chosen}
-    variant = _edited(program, edits)
+    variant = substituted(program, {site: partial(scaled_sum, site, side) for site, side in chosen})
     return lambda *xs: [_times(y, 1 / factor) for y in variant(*xs)]
 
 

@@ -80,8 +80,15 @@ class Widened(Interpreter):
         if name == "precision" and site.name in primitives.PRODUCTS:
             return None  # It can name an algorithm that narrows the operands again.
         if name.endswith("type") and isinstance(value, np.dtype | type):
-            return wide(value) if jnp.issubdtype(value, jnp.inexact) else value
+            return self.dtype(value) if jnp.issubdtype(value, jnp.inexact) else value
         return super().parameter(site, name, value)
+
+
+class AtLeastSingle(Widened):
+    """Widens only as far as float32, which needs no x64."""
+
+    def dtype(self, dtype: Any) -> Any:
+        return np.dtype(np.float32 if np.dtype(dtype).itemsize < 4 else dtype)
 
 
 class Perturbed(Widened):
