@@ -15,13 +15,26 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+def blocks(text, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+RECIPES = ROOT / "docs" / "recipes.md"
+SETUP, *SECTIONS = RECIPES.read_text().split("\n## ")
+SCRIPTS = [page for page in PAGES if blocks(page.read_text(), "python") and page != RECIPES]
+
+
+@pytest.mark.parametrize("section", SECTIONS, ids=lambda section: section.splitlines()[0])
+def test_recipe(section, pytester):
+    code = "\n\n".join(blocks(SETUP + section, "python"))
+    require_imports_of(code)
+    assert "assert" in code
+    runpy.run_path(str(pytester.makepyfile(recipe=code)))
+
+
+@pytest.mark.parametrize("page", SCRIPTS, ids=lambda p: p.name)
 def test_page(page, pytester, capsys):
-    code = "\n\n".join(blocks(page, "python"))
+    code = "\n\n".join(blocks(page.read_text(), "python"))
     require_imports_of(code)
     script = pytester.makepyfile(**{"test_" + page.stem.replace("-", "_"): code})
     if "def test_" in code:
@@ -29,7 +42,7 @@ def test_page(page, pytester, capsys):
         return
     runpy.run_path(str(script))
     printed = capsys.readouterr().out
-    headlines = [text.splitlines()[0] for text in blocks(page, "text")]
+    headlines = [text.splitlines()[0] for text in blocks(page.read_text(), "text")]
     assert [line for line in headlines if line.startswith("Gradient") and line not in printed] == []
 
 

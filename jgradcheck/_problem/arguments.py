@@ -142,8 +142,9 @@ class Arguments:
         """With some of `values` fixed, as the Python numbers that they were."""
         kept = [k for k in range(len(self.values)) if k not in held]
         note = (
-            f"Held fixed and not checked: {listing([self.paths[k] for k in held])}. The function "
-            "needs a Python number there, and cannot be traced with an array in its place."
+            f"Held fixed and not checked: {listing([self.paths[k] for k in held])}. A Python "
+            "float in a module is taken for a setting if it cannot be traced, or if its library "
+            "stops its gradient."
         )
         return replace(
             self,

@@ -58,7 +58,7 @@ class Departure:
         if not any(is_float(var.aval) for var in site.eqn.outvars) or not can_cut(site):
             return None
         if site.name in CUSTOM_RULES:
-            return Departure(site, (authors(site).function,))
+            return Departure(site, (authors(site).function, *source.library_calls(site)))
         if site.name == "random_gamma":  # By the name of JAX's function, such as `dirichlet`.
             calls = [source.definition(up) for up in site.ancestors() if up.name == "jit"]
             lines = [line for line in reversed(calls) if line.in_jax]
@@ -66,9 +66,8 @@ class Departure:
             return Departure(site, tuple(Line(name, "<unknown>", 0) for name in names))
         # JAX's own stops, such as that on a softmax's maximum, change no derivative.
         if site.name == "stop_gradient" and not source.in_jax_library(site):
-            lines, nearest = source.stack(site), source.user_line(site)
-            libraries = lines[: lines.index(nearest)] if nearest else []
-            return Departure(site, (nearest or source.jax_line(site), *libraries))
+            nearest = source.user_line(site) or source.jax_line(site)
+            return Departure(site, (nearest, *source.library_calls(site)))
         return None
 
 

@@ -14,7 +14,7 @@ from jgradcheck._options import Declaration, Options
 from jgradcheck._problem import intended
 from jgradcheck._problem.arguments import Arguments
 from jgradcheck._problem.constraints import constrained, projections
-from jgradcheck._problem.static import hold_untraceable
+from jgradcheck._problem.static import hold_settings
 from jgradcheck._problem.vectors import Layout, from_vector, place, to_host, width
 from jgradcheck._program.path import paths
 from jgradcheck._program.trace import Flat, Program, differentiate, linearise
@@ -72,11 +72,11 @@ class Problem:
         """The problem that a call poses.
 
         With `comparing`, the surrogate in `options` is the reference of `compare`. With
-        `every_float`, no float is held fixed for the sake of a trace.
+        `every_float`, no float is taken for a setting.
         """
         arguments = Arguments.split(fn, args, options.wrt)
         if not every_float:
-            arguments = hold_untraceable(arguments, fn, options)
+            arguments = hold_settings(arguments, fn, options)
         xs, flat = arguments.values, arguments.flat_function(fn, has_aux=options.has_aux)
         kept = projections(options.constrain or {}, xs, arguments.paths)
         problem = Problem(

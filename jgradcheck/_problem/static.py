@@ -1,4 +1,4 @@
-"""Python floats in a module that must stay Python numbers, such as the rate of a dropout."""
+"""Python floats in a module that are settings and not parameters, such as the rate of a dropout."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,14 +8,16 @@ import jax.numpy as jnp
 
 from jgradcheck._options import Options
 from jgradcheck._problem.arguments import Arguments
-from jgradcheck._program.trace import Flat
+from jgradcheck._program.forensics import stopped_by_libraries
+from jgradcheck._program.trace import Flat, Program
 from jgradcheck._runtime.scope import interruptible, no_warnings
 
 
-def hold_untraceable(arguments: Arguments, fn: Callable[..., Any], options: Options) -> Arguments:
+def hold_settings(arguments: Arguments, fn: Callable[..., Any], options: Options) -> Arguments:
     """The arguments, with as few of their optional floats held fixed as lets `fn` be traced.
 
-    If it cannot be traced anyway, as few as lets it be differentiated step by step.
+    If it cannot be traced anyway, as few as lets it be differentiated step by step. A float whose
+    own library stops its gradient is held too: Equinox does that to a dropout's rate in training.
     """
     everything = arguments.optional_floats
     for traced in (True, False) if everything else ():
@@ -26,10 +28,25 @@ def hold_untraceable(arguments: Arguments, fn: Callable[..., Any], options: Opti
             return _has_derivative(flat, rest.values, options.modes[0], traced=traced)
 
         if works([]):
-            return arguments
-        if works(everything):
-            return arguments.holding(_needed(everything, [], works))
+            held = []
+        elif works(everything):
+            held = _needed(everything, [], works)
+        else:
+            continue
+        if traced and len(held) < len(everything):
+            held += _stopped(arguments, held, fn, options)
+        return arguments.holding(sorted(held))
     return arguments  # The function's own error comes up when it is called.
+
+
+def _stopped(
+    arguments: Arguments, held: Sequence[int], fn: Callable[..., Any], options: Options
+) -> list[int]:
+    rest = arguments.holding(held)
+    program = Program.trace(rest.flat_function(fn, has_aux=options.has_aux), rest.values)
+    positions = [k for k in range(len(arguments.values)) if k not in held]
+    floats = [leaf for leaf, k in enumerate(positions) if k in arguments.optional_floats]
+    return [positions[leaf] for leaf in stopped_by_libraries(program, floats)]
 
 
 def _needed(

@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.extend import core, source_info_util
 
 from jgradcheck._program.interpret import select_lanes
@@ -140,6 +139,7 @@ class _Cutter:
         params = site.eqn.params
         first = params["cond_nconsts"]
         start = first + params["body_nconsts"]
+        batch_axes = params["cond_jaxpr"].out_avals[0].ndim
 
         def going(carry: Lanes) -> Any:
             tested = self.run(params["cond_jaxpr"], operands.part(0, first).then(carry), site)
@@ -151,8 +151,11 @@ class _Cutter:
         def step_some(carry: Lanes) -> Lanes:
             return jax.tree.map(partial(select_lanes, going(carry)), step(carry), carry)
 
-        if params["cond_jaxpr"].out_avals[0].shape:  # Under vmap, each example stops on its own.
-            return jax.lax.while_loop(lambda c: jnp.any(going(c)), step_some, operands.part(start))
+        def any_going(carry: Lanes) -> Any:
+            return jax.lax.reduce_or(going(carry), range(batch_axes))
+
+        if batch_axes:  # Under vmap, each example stops on its own.
+            return jax.lax.while_loop(any_going, step_some, operands.part(start))
         return jax.lax.while_loop(going, step, operands.part(start))
 
     def _rule(self, site: Site, operands: Lanes) -> Lanes:

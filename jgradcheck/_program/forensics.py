@@ -66,6 +66,17 @@ def stops(program: Program, leaves: Sequence[int]) -> dict[Place, set[Site]]:
     return {places[line]: group for line, group in found.items()}
 
 
+def stopped_by_libraries(program: Program, leaves: Sequence[int]) -> list[int]:
+    """The leaves that reach the outputs only through a `stop_gradient` in an installed library."""
+
+    def transfer(site: Site, operands: list[int]) -> list[int] | None:
+        is_stop = site.name == "stop_gradient" and union(operands)
+        return [0] if is_stop and source.library_calls(site) else None
+
+    unstopped = union(propagate(program.jaxpr, program.masks_of(leaves), transfer))
+    return [leaf for leaf in leaves if (union(program.dependencies) & ~unstopped) >> leaf & 1]
+
+
 def ties(
     program: Program, leaves: Sequence[int], point: Sequence[Any], near: Sequence[Any]
 ) -> list[Place]:

@@ -87,6 +87,12 @@ def user_line(site: Site) -> Line | None:
     return next(iter(user_stack(site)), None)
 
 
+def library_calls(site: Site) -> list[Line]:
+    """The lines of installed libraries between an equation and the user's line."""
+    lines, nearest = stack(site), user_line(site)
+    return lines[: lines.index(nearest)] if nearest else []
+
+
 def jax_line(site: Site) -> Line:
     """The outermost line behind an equation: the best there is when the function is JAX's own."""
     lines = [line for line in _own_frames(site) if f"{os.sep}_src{os.sep}" in line.file]

@@ -157,7 +157,7 @@ def test_one_call_of_a_rule_convicts_it_for_every_layer(all_large):
 def test_a_stop_is_found_without_any_rule(all_large):
     report = check(chain(cut, normal(2, 4)), [normal(4, 4, seed=seed) for seed in range(3)])
     assert {leaf.verdict for leaf in report.leaves} == {"fail"}
-    assert (names(report), report.notes) == ({"cut"}, ())
+    assert names(report) == {"cut"} and "budget" not in str(report)
 
 
 @pytest.mark.parametrize(

@@ -109,7 +109,7 @@ def test_a_failure_to_explain_leaves_the_verdict(monkeypatch):
         raise RuntimeError("out of order")
 
     monkeypatch.setattr("jgradcheck._explain.leaf.describe", broken)
-    monkeypatch.setattr("jgradcheck._explain.rules.culprit", broken)
+    monkeypatch.setattr("jgradcheck._explain.rules.culprits", broken)
     report = check(lambda x: sine(-1)(x), normal(3))
     assert report.verdict == "fail"
     assert "out of order" in report.leaves[0].detail

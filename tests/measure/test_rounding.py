@@ -64,7 +64,7 @@ def test_a_sum_that_stalls_in_plain_autodiff():
         return jax.lax.scan(step, F32(0), length=2048)[0]
 
     assert check(loss, normal(3)).ok
-    assert_lost(check(loss, normal(3, dtype=BF16)), set())
+    assert_lost(check(loss, normal(3, dtype=BF16)), {"loss"})
 
 
 def test_a_narrow_residual():

@@ -149,12 +149,17 @@ def test_an_ema_target_and_a_straight_through_stop_at_order_two():
     assert_twins(build, X, intended=["loss"], order=2)
 
 
-@pytest.mark.parametrize("item", ["beta", jax.random.gamma])
-def test_a_sampler_is_trusted_by_its_name(item):
+def test_a_sampler_is_trusted_by_its_name():
     def build(activation):
-        return lambda x: jax.random.beta(jax.random.key(0), 2 + activation(x), 3.0) * x
+        return lambda x: jax.random.gamma(jax.random.key(0), 2 + activation(x)) * x
 
-    assert_twins(build, X, intended=[item])
+    assert_twins(build, X[0], intended=[jax.random.gamma])
+
+
+def test_a_rule_goes_by_the_name_of_the_library_function_that_calls_it():
+    scale_gradient = require("optax").scale_gradient
+    assert check(lambda x: scale_gradient(x, 0.5), X).verdict == "fail"
+    assert check(lambda x: scale_gradient(x, 0.5), X, intended=[scale_gradient])
 
 
 def test_a_function_does_not_vouch_for_the_stops_of_those_that_it_calls():

@@ -63,10 +63,17 @@ def test_a_float_outside_a_module_is_checked_step_by_step():
     assert [leaf.verdict for leaf in report.leaves] == ["fail", "pass"]
 
 
-def test_default_equinox_attention():
-    layer, x = require("equinox").nn.MultiheadAttention(1, 2, key=jax.random.key(0)), normal(3, 2)
-    report = check(lambda model: model(x, x, x).sum(), layer)
+@pytest.mark.parametrize("key", [None, jax.random.key(1)], ids=["default", "training"])
+def test_equinox_attention(key):
+    attention, x = require("equinox").nn.MultiheadAttention, normal(3, 2)
+    layer = attention(1, 2, dropout_p=0.0 if key is None else 0.2, key=jax.random.key(0))
+    report = check(lambda model: model(x, x, x, key=key).sum(), layer)
     assert report and len(report.leaves) == 4 and "model.dropout.p" in report.notes[0]
+
+
+def test_a_float_that_the_user_stops_is_checked():
+    report = check(lambda layer: layer.w * jax.lax.stop_gradient(layer.gain), LAYER)
+    assert [leaf.path for leaf in report.leaves if leaf.verdict == "fail"] == ["layer.gain"]
 
 
 @pytest.fixture
