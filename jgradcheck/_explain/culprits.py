@@ -1,8 +1,9 @@
 """Who did it? Suspects are tried in turn, and each is named only on evidence of its own."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import jax
@@ -12,9 +13,12 @@ from jgradcheck._explain.losses import imprecise_rules, out_of_range
 from jgradcheck._findings import GAPS, LOSSES, Fault
 from jgradcheck._measure.rules import Inspection, Inspector, by_definition, innermost, outermost
 from jgradcheck._measure.stage import Judged, Stage
+from jgradcheck._problem.intended import Departure
 from jgradcheck._program import forensics, source, variants
+from jgradcheck._program.cut import can_cut
 from jgradcheck._program.forensics import Place
 from jgradcheck._program.suspects import Suspect, is_composite, is_rule, reached
+from jgradcheck._program.trace import Flat
 from jgradcheck._program.walk import Site, union
 from jgradcheck._report.results import Culprit, Verdict
 
@@ -28,6 +32,7 @@ _EVALUATIONS_PER_TRIAL = 32  # About what a check of the function without a stop
 _BIRTH = "The NaN or infinity that reaches the gradient is born in this line, at {}."
 _UNDERFLOW = "The derivative of this line underflows or stalls, at {}."
 _STOP = "The path is cut here, at {}. Without it, the gradient is right."
+_HELD_STOP = "The path is cut here, at {}. If its result is taken as constant, the rest is right."
 _IN_PLACE = "Without its {} rule the gradient is right, though the rule did not fail alone."
 _TIE = (
     "This line is exactly at a tie, at {}. The function is smooth, but the slopes that autodiff "
@@ -104,10 +109,14 @@ class _Inquiry:
                 named = innermost(faulty)
                 yield from rules.culprits(named[0], self.inspector) if len(named) == 1 else []
                 return
-        yield from self._convict([found for found in faulty if found.plainly_wrong])
+        plainly_wrong, gaps = [x for x in faulty if x.plainly_wrong], self._open_for(*GAPS)
+        yield from self._convict(plainly_wrong)
+        convicted = [leaf for leaf in gaps if leaf not in self.open]
         yield from self._name(*self._out_of_range(finite=False), _BIRTH)
         yield from self._name(*self._out_of_range(finite=True), _UNDERFLOW)
         yield from self._name(*self._stops(), _STOP)
+        unexplained = [*convicted, *self._open_for(*GAPS)]
+        yield from self._name(*self._held_stops(plainly_wrong, unexplained), _HELD_STOP)
         yield from self._name(*self._ties(), _TIE)
         yield from self._convict(faulty)
         yield from self._wrong_in_place(likely)
@@ -197,6 +206,27 @@ class _Inquiry:
         self.deliberate += rules.names_for_intended(site for p in places for site in stops[p])
         return places, mended
 
+    def _held_stops(
+        self, faulty: Sequence[Inspection], leaves: Sequence[int]
+    ) -> tuple[list[Place], list[int]]:
+        """Removing a stop proves nothing beside a faulty rule, or after a loop with no gradient."""
+        found = forensics.stops(self.program, leaves).items()
+        stops = {place: set(filter(Departure.at, sites)) for place, sites in found}
+        stops = {place: sites for place, sites in stops.items() if sites}
+        wrong = {inspection.suspect.definition for inspection in faulty}
+        calls = outermost([s for s in self.inspector.rules if s.definition in wrong])
+        trusted = {suspect.site for suspect in calls if can_cut(suspect.site)}
+
+        def holding(sites: set[Site]) -> Flat:
+            return variants.trusting(self.program, self.stage.base.xs, trusted | sites)
+
+        if stops and trusted:
+            explained = self._passing(holding(set()), leaves)
+            leaves = [leaf for leaf in leaves if leaf not in explained]
+        places, mended = self._mended_by(holding, stops, leaves)
+        self.deliberate += rules.names_for_intended(site for p in places for site in stops[p])
+        return places, mended
+
     def _wrong_in_place(self, suspects: Sequence[Suspect]) -> Iterator[Culprit]:
         """A rule that clips is right alone, and wrong for the cotangent that it really gets."""
         calls = by_definition([suspect for suspect in outermost(suspects) if not suspect.opaque])
@@ -207,28 +237,38 @@ class _Inquiry:
         self._close(_mask(mended))
 
     def _mended_by_removing(self, groups: Mapping[T, set[Site]]) -> tuple[list[T], list[int]]:
-        """The groups of stops or rules that must go for some leaves to pass, and those leaves."""
-        options = replace(self.stage.options, exhaustive=False, max_rounding=math.inf)
+        return self._mended_by(partial(variants.plain, self.program), groups, self._open_for(*GAPS))
 
-        def passing(removed: Sequence[T], leaves: Sequence[int]) -> list[int]:
-            if self.stage.meter.evaluations >= self._last_evaluation:
-                raise _OutOfBudget
-            self.stage.meter.expect(_EVALUATIONS_PER_TRIAL + 2 * len(leaves))
-            sites = set().union(*(groups[key] for key in removed))
-            try:
-                part = self.stage.part(variants.plain(self.program, sites), options)
-                decisions = {leaf: self.inspector.decide(part, leaf).decision for leaf in leaves}
-            except Exception:  # What was taken out guarded something that has no derivative.
-                return []
-            return [leaf for leaf in leaves if decisions[leaf].verdict is Verdict.PASS]
+    def _mended_by(
+        self,
+        edit: Callable[[set[Site]], Flat],
+        groups: Mapping[T, set[Site]],
+        leaves: Sequence[int],
+    ) -> tuple[list[T], list[int]]:
+        """The groups of equations that must be edited for some leaves to pass, and those leaves."""
+
+        def passing(edited: Sequence[T], leaves: Sequence[int]) -> list[int]:
+            return self._passing(edit(set().union(*(groups[key] for key in edited))), leaves)
 
         def is_needed(key: T) -> bool:
             rest = [other for other in groups if other != key]
             return not rest or passing(rest, mended) != mended
 
-        leaves = self._open_for(*GAPS)
         mended = passing(list(groups), leaves) if groups and leaves else []
         return list(filter(is_needed, groups)) if mended else [], mended
+
+    def _passing(self, variant: Flat, leaves: Sequence[int]) -> list[int]:
+        """Those of some leaves that pass in an edited copy of the function."""
+        if self.stage.meter.evaluations >= self._last_evaluation:
+            raise _OutOfBudget
+        self.stage.meter.expect(_EVALUATIONS_PER_TRIAL + 2 * len(leaves))
+        options = replace(self.stage.options, exhaustive=False, max_rounding=math.inf)
+        try:
+            part = self.stage.part(variant, options)
+            decisions = {leaf: self.inspector.decide(part, leaf).decision for leaf in leaves}
+        except Exception:  # What was taken out guarded something that has no derivative.
+            return []
+        return [leaf for leaf in leaves if decisions[leaf].verdict is Verdict.PASS]
 
     def _ties(self) -> tuple[list[Place], list[int]]:
         evaluators = {i: self.open[i].evaluator for i in self._open_for(*GAPS)}

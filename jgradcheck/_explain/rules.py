@@ -8,6 +8,7 @@ from jgradcheck._explain.conventions import convention
 from jgradcheck._findings import LOSSES, Fault
 from jgradcheck._measure.rules import Inspection, Inspector, innermost
 from jgradcheck._problem.intended import Departure
+from jgradcheck._program.authors import batching_rules
 from jgradcheck._program.suspects import Suspect
 from jgradcheck._program.walk import Site
 from jgradcheck._report.phrases import ratio
@@ -33,6 +34,8 @@ def fault(found: Inspection) -> str:
     """What is wrong with a rule, as the predicate of a sentence."""
     judged = found.worst_operand
     finding, order = judged.decision.finding, judged.stage.options.order
+    if finding.reason is Fault.FORWARD_DIFFERS and not found.suspect.kind:
+        return "does not match the operation"  # Perhaps only in entries that it leaves undefined.
     if finding.reason is Fault.FORWARD_DIFFERS:
         return "returns a value that differs from the function's own"
     derivative = "derivative" if order == 1 else f"derivative of order {order}"
@@ -74,6 +77,8 @@ def named(suspect: Suspect, why: str) -> Culprit:
     if (derivative := suspect.derivative) is not None:
         role = "backward" if suspect.kind == "custom_vjp" else "JVP"
         why += f" Its {role} function is `{derivative.name}` at {derivative}."
+        for rule in batching_rules(suspect.site):
+            why += f" Here it runs under vmap, through the batching rule `{rule.name}` at {rule}."
     call_site = str(call) if call else None
     return Culprit(name=line.name, file=line.file, line=line.line, call_site=call_site, why=why)
 

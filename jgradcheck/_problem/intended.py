@@ -5,15 +5,16 @@ Each is cut out of the function. What is left has no departure, and is judged li
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import jax
 
 from jgradcheck._options import Declaration
 from jgradcheck._problem.arguments import listing
-from jgradcheck._program import source, stand_ins
+from jgradcheck._program import source, variants
 from jgradcheck._program.authors import authors, decorated_in, registered_by
-from jgradcheck._program.cut import StandIn, can_cut, cut
+from jgradcheck._program.cut import can_cut
 from jgradcheck._program.source import Line
 from jgradcheck._program.trace import Flat, Program
 from jgradcheck._program.walk import CUSTOM_RULES, Site, bodies, is_float, sites
@@ -42,10 +43,6 @@ class Departure:
         owner = self.owners[0]
         return owner.named_function if self.is_stop else owner.name
 
-    @property
-    def stand_in(self) -> StandIn:
-        return stand_ins.constant if self.is_stop else stand_ins.own_slope
-
     def __str__(self) -> str:
         if self.is_stop:
             return f"the stop_gradient in `{self.name}` at {self.owners[0]}"
@@ -67,7 +64,7 @@ class Departure:
         # JAX's own stops, such as that on a softmax's maximum, change no derivative.
         if site.name == "stop_gradient" and not source.in_jax_library(site):
             nearest = source.user_line(site) or source.jax_line(site)
-            return Departure(site, (nearest, *source.library_calls(site)))
+            return Departure(site, (*source.library_calls(site), nearest))
         return None
 
 
@@ -85,6 +82,7 @@ def _matching(item: Declaration, present: Sequence[Departure]) -> list[Departure
     """A function's stops are those in its own lines, and not those of the functions it calls.
 
     Otherwise a loss that holds one stop on purpose would vouch for every stray one in its model.
+    The stops of an installed library also belong to the user's line that calls it.
     """
     stops = [departure for departure in present if departure.is_stop]
     rules = [departure for departure in present if not departure.is_stop]
@@ -94,6 +92,9 @@ def _matching(item: Declaration, present: Sequence[Departure]) -> list[Departure
         custom = (rule for rule in rules if bodies(rule.site.eqn))
         return [rule for rule in custom if authors(rule.site).registered is registered]
     name = name_of(item)
+    if isinstance(item, FunctionType) and name == "<lambda>":  # Its name tells it from no other.
+        lines = {(item.__code__.co_filename, line) for *_, line in item.__code__.co_lines()}
+        return [stop for stop in stops if stop.owners[-1].file_and_line in lines]
 
     def owned(departures: Sequence[Departure], test: Callable[[Line], bool]) -> list[Departure]:
         return [departure for departure in departures if any(map(test, departure.owners))]
@@ -140,8 +141,8 @@ def without(fn: Flat, point: Sequence[Any], items: Sequence[Declaration]) -> Fla
 
     def remainder(*xs: Any) -> list[Any]:
         program = Program.trace(fn, xs)
-        found = (departure for group in declared(program, items) for departure in group)
-        return cut(program, point, {departure.site: departure.stand_in for departure in found}, *xs)
+        found = [departure.site for group in declared(program, items) for departure in group]
+        return list(variants.trusting(program, point, found)(*xs))
 
     return remainder
 

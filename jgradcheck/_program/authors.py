@@ -131,6 +131,18 @@ def _home_of(value: Any) -> str | None:
     return getattr(module, "__file__", None)
 
 
+def batching_rules(site: Site) -> list[Line]:
+    """If a rule runs under vmap: the `def_vmap` functions of what its derivative calls."""
+    registered = authors(site).registered
+    batched = any("vmap" in str(s.eqn.source_info.name_stack) for s in (site, *site.ancestors()))
+    if not (batched and isinstance(registered, FunctionType)):
+        return []
+    named = (registered.__globals__.get(name) for name in registered.__code__.co_names)
+    used = [*named, *(value for _, value in _members(registered))]
+    custom = (x for x in used if isinstance(x, jax.custom_batching.custom_vmap))
+    return [defined_at(x.vmap_rule) for x in custom if x.vmap_rule]
+
+
 def registered_by(rule: Callable[..., Any]) -> Any:
     """The backward or JVP function of a rule, or of a wrapper of one. None for anything else."""
     custom = _custom_object(rule)

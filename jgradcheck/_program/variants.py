@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend import core
 
 from jgradcheck._program.cut import can_cut, cut
-from jgradcheck._program.stand_ins import random_slope
+from jgradcheck._program.stand_ins import constant, own_slope, random_slope
 from jgradcheck._program.tap import watcher
 from jgradcheck._program.trace import Flat, Program
 from jgradcheck._program.walk import (
@@ -64,6 +64,12 @@ def around(program: Program, point: Sequence[Any], rules: Collection[Site]) -> F
     if not all(map(can_cut, rules)):
         raise NotImplementedError("A rule lies where it cannot be cut out.")
     return partial(cut, program, point, dict.fromkeys(rules, random_slope))
+
+
+def trusting(program: Program, point: Sequence[Any], trusted: Collection[Site]) -> Flat:
+    """The program with some stops and rules cut out, so that autodiff is right about those."""
+    stand_ins = {s: constant if s.name == "stop_gradient" else own_slope for s in trusted}
+    return partial(cut, program, point, stand_ins)
 
 
 def magnified(program: Program, point: Sequence[Any], leaf: int) -> Flat | None:

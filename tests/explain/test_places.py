@@ -177,3 +177,23 @@ def test_a_fault_that_the_function_merely_hides_is_no_gauge(use):
     flip = jax.custom_jvp(lambda x: x[::-1])
     flip.defjvps(lambda t, _, x: t)
     assert audit(lambda x: use(flip(x)), X).verdict == "fail"
+
+
+def test_a_batching_rule_in_the_backward_pass_is_pointed_at():
+    @jax.custom_batching.custom_vmap
+    def centred(g):
+        return g - g.mean()
+
+    @centred.def_vmap
+    def mixes_examples(size, batched, g):
+        return g - g.mean(), True
+
+    @jax.custom_vjp
+    def centre(x):
+        return x - x.mean()
+
+    centre.defvjp(lambda x: (centre(x), None), lambda _, g: (centred(g),))
+    assert check(centre, normal(4))
+    (culprit,) = check(jax.vmap(centre), normal(3, 4)).culprits
+    assert culprit.name == "centre"
+    assert "under vmap, through the batching rule `mixes_examples`" in culprit.why

@@ -189,15 +189,53 @@ class Agent:
         return reverse(x) * x * jax.tree.map(lambda v: stop_gradient(v), x)
 
 
+def pasted(report):
+    return ast.literal_eval(re.search(r"intended=(\[.*\])", " ".join(str(report).split()))[1])
+
+
 def test_the_line_to_paste_mends_the_failure():
-    intended = []
-    for _ in range(2):
-        report = check(Agent(), X, intended=intended)
-        assert report.verdict == "fail"
-        intended = ast.literal_eval(re.search(r"intended=(\[.*\])", str(report))[1])
+    intended = pasted(check(Agent(), X))
     assert intended == ["detour", "Agent.__call__"]
     assert check(Agent(), X, intended=intended)
     assert "intended" not in str(check(BROKEN, X))
+
+
+def test_a_harmless_stop_is_not_named_beside_a_faulty_rule():
+    def shifted(x):
+        return jnp.log(jnp.exp(x - stop_gradient(x)) * jnp.exp(stop_gradient(x)))
+
+    assert names(check(lambda x: shifted(BROKEN(x)), X)) == {"suspect"}
+
+
+def test_a_stop_after_a_loop_without_a_gradient_is_named():
+    def equilibrium(x):
+        def step(z):
+            return jnp.tanh(z / 2 + x)
+
+        solved = jax.lax.while_loop(lambda z: jnp.abs(step(z) - z).max() > 1e-6, step, x)
+        return step(stop_gradient(solved))
+
+    report = check(equilibrium, X)
+    assert names(report) == {"equilibrium"}
+    assert check(equilibrium, X, intended=pasted(report))
+
+
+def test_the_stop_of_a_library_is_offered_by_its_own_function():
+    eqx = require("equinox")
+
+    def loss(rate):
+        return eqx.nn.Dropout(rate)(normal(8), key=jax.random.key(0))
+
+    assert pasted(check(loss, jnp.float32(0.3))) == ["Dropout.__call__"]
+    for item in ("Dropout.__call__", "loss"):
+        assert check(loss, jnp.float32(0.3), intended=[item])
+
+
+def test_a_lambda_vouches_for_no_other():
+    first = lambda x: x * stop_gradient(x)  # noqa: E731
+    second = lambda x: x + stop_gradient(x)  # noqa: E731
+    assert check(lambda x: first(second(x)), X, intended=[first]).verdict == "fail"
+    assert check(lambda x: first(second(x)), X, intended=[first, second])
 
 
 def test_an_equinox_rule_by_name_and_by_object():
