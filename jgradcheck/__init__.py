@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from jgradcheck._api import audit as audit
     from jgradcheck._api import check as check
     from jgradcheck._api import compare as compare
+    from jgradcheck._api import explore as explore
     from jgradcheck._classic.check_grads import check_grads as check_grads
     from jgradcheck._classic.jacobians import compute_gradient as compute_gradient
     from jgradcheck._classic.jacobians import compute_gradient_error as compute_gradient_error
@@ -20,7 +21,9 @@ if TYPE_CHECKING:
     from jgradcheck._report.results import LeafResult as LeafResult
     from jgradcheck._report.results import Report as Report
     from jgradcheck._report.results import RuleResult as RuleResult
+    from jgradcheck._report.results import Search as Search
     from jgradcheck._report.results import Verdict as Verdict
+    from jgradcheck._report.results import Witness as Witness
     from jgradcheck._rules.custom_grad import fn_with_custom_grad as fn_with_custom_grad
     from jgradcheck._rules.custom_grad import recompute_grad as recompute_grad
     from jgradcheck._rules.reversible import rev_block as rev_block
@@ -33,12 +36,21 @@ if TYPE_CHECKING:
 __getattr__, __dir__, __all__ = lazy_exports(
     __name__,
     {
-        "._api": ["assert_gradients", "audit", "check", "compare"],
+        "._api": ["assert_gradients", "audit", "check", "compare", "explore"],
         "._classic.check_grads": ["check_grads"],
         "._classic.jacobians": ["compute_gradient", "compute_gradient_error"],
         "._classic.numeric": ["compute_numeric_gradient"],
         "._report.errors": ["GradientError", "InconclusiveError"],
-        "._report.results": ["Cause", "Culprit", "LeafResult", "Report", "RuleResult", "Verdict"],
+        "._report.results": [
+            "Cause",
+            "Culprit",
+            "LeafResult",
+            "Report",
+            "RuleResult",
+            "Search",
+            "Verdict",
+            "Witness",
+        ],
         "._rules.custom_grad": ["fn_with_custom_grad", "recompute_grad"],
         "._rules.reversible": ["rev_block"],
         "._rules.slices": ["IndexedSlices", "densify"],

@@ -4,14 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jgradcheck._explain.culprits import untraced_culprit
-from jgradcheck._options import Declaration, Options, Wrt
+from jgradcheck._explore.search import search_around
+from jgradcheck._options import VARIATIONS, Declaration, Options, SearchOptions, Wrt
 from jgradcheck._problem.problem import Problem
 from jgradcheck._program.source import defined_at
 from jgradcheck._report.errors import require_pass
 from jgradcheck._report.listeners import publish
-from jgradcheck._report.results import Report, Verdict
-from jgradcheck._run import run, run_rules
+from jgradcheck._report.results import Report
+from jgradcheck._run import report_on, run, run_rules
+from jgradcheck._runtime.progress import progress_bar
 from jgradcheck._runtime.scope import checking
 
 
@@ -83,11 +84,8 @@ def check(
         intended,
     )
     with checking():
-        problem = Problem.of(fn, args, options)
-        tally = run(problem, options)
-    if not tally.culprits and any(leaf.verdict is Verdict.FAIL for leaf in tally.leaves):
-        tally.culprits += untraced_culprit(fn)
-    return publish(tally.report("check", defined_at(fn).name))
+        report = report_on(fn, Problem.of(fn, args, options), options, "check")
+    return publish(report)
 
 
 def assert_gradients(
@@ -135,3 +133,33 @@ def audit(fn: Callable[..., Any], *args: Any, **options: Any) -> Report:
         problem = Problem.of(fn, args, parsed)
         tally = run_rules(problem, parsed)
     return publish(tally.report("audit", defined_at(fn).name))
+
+
+def explore(
+    fn: Callable[..., Any],
+    *args: Any,
+    within: Mapping[str, tuple[float, float]] | None = None,
+    vary: Sequence[str] = VARIATIONS,
+    budget: int | None = None,
+    **options: Any,
+) -> Report:
+    """Search around one ordinary example for a place where the gradient of `fn` is wrong.
+
+    Args:
+        fn: The function.
+        *args: The example.
+        within: For a path prefix, the range `(low, high)` that the leaf's values stay in.
+        vary: What may change: any of `"values"`, `"integers"`, `"shapes"` and `"contexts"`.
+        budget: The most points to try. For every 256 of them, it tries one shape. None takes
+            4,096, or fewer if the function is costly.
+        **options: Those of `check`.
+
+    Returns:
+        A failure with the simplest find as its `witness`, or else a pass whose `search` says what
+        was tried. Points without a derivative are counted and skipped.
+    """
+    parsed = Options.parse(options)
+    search = SearchOptions({} if within is None else within, vary, budget)
+    with checking(), progress_bar(1, parsed.progress) as bar:
+        report = search_around(fn, args, replace(parsed, progress=False), search, bar)
+    return publish(report)

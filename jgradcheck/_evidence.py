@@ -237,6 +237,10 @@ class Evidence:
         """
         return self._read("coarse_gaps", route, effort)
 
+    def slope_swing(self, route: Route) -> float:
+        """How far autodiff's slope ranges over the coarsest of those steps, as a share of it."""
+        return self._read("slope_swing", route)
+
     def plain_slope(self, basis: Need) -> PlainSlope | None:
         """Along the direction of another measurement. None if plain autodiff cannot run."""
         return self._read("plain_slope", basis)

@@ -21,8 +21,18 @@ from jgradcheck._evidence import (
     PartResult,
     Route,
 )
-from jgradcheck._findings import Agreement, Decision, Doubt, Fault, Finding, Reason, Together
+from jgradcheck._findings import (
+    LOSSES,
+    Agreement,
+    Decision,
+    Doubt,
+    Fault,
+    Finding,
+    Reason,
+    Together,
+)
 from jgradcheck._numerics.path import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Path, Tolerance
+from jgradcheck._numerics.screening import Crossing
 from jgradcheck._options import Options
 from jgradcheck._report.results import Cause, Verdict, worst
 
@@ -53,6 +63,8 @@ HARMLESS = 2.0**-10
 COARSE_STEPS = (2.0**-8, 2.0**-9, 2.0**-10)
 # A real fault is seldom this much diluted by the sound operands that move with it.
 DILUTION = 64
+# The mean of the slopes on the two sides of a narrow branch is the one inside to about this share.
+BRIDGE_RTOL = 0.01
 
 
 def allowance(u: float) -> float:
@@ -618,6 +630,25 @@ def as_gauge(decision: Decision) -> Decision:
     return _refuse(decision.finding.because(Doubt.GAUGE))
 
 
+def is_find(decisions: Sequence[Decision], *, rounding_counts: bool) -> bool:
+    """Whether a search has found a fault. Unless rounding counts, it must be one of mathematics."""
+    faults = [d.finding.reason for d in decisions if d.verdict is Verdict.FAIL]
+    return any(rounding_counts or fault not in LOSSES for fault in faults)
+
+
+def is_bridged(crossing: Crossing) -> bool:
+    """Whether one smooth function runs on both sides of a narrow branch, with another slope.
+
+    Then the value jumps at the edges. Across a narrow clip it does not, and the chord is flatter.
+    Beside a pole or a bump, the slope changes gradually and has no edge.
+    """
+    outer = (crossing.left + crossing.right) / 2
+    gap = abs(crossing.inside - outer)
+    sides_agree = abs(crossing.left - crossing.right) < LARGELY * gap
+    has_edges = crossing.blur < LARGELY * gap
+    return sides_agree and has_edges and abs(crossing.chord - outer) < USEFUL * gap
+
+
 def _judge_entries(evidence: Evidence, finding: Finding) -> Finding:
     """The sweep of `exhaustive=True`, whatever the reason for the agreement was."""
     entry = evidence.worst_entry(finding.route, finding.effort)
@@ -642,6 +673,10 @@ def _judge_staircase(evidence: Evidence, finding: Finding) -> Finding:
     limit = max(USEFUL, _tolerance(evidence, finding).grey)
     if not steady or not all(c.strays(limit) for c in coarse):
         return finding
+    # A wave that is far shorter than the steps leaves a steady gap too. But there autodiff's own
+    # slope swings as widely along the step, so that its mean may well be the chord's.
+    if evidence.slope_swing(finding.route) * coarse[0].size > LARGELY * abs(mean):
+        return finding.because(Doubt.UNRESOLVED)
     # Steps may be what the author means. A solver or a rule stands for the function above them.
     path, is_rule_alone = evidence.facts.path, not evidence.facts.whole
     reason: Reason = Doubt.STAIRCASE

@@ -10,6 +10,8 @@ Wrt = int | str | Sequence[int | str] | Callable[[str], bool] | None
 # A custom rule or its name, a function that holds stops or its name, or "stop_gradient".
 Declaration = str | Callable[..., Any]
 
+VARIATIONS = ("values", "integers", "shapes", "contexts")
+
 # Even for the sine, order 8 takes seconds, order 10 minutes, and order 12 would take an hour.
 _HIGHEST_ORDER = 10
 
@@ -68,6 +70,29 @@ class Options:
         object.__setattr__(self, "intended", _declarations(self.intended))
         if not isinstance(self.progress, bool | None):
             _reject("progress", self.progress, "True, False or None")
+
+
+@dataclass(frozen=True)
+class SearchOptions:
+    """See `explore`."""
+
+    within: Mapping[str, Any]
+    vary: Sequence[str]
+    budget: int | None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.within, Mapping):
+            _reject("within", self.within, "a dict such as {'x': (0, 1)}, or None")
+        wanted = f"some of {', '.join(map(repr, VARIATIONS))}"
+        if not isinstance(self.vary, Collection):
+            _reject("vary", self.vary, wanted)
+        vary = (self.vary,) if isinstance(self.vary, str) else tuple(self.vary)
+        if not vary or any(kind not in VARIATIONS for kind in vary):
+            _reject("vary", self.vary, wanted, ValueError)
+        object.__setattr__(self, "vary", vary)
+        if self.budget is not None:
+            require_integer("budget", self.budget, least=1)
+            object.__setattr__(self, "budget", int(self.budget))
 
 
 def _reject(name: str, value: Any, wanted: str, error: type[Exception] = TypeError) -> None:

@@ -1,18 +1,22 @@
 """The loop of a check: measure what the judge asks for until it decides, and then explain."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from jgradcheck._evidence import Evidence, Need
 from jgradcheck._explain import culprits, notes, rules
 from jgradcheck._explain.leaf import leaf_results, skipped_result
+from jgradcheck._findings import Decision
 from jgradcheck._judge import judge, overall
 from jgradcheck._measure.leaf import Measurer
 from jgradcheck._measure.rules import Inspector, innermost, shown
 from jgradcheck._measure.stage import Judged, Stage, stages
 from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem
-from jgradcheck._report.results import Culprit, LeafResult, Report, RuleResult
+from jgradcheck._program.source import defined_at
+from jgradcheck._report.results import Culprit, LeafResult, Report, RuleResult, Verdict
 from jgradcheck._runtime.progress import Meter, progress_bar
 
 _JOINT_EVALUATIONS = 32  # About what a stage takes if all its leaves agree together.
@@ -95,6 +99,20 @@ class Tally:
             backend=self.problem.backend,
             route=", and ".join(dict.fromkeys(self.routes)),
         )
+
+
+def decisions(problem: Problem, options: Options, meter: Meter) -> list[Decision]:
+    """Every verdict on the function as a whole, with nothing explained."""
+    each = stages(problem, options, meter, whole=True)
+    return [j.decision for stage in each for j in shown(_decide_all(stage, _inspector(stage)))]
+
+
+def report_on(fn: Callable[..., Any], problem: Problem, options: Options, kind: str) -> Report:
+    """The report of a check of `fn`, which `problem` poses."""
+    tally = run(problem, options)
+    if not tally.culprits and any(leaf.verdict is Verdict.FAIL for leaf in tally.leaves):
+        tally.culprits += culprits.untraced_culprit(fn)
+    return tally.report(kind, defined_at(fn).name)
 
 
 def run(problem: Problem, options: Options) -> Tally:

@@ -27,6 +27,7 @@ from jgradcheck._evidence import (
 )
 from jgradcheck._findings import Agreement, Decision, Doubt, Fault, Finding, Together
 from jgradcheck._numerics.path import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from jgradcheck._numerics.screening import Crossing
 
 OWN, WIDENED, RETRACED, MAGNIFIED = Route
 VERDICTS = {Agreement: "pass", Fault: "fail", Doubt: "inconclusive"}
@@ -496,6 +497,9 @@ case("a search that runs to a tolerance", Fault.MISSES_SLOPE, SEARCH, solver=Tru
 case("a rule with the slope of one step", Fault.MISSES_SLOPE, SEARCH, whole=False)
 case("a program with such a rule", Fault.MISSES_SLOPE, SEARCH, rules(WRONG_RULE))
 case("a fine quantiser", Doubt.STAIRCASE, SEARCH, whole=False, quantised=True)
+WAVE = {"stepped": True, "coarse_gaps": (slope(-1.0),) * 6}
+case("a fast wave", Doubt.UNRESOLVED, WAVE, slope_swing=2.0)
+case("a search beside a gentle wave", Doubt.STAIRCASE, WAVE, slope_swing=0.1)
 case("a coarse staircase", IS_ZERO, SEARCH, coarse_gaps=(FLAT,) * 6)
 case("a jump nearby", IS_ZERO, SEARCH, coarse_gaps=tuple(slope(g, analytic=0.0) for g in (1, 2, 4)))
 case("a wrong entry comes first", WRONG, SEARCH, SWEEP, not_measured="rounding")
@@ -696,6 +700,23 @@ def test_a_gauge_cancels_in_the_real_cotangent_alone():
     assert _judge.as_gauge(passed) == passed
 
 
+def test_a_loss_to_rounding_is_a_find_only_where_rounding_counts():
+    lost, wrong = (Decision(Verdict.FAIL, Finding(why)) for why in (Fault.LOST_IN_DTYPE, WRONG))
+    undecided = Decision(Verdict.INCONCLUSIVE, Finding(Doubt.KINK))
+    assert _judge.is_find([lost], rounding_counts=True)
+    assert _judge.is_find([lost, wrong], rounding_counts=False)
+    assert not _judge.is_find([lost], rounding_counts=False)
+    assert not _judge.is_find([undecided], rounding_counts=True)
+
+
+def test_only_a_branch_between_two_sides_of_one_function_is_bridged():
+    branch = Crossing(inside=1.0, left=0.5, right=0.5, chord=0.5, blur=0.0)
+    assert _judge.is_bridged(branch)
+    kink, clip, pole = {"left": 0.0, "right": 1.0}, {"chord": 0.75}, {"blur": 0.2}
+    assert not any(_judge.is_bridged(replace(branch, **other)) for other in (kink, clip, pole))
+    assert not _judge.is_bridged(replace(branch, left=0.3, right=0.7))
+
+
 def test_nothing_checked_is_no_pass():
     assert _judge.overall([]) == "inconclusive"
     assert _judge.overall([Verdict.PASS]) == "pass"
@@ -710,6 +731,8 @@ def test_every_condition_in_the_judge_is_guarded_by_a_test():
         test_values_may_differ_by_a_solvers_tolerance_or_by_rtol,
         test_only_a_sharp_pass_clears_a_rule,
         test_a_gauge_cancels_in_the_real_cotangent_alone,
+        test_a_loss_to_rounding_is_a_find_only_where_rounding_counts,
+        test_only_a_branch_between_two_sides_of_one_function_is_bridged,
         test_nothing_checked_is_no_pass,
         *(case.check for case in CASES.values()),
     ]

@@ -12,6 +12,7 @@ COLAB = Path(__file__).parents[1] / "colab"
 STORIES = {
     "first_check": (["pass", "fail", "pass", "inconclusive", "pass"], 2),
     "kernel_bug": (["fail", "pass", "pass"], 1),
+    "explore": (["pass", "fail", "pass", "fail"], 0),
     "whole_model": (["pass"], 1),
 }
 

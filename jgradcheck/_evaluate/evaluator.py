@@ -105,6 +105,11 @@ class Evaluator(ABC):
             floor[span] = self.noise(leaf) * median(np.abs(self.base[span]), default=0.0)
         return floor
 
+    @property
+    def dithered(self) -> "Evaluator | None":
+        """The same with rounding errors at the inputs of its islands, if it can have those."""
+        return None
+
     def plain_values(self) -> np.ndarray:
         self.meter.count(1)
         with self.precision(), interruptible():

@@ -31,7 +31,7 @@ FAST_FLOAT64 = {"cpu", "gpu"}
 
 # A scalar's cotangent. It is as large as `jax.grad`'s, so that it trips a clip that that would, but
 # has another sign and size, so that a rule that ignores either shows.
-_FIRST_WEIGHT = -17 / 16
+FIRST_WEIGHT = -17 / 16
 
 _REFUSED_MODES = {
     "forward-mode autodiff": 'A custom_vjp rule has no forward mode: pass modes=("rev",).',
@@ -72,7 +72,7 @@ class Routes:
 
     @cached_property
     def traces(self) -> Traces | None:
-        if self.problem.program is None:
+        if self.problem.program is None or self.problem.eager:
             return None
         try:
             return self.problem.traces(self.mode)
@@ -127,7 +127,7 @@ class Routes:
             evaluator, self._early = self._as_it_stands(), None
         if isinstance(evaluator, Staged):  # Only now, so that the user's own errors came first.
             evaluator.interpreter.trip_limit = self._trip_limit
-        else:
+        elif not self.problem.eager:
             self.notes.append("The function cannot be traced, so it ran step by step, unjitted.")
         return evaluator
 
@@ -210,7 +210,7 @@ def _plain_weights(seed: int, size: int) -> np.ndarray:
     """Random weights that bfloat16 holds exactly, so that every route gets the same cotangent."""
     weights = signed(np.random.default_rng([seed]), size).astype(np.float64)
     weights = np.round(weights / BFLOAT16) * BFLOAT16
-    weights[:1] = _FIRST_WEIGHT
+    weights[:1] = FIRST_WEIGHT
     return weights
 
 

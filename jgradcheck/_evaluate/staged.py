@@ -20,7 +20,7 @@ from jgradcheck._program.fingerprint import jit_once
 from jgradcheck._program.interpret import Interpreter
 from jgradcheck._program.path import footprint, is_batchable
 from jgradcheck._program.trace import Program, evaluate
-from jgradcheck._program.widen import EXAGGERATION, Perturbed, Widened
+from jgradcheck._program.widen import EXAGGERATION, Dithered, Perturbed, Widened
 
 _BATCH = 8  # One short ladder, both sides.
 # Below this many computed entries in all its runs, optimising a program costs more than it saves.
@@ -150,15 +150,25 @@ class Staged(Evaluator):
         measured = self._intermediate_noise if self.noise(leaf) <= FLOAT64 else None
         return super().noise_floor(leaf) if measured is None else measured
 
-    @cached_property
-    def _intermediate_noise(self) -> np.ndarray | None:
-        """How far each output moves when every intermediate result is off by a rounding."""
+    def _run_by(self, kind: type[Widened]) -> "Staged | None":
+        """The same evaluator with another kind of widened interpreter, if it has one."""
         exact = self.interpreter
         if not isinstance(exact, Widened):
             return None
-        interpreter = Perturbed(exact.x64, exact.trip_limit, exact.kernels)
-        perturbed = Staged(self.setting, self.traces, interpreter, self.device)
-        perturbed.leaves = self.leaves
+        interpreter = kind(exact.x64, exact.trip_limit, exact.kernels)
+        other = Staged(self.setting, self.traces, interpreter, self.device)
+        other.leaves = self.leaves
+        return other
+
+    @cached_property
+    def dithered(self) -> "Staged | None":
+        return self._run_by(Dithered) if type(self.interpreter) is Widened else None
+
+    @cached_property
+    def _intermediate_noise(self) -> np.ndarray | None:
+        """How far each output moves when every intermediate result is off by a rounding."""
+        if (perturbed := self._run_by(Perturbed)) is None:
+            return None
         line = 0, self.plain_direction(0), _NOISE_STEPS
         try:
             noisy, values = perturbed.along(*line), self.along(*line)

@@ -15,6 +15,7 @@ from jgradcheck._measure.rules import Inspection, Inspector, by_definition, inne
 from jgradcheck._measure.stage import Judged, Stage
 from jgradcheck._problem.intended import Departure
 from jgradcheck._program import forensics, source, variants
+from jgradcheck._program.authors import registered_by
 from jgradcheck._program.cut import can_cut
 from jgradcheck._program.forensics import Place
 from jgradcheck._program.suspects import Suspect, is_composite, is_rule, reached
@@ -179,7 +180,7 @@ class _Inquiry:
         self._close(union([found.affected for found in guilty]))
 
     def _name(self, places: Sequence[Place], leaves: Sequence[int], why: str) -> Iterator[Culprit]:
-        for place in places:
+        for place in (place for place in places if place.line.line):  # Some have no source.
             line, caller = place.line, str(place.caller) if place.caller else None
             yield Culprit(
                 name=line.name,
@@ -290,4 +291,6 @@ def untraced_culprit(fn: object) -> list[Culprit]:
         return []
     line = source.defined_at(fn)
     why = f"The function is itself a {type(fn).__name__} rule."
+    if (derivative := registered_by(fn)) and not (at := source.defined_at(derivative)).in_jax:
+        why += f" Its derivative is `{at.name}` at {at}."
     return [Culprit(name=line.name, file=line.file, line=line.line, call_site=None, why=why)]

@@ -224,6 +224,12 @@ class Measurer:
         changes = view.weighted_changes(view.values(direction, steps), weights)
         return one_sided(analytic, size_of(terms), steps, changes, noise)
 
+    def slope_swing(self, route: Route) -> float:
+        view = self._view(route, Effort.QUICK)
+        direction, weights = view.draw(view.relative), view.evaluator.weights
+        swing = size_of(view.spread(direction, weights, COARSE_STEPS[0]))
+        return swing / (size_of(view.terms(direction, weights)) or 1.0)
+
     # Rules.
 
     def plain_slope(self, basis: Need) -> PlainSlope | None:

@@ -92,7 +92,8 @@ class Probes:
             jitter = view.jitter(direction, weights)
             # An aligned term that is all noise took the noise's sign, so those add up.
             coherent = float(jitter[2 * jitter >= np.abs(terms)].sum()) if aligned else 0.0
-            found = replace(found, bar=found.bar + norm(jitter) + coherent)
+            noise = max(norm(jitter) + coherent, view.island_noise(direction, weights))
+            found = replace(found, bar=found.bar + noise)
         self.made.append(Probe(kind, direction, slopes, weights, found))
 
     def _allows_for_jitter(self) -> bool:

@@ -157,6 +157,7 @@ class Inspector:
         xs = [operands[i] for i in suspect.moving]
         fn, masks = suspect.alone(operands), [suspect.masks[i] for i in suspect.moving]
         problem = Problem(fn, xs, suspect.names, suspect.output_names, generic=False)
+        problem = replace(problem, eager=self.problem.eager)
         found = self._check(suspect, problem, self.options)
         # The leaves beyond the operands are the seeds of a higher order, which all of them share.
         flows = [masks[j.leaf] if j.leaf < len(masks) else union(masks) for j in found]

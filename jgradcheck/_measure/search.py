@@ -102,7 +102,7 @@ def entry_alone(view: View, at: Location, typical: float) -> EntryGap | None:
         return None
     found = view.comparison(direction, at.weights, slopes)
     # At a tie, autodiff has no one answer, and the neighbours show the range of those it has.
-    jitter = norm(view.jitter(direction, at.weights))
+    jitter = max(norm(view.jitter(direction, at.weights)), view.island_noise(direction, at.weights))
     return EntryGap(replace(found, bar=found.bar + 2 * jitter), typical)
 
 

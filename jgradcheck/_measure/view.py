@@ -9,7 +9,7 @@ from jgradcheck._evaluate.evaluator import NEIGHBOURS, NUDGE, Evaluator
 from jgradcheck._evidence import Effort
 from jgradcheck._judge import tolerance_for
 from jgradcheck._numerics import directions, ladder
-from jgradcheck._numerics.comparison import Comparison, compare, norm
+from jgradcheck._numerics.comparison import Comparison, compare, finite_sizes, norm
 from jgradcheck._numerics.directions import part
 from jgradcheck._numerics.ladder import Slopes
 from jgradcheck._numerics.path import FLOAT64
@@ -105,7 +105,8 @@ class View:
     def _known(self) -> ladder.Conditions:
         # A step may be absorbed in the inputs themselves, or in the 1 of log(1 + x).
         scale = max(1.0, float(self.relative.max(initial=0.0)))
-        return ladder.Conditions(self.noise, scale, self.path.quantised, self.tolerance.seam)
+        path, seam = self.path, self.tolerance.seam
+        return ladder.Conditions(self.noise, scale, path.quantised, seam, path.solver)
 
     def draw(self, scale: np.ndarray) -> np.ndarray:
         return scale * directions.signed(self.rng, scale.size)
@@ -184,6 +185,15 @@ class View:
             return near
         # Right beside 0, the slope of sin(x) / x is all cancellation. Unlike a tie, that fades.
         return np.minimum(near, self.spread(direction, weights, WIDER_NUDGE))
+
+    def island_noise(self, direction: np.ndarray, weights: np.ndarray) -> float:
+        """How far `terms` move when the operands of narrow, opaque code are rounded otherwise."""
+        if self.nudge == NUDGE or Effort.MEASURED_NOISE not in self.effort:
+            return 0.0
+        if (dithered := self.evaluator.dithered) is None:
+            return 0.0
+        other = View(dithered, self.leaf, self._rtol, self.effort).terms(direction, weights)
+        return norm(finite_sizes(other - self.terms(direction, weights)))
 
     def spread(self, direction: np.ndarray, weights: np.ndarray, step: float) -> np.ndarray:
         """How far each of `terms` ranges over neighbours a relative `step` away."""

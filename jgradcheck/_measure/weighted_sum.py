@@ -173,6 +173,7 @@ class WeightedSum:
             self.strictest.noise,
             scale=max(1.0, *map(evaluator.leaves.typical, self.views)),
             quantised=all(view.path.quantised for view in views),
+            solver=any(view.path.solver for view in views),
             seam=min(view.tolerance.seam for view in views),
         )
         size = np.full(1, self.size)

@@ -45,6 +45,7 @@ class Conditions:
     scale: float = 1.0  # The size of the terms in which a step may have been absorbed.
     quantised: bool = False  # The program rounds on purpose, so that a staircase is real.
     seam: float = 0.0  # A bend under this share of the slope is no kink.
+    solver: bool = False  # It has a loop whose tolerance can make a staircase too.
 
 
 @dataclass(frozen=True)
@@ -175,9 +176,9 @@ def _climb(
     bar = bar + np.abs(bend) / 2
 
     coarse, coarse_bar = slope, bar
-    if not known.quantised and refuted.any():
+    if (known.solver or not known.quantised) and refuted.any():
         rungs = slopes, bars + np.abs(bends), refuted
-        coarse, coarse_bar, bar = _second_plateau(*rungs, slope, bar, exact=noise <= FLOAT64)
+        coarse, coarse_bar, bar = _second_plateau(*rungs, slope, bar, known)
     numbers = (slope, bar, drift, bend, curvature, coarse, coarse_bar)
     defined = [np.where(undefined, 0.0, x) for x in numbers]
     return Slopes(*[*defined, best[0].astype(np.int8), kink, jump, undefined, too_fast])
@@ -237,21 +238,21 @@ def _second_plateau(
     refuted: np.ndarray,
     slope: np.ndarray,
     bar: np.ndarray,
-    exact: bool,
+    known: Conditions,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The coarse slope and its bar, and the fine slope's bar in the light of it.
 
     Where rounding or a solver's tolerance absorbs the fine steps, those converge to a wrong slope
     and refute the right one. Differences cannot tell that from a real feature of the same size.
     So a sharp coarse plateau is kept as a second answer, and with a blurred one both bars widen to
-    span the two. Fine steps that change nothing in `exact` arithmetic are no feature: they fall
-    within one step of a search.
+    span the two. Fine steps that change nothing in exact arithmetic are no feature: they fall
+    within one step of a search. Beside a quantiser, which may be their cause, no plateau is sharp.
     """
     best = np.argmin(np.where(refuted, bars, np.inf), axis=0)[None]
     other, other_bar, exists = (np.take_along_axis(x, best, 0)[0] for x in (slopes, bars, refuted))
     distance = np.abs(other - slope)
-    sharpness = np.where(exact & (slope == 0), _CONVERGED, _STAIRCASE)
-    sharp = exists & (other_bar < sharpness * np.abs(other))
+    sharpness = np.where((known.noise <= FLOAT64) & (slope == 0), _CONVERGED, _STAIRCASE)
+    sharp = exists & (other_bar < sharpness * np.abs(other)) & (not known.quantised)
     blurred = exists & ~sharp & (other_bar < _CONVERGED * np.minimum(distance, np.abs(other)))
     bar = np.where(blurred, distance + other_bar, bar)
     return np.where(sharp | blurred, other, slope), np.where(sharp, other_bar, bar), bar

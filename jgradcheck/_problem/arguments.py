@@ -1,7 +1,8 @@
 """The user's arguments and outputs as flat lists of floating-point leaves, with their names."""
 
 import inspect
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,6 +36,11 @@ def has_prefix(path: str, prefix: str) -> bool:
     return path == prefix or path.startswith((prefix + "[", prefix + "."))
 
 
+def argument_of(path: str) -> str:
+    """The name of the argument that a leaf lies in."""
+    return re.split(r"(?<!^args)\[|\.", path)[0]
+
+
 def listing(paths: Sequence[str]) -> str:
     more = len(paths) - _PATHS_SHOWN
     return ", ".join(paths[:_PATHS_SHOWN]) + (f" and {more} more" if more > 0 else "")
@@ -45,7 +51,8 @@ class FlatFunction:
 
     def __init__(self, call: Callable[..., Any], label: str, has_aux: bool) -> None:
         self._function, self._label, self._has_aux = call, label, has_aux
-        self.output_paths: list[str] = []  # These two are known after the first call.
+        self.output_paths: list[str] = []  # These three are known after the first call.
+        self.output_positions: list[int] = []  # Among all the leaves of the result.
         self._has_discrete = False
 
     def _call(self, *leaves: Any) -> Any:
@@ -70,6 +77,7 @@ class FlatFunction:
                 f"{type(result).__name__}, holds no floating-point value. Return a float array."
             )
         self.output_paths = ["output" + _spell(keys) for keys, _ in outputs]
+        self.output_positions = [k for k, y in enumerate(jax.tree.leaves(result)) if is_floating(y)]
         self._has_discrete = any(map(_is_discrete, jax.tree.leaves(result)))
         return [sharding.plain(jnp.asarray(y)) for _, y in outputs]
 
@@ -88,6 +96,8 @@ class Arguments:
         overflowed: Whether a finite entry became infinite when JAX cast it from float64.
         optional_floats: The positions in `values` of the Python floats inside modules that `wrt`
             does not name. They may be settings and not parameters.
+        leaves: All of them, as they were given.
+        chosen: The positions among those of `values`.
     """
 
     values: list[jax.Array]
@@ -95,9 +105,10 @@ class Arguments:
     notes: list[str]
     overflowed: bool
     optional_floats: list[int]
-    _tree: Any
-    _leaves: list[Any]
-    _chosen: list[int]
+    tree: Any
+    leaves: list[Any]
+    all_paths: list[str]
+    chosen: list[int]
 
     @staticmethod
     def split(fn: Callable[..., Any], args: Sequence[Any], wrt: Wrt = None) -> "Arguments":
@@ -106,7 +117,7 @@ class Arguments:
                 f"`fn` must be callable, not {type(fn).__name__}. "
                 "Pass the function itself, then its arguments."
             )
-        names = _parameter_names(fn, len(args))
+        names = parameter_names(fn, len(args))
         keyed, tree = jax.tree.flatten_with_path(tuple(args))
         leaves = [leaf for _, leaf in keyed]
         if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
@@ -136,7 +147,9 @@ class Arguments:
         notes = [*(hidden if wrt is None else []), *overflows, *underflows]
         chosen_paths = [paths[i] for i in chosen]
         overflowed = bool(overflows)
-        return Arguments(values, chosen_paths, notes, overflowed, optional, tree, leaves, chosen)
+        return Arguments(
+            values, chosen_paths, notes, overflowed, optional, tree, leaves, paths, chosen
+        )
 
     def holding(self, held: Sequence[int]) -> "Arguments":
         """With some of `values` fixed, as the Python numbers that they were."""
@@ -152,8 +165,12 @@ class Arguments:
             paths=[self.paths[k] for k in kept],
             notes=[note, *self.notes] if held else self.notes,
             optional_floats=[],
-            _chosen=[self._chosen[k] for k in kept],
+            chosen=[self.chosen[k] for k in kept],
         )
+
+    def with_leaves(self, changed: Mapping[int, Any]) -> "Arguments":
+        """With other values for some of the leaves that are held fixed."""
+        return replace(self, leaves=[changed.get(i, leaf) for i, leaf in enumerate(self.leaves)])
 
     def flat_function(
         self, fn: Callable[..., Any], label: str = "fn", *, has_aux: bool = False
@@ -162,12 +179,12 @@ class Arguments:
 
         def call(*values: Any) -> Any:
             # Copies, because a function may write into a NumPy argument.
-            leaves = [x.copy() if isinstance(x, np.ndarray) else x for x in self._leaves]
-            for i, value in zip(self._chosen, values, strict=True):
+            leaves = [x.copy() if isinstance(x, np.ndarray) else x for x in self.leaves]
+            for i, value in zip(self.chosen, values, strict=True):
                 leaves[i] = _in_form_of(value, leaves[i])
             if not any(map(_is_abstract, values)):
                 leaves = list(map(_expendable, leaves))
-            return fn(*self._tree.unflatten(leaves))
+            return fn(*self.tree.unflatten(leaves))
 
         return FlatFunction(call, label, has_aux)
 
@@ -211,7 +228,7 @@ def _spell(keys: Sequence[Any]) -> str:
     return jax.tree_util.keystr(tuple(keys)).replace("[<flat index ", "[").replace(">]", "]")
 
 
-def _parameter_names(fn: Callable[..., Any], count: int) -> list[str]:
+def parameter_names(fn: Callable[..., Any], count: int) -> list[str]:
     try:
         parameters = list(inspect.signature(fn).parameters.values())
     except (TypeError, ValueError):  # Built-in callables have no signature.

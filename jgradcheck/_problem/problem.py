@@ -46,6 +46,7 @@ class Problem:
         discrete: The integer and boolean outputs of `compare`: path, value and expected value.
         notes: What the report must say about the arguments and outputs.
         overflowed: As for `Arguments`.
+        eager: Whether to take the gradient outside `jit`, though the function can be traced.
     """
 
     fn: Flat
@@ -59,6 +60,7 @@ class Problem:
     discrete: Sequence[tuple[str, np.ndarray, np.ndarray]] = ()
     notes: Sequence[str] = ()
     overflowed: bool = False
+    eager: bool = False
 
     @staticmethod
     def of(
@@ -189,6 +191,7 @@ class Problem:
             self.generic,
             self.linearised,
             overflowed=self.overflowed,
+            eager=self.eager,
         )
 
 

@@ -31,13 +31,13 @@ def chained() -> Iterator[None]:
         _failures.reset(token)
 
 
-def call_guarded(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
-    """A callback's results, which are NaN where it would raise or hang."""
+def call_guarded(eqn: core.JaxprEqn, operands: Sequence[Any], blank: float) -> list[Any]:
+    """A callback's results, whose floats are `blank` where it would raise or hang."""
     failures, results = _failures.get(), eqn.params["result_avals"]
     sources = (atom for atom in eqn.invars if not isinstance(atom, core.Literal))
     earlier = [failures[atom] for atom in sources if atom in failures]
     changed = {
-        "callback": _Guarded(eqn.params["callback"], results, len(earlier)),
+        "callback": _Guarded(eqn.params["callback"], results, len(earlier), blank),
         "result_avals": (*results, jax.core.ShapedArray((), jnp.bool_)),
     }
     *values, failed = eqn.primitive.bind(*earlier, *operands, **eqn.params | changed)
@@ -48,14 +48,16 @@ def call_guarded(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
 class _Guarded:
     """Takes whether some earlier callbacks failed, before the operands, and adds whether it did."""
 
-    def __init__(self, callback: Any, results: Sequence[Any], earlier: int) -> None:
+    def __init__(self, callback: Any, results: Sequence[Any], earlier: int, blank: float) -> None:
         self._callback, self._results, self._earlier = callback, results, earlier
-        self._deadline = Deadline()
+        self._blank, self._deadline = blank, Deadline()
 
     def __call__(self, *args: Any) -> list[Any]:
         # At the point itself the callback has already run unguarded, so its own faults have shown.
         if not any(map(np.any, args[: self._earlier])):
             with np.errstate(all="ignore"), suppress(Exception):
                 return [*self._deadline(self._callback, *args[self._earlier :]), np.False_]
-        blanks = (np.full(r.shape, np.nan if is_float(r) else 0, r.dtype) for r in self._results)
+        blanks = (
+            np.full(r.shape, self._blank if is_float(r) else 0, r.dtype) for r in self._results
+        )
         return [*blanks, np.True_]

@@ -63,16 +63,17 @@ def _constant(value: Any) -> Hashable:
     return jax.typeof(value), array.dtype, array.tobytes()
 
 
-def jit_once(key: Hashable, fn: Callable[..., Any], *, brief: bool = False) -> Any:
-    """`jax.jit(fn)`, or what an earlier call made under the same key.
+def jit_briefly(fn: Callable[..., Any]) -> Any:
+    """For code that is not worth optimising: on a CPU it then compiles about twice as fast."""
+    return jax.jit(fn, compiler_options={"xla_backend_optimization_level": 0})
 
-    `brief` code is not worth optimising: on a CPU it then compiles about twice as fast.
-    """
+
+def jit_once(key: Hashable, fn: Callable[..., Any], *, brief: bool = False) -> Any:
+    """`jax.jit(fn)` or `jit_briefly(fn)`, or what an earlier call made under the same key."""
     key = (key, brief)
     found = _executables.pop(key, None)
     if found is None:
-        options = {"xla_backend_optimization_level": 0} if brief else None
-        found = jax.jit(fn, compiler_options=options)
+        found = jit_briefly(fn) if brief else jax.jit(fn)
     _executables[key] = found
     if len(_executables) > _EXECUTABLES_KEPT:
         _executables.popitem(last=False)

@@ -32,7 +32,14 @@ class Interpreter:
 
     That holds for a callback that raises or hangs, and for a solver's loop that runs more than
     `trip_limit` times.
+
+    Attributes:
+        every_loop: Whether the limit holds for loops that count integers too.
+        blank: What the floats of such a callback or loop are, in place of NaN.
     """
+
+    every_loop = False
+    blank = np.nan
 
     def __init__(self, x64: bool, trip_limit: int | None = None) -> None:
         self.x64 = x64
@@ -101,7 +108,7 @@ class Interpreter:
         params = site.eqn.params
         first = params["cond_nconsts"]
         start = first + params["body_nconsts"]
-        limit = self.trip_limit if primitives.is_solver(site.eqn) else None
+        limit = self.trip_limit if self.every_loop or primitives.is_solver(site.eqn) else None
 
         def going(state: tuple[Any, list[Any]]) -> Any:
             (test,) = self.run(params["cond_jaxpr"], operands[:first] + state[1], site)
@@ -120,8 +127,15 @@ class Interpreter:
 
         trips, carry = jax.lax.while_loop(allowed, step, (np.int32(0), operands[start:]))
         if limit is not None:
-            carry = [jnp.where(trips < limit, x, np.nan) if is_float(x) else x for x in carry]
+            carry = [self._unless_cut_off(x, trips < limit) for x in carry]
         return trips, carry
+
+    def _unless_cut_off(self, value: Any, ended: Any) -> Any:
+        if is_float(value):
+            return jnp.where(ended, value, self.blank)
+        if self.every_loop and jnp.issubdtype(value.dtype, jnp.integer):
+            return jnp.where(ended, value, np.nan_to_num(self.blank).astype(value.dtype))
+        return value
 
     def _rewritten(self, jaxpr: Any, site: Site) -> Any:
         avals = [self.aval(var.aval) for var in opened(jaxpr).invars]
@@ -152,7 +166,7 @@ class Interpreter:
             for var, value in zip(eqn.invars, operands, strict=True)
         ]
         if site.name in primitives.CALLBACKS:
-            return [self.cast(result) for result in callbacks.call_guarded(eqn, narrow)]
+            return [self.cast(result) for result in callbacks.call_guarded(eqn, narrow, self.blank)]
         return [self.cast(result) for result in _bind(eqn, narrow, eqn.params)]
 
 

@@ -178,15 +178,28 @@ def narrowest_cast(fn: Flat, xs: Sequence[Any]) -> float:
 def is_batchable(program: Program) -> bool:
     """Whether vmap leaves a program as it is.
 
-    Under vmap a `cond` runs both its branches, and so calls back where it must not. And JAX 0.10
-    can write a batch into a `Ref` along the wrong axis.
+    Under vmap a `cond` runs both its branches, and so calls back where it must not. A
+    `custom_vmap` runs other code. And JAX 0.10 can write a batch into a `Ref` along the wrong axis.
     """
 
     def is_unsafe(site: Site) -> bool:
         has_ref = any(is_ref(var.aval) for var in site.eqn.invars)
-        return site.name in primitives.CALLBACKS or (has_ref and not in_kernel(site))
+        changes = site.name in {"custom_vmap_call", *primitives.CALLBACKS}
+        return changes or (has_ref and not in_kernel(site))
 
     return not any(map(is_unsafe, expanded_sites(program)))
+
+
+def has_short_range(program: Program) -> bool:
+    """Whether it computes in float16 or 8 bits, where ordinary numbers overflow and underflow."""
+    avals: Iterator[Any] = (
+        var.aval for site in sites(program.jaxpr) for var in (*site.eqn.invars, *site.eqn.outvars)
+    )
+    return any(is_float(a) and jnp.finfo(a.dtype).nexp < jnp.finfo(np.float32).nexp for a in avals)
+
+
+def has_loop(program: Program) -> bool:
+    return any(site.name == "while" for site in expanded_sites(program))
 
 
 def has_solver(program: Program) -> bool:

@@ -15,7 +15,12 @@ from jgradcheck._program.walk import Site, bodies, opened
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_JAX_OPERATIONS = re.compile(r"_src.(numpy|scipy|nn|ops|lax|random|image|third_party)")
 _JAX_LIBRARIES = re.compile(r"_src.(numpy|scipy|nn|ops).")
+# Where the operators are, and the functions that are little more than a comparison.
+_SPELLINGS = re.compile(r"_src.numpy.(array_methods|ufunc_api)")
+_SELECTORS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
+_SELECTORS |= {"maximum", "minimum", "clip", "isclose", "allclose"}
 # The files of those libraries' public functions, without the operators, and of linear algebra.
 _JAX_FUNCTIONS = re.compile(r"_src.((numpy|scipy|nn|ops).(?!array_methods|ufunc_api)|lax.linalg)")
 
@@ -95,7 +100,7 @@ def library_calls(site: Site) -> list[Line]:
 
 def jax_line(site: Site) -> Line:
     """The outermost line behind an equation: the best there is when the function is JAX's own."""
-    lines = [line for line in _own_frames(site) if f"{os.sep}_src{os.sep}" in line.file]
+    lines = [line for line in _own_frames(site) if _JAX_OPERATIONS.search(line.file)]
     libraries = [line for line in lines if _JAX_LIBRARIES.search(line.file)]
     return (libraries or lines or [Line("<unknown>", "<unknown>", 0)])[-1]
 
@@ -106,6 +111,20 @@ def jax_function(site: Site) -> str | None:
     inside = itertools.takewhile(lambda line: line.in_jax, frames)
     named = [x.name for x in inside if _JAX_FUNCTIONS.search(x.file) and x.name[0] not in "_<"]
     return named[-1] if named else None
+
+
+def is_users_own(site: Site) -> bool:
+    """Whether a comparison is written outside JAX, and is no detail of one of its functions."""
+    frames = (line for level in (site, *site.ancestors()) for line in _own_frames(level))
+    inside = list(itertools.takewhile(lambda line: line.in_jax, frames))
+    libraries = [
+        line for line in inside if _JAX_LIBRARIES.search(line.file) or "random" in line.file
+    ]
+    is_plain = all(_SPELLINGS.search(line.file) or line.name in _SELECTORS for line in libraries)
+    made_by_a_rule = any(
+        line.name.endswith(("_jvp", "_jvp_rule")) and "lax" in line.file for line in inside
+    )
+    return is_plain and not made_by_a_rule and user_line(site) is not None
 
 
 def in_jax_library(site: Site) -> bool:

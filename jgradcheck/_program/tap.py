@@ -85,17 +85,23 @@ _counting = threading.Lock()
 class _Counting(Interpreter):
     def loop(self, site: Site, operands: list[Any]) -> tuple[Any, list[Any]]:
         trips, results = super().loop(site, operands)
-        if is_solver(site.eqn):
+        if self.every_loop or is_solver(site.eqn):
             jax.debug.callback(lambda count: _trips.append(int(count)), trips)
         return trips, results
 
 
+def most_trips(program: Program, args: Sequence[Any], *, every_loop: bool = True) -> int:
+    """The trips of the longest `while` loop, or of the longest solver's."""
+    counter = _Counting(program.x64)
+    counter.every_loop = every_loop
+    key = "trips", every_loop, program.structure
+    run = jit_once(key, partial(counter, program.jaxpr), brief=True)
+    with _counting:
+        return max(recorded(run, [*program.consts, *args], _trips), default=0)
+
+
 def trip_limit(program: Program, args: Sequence[Any]) -> int:
     """A count of trips beyond which a solver's loop is taken to be endless near `args`."""
-    count = partial(_Counting(program.x64), program.jaxpr)
-    run = jit_once(("trips", program.structure), count, brief=True)
-    with _counting:
-        trips = recorded(run, [*program.consts, *args], _trips)
-    limit = _TRIP_FACTOR * max(trips, default=0) + SPARE_TRIPS
+    limit = _TRIP_FACTOR * most_trips(program, args, every_loop=False) + SPARE_TRIPS
     # The limit is compiled in, so it is coarse enough to be the same at the next point.
     return min(16 ** int(np.ceil(np.log2(limit) / 4) or 1), 2**31 - 1)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 
 from jgradcheck._numerics.path import FLOAT64
 from jgradcheck._program import primitives
@@ -104,17 +105,43 @@ class Perturbed(Widened):
             return results
         # A sum that absorbs a term, as `logit + mask` may, has another error for each term.
         sources = operands if site.name in ("add", "sub") else results
-        return [_perturbed(results[0], sources)]
+        return [_perturbed(results[0], sources, EXAGGERATION * FLOAT64)]
 
 
-def _perturbed(value: Any, sources: Sequence[Any]) -> Any:
+class Dithered(Perturbed):
+    """Also makes a rounding error, in their own dtype, in what widening leaves narrow.
+
+    That is the constants, and the operands of islands. Its distance from the widened program shows
+    what cancels. Nearby points cannot show that where a value has saturated, as a probability does.
+    """
+
+    def apply(self, site: Site, operands: list[Any]) -> Sequence[Any]:
+        opened_kernel = self.kernels and site.name == "pallas_call"
+        is_island = primitives.is_island(site.eqn) and not opened_kernel
+        is_threshold = site.name in primitives.COMPARISONS | primitives.SELECTIONS
+
+        def is_narrow(atom: Any) -> bool:
+            return is_island or (isinstance(atom, core.Literal) and not is_threshold)
+
+        pairs = zip(site.eqn.invars, operands, strict=True)
+        return super().apply(site, [_dithered(x, a.aval) if is_narrow(a) else x for a, x in pairs])
+
+
+def _dithered(value: Any, aval: Any) -> Any:
+    if not is_float(aval) or is_ref(aval):
+        return value
+    is_exact = jnp.all(value == jnp.round(value))  # Such as a mask or an index.
+    return jnp.where(is_exact, value, _perturbed(value, [value], float(jnp.finfo(aval.dtype).eps)))
+
+
+def _perturbed(value: Any, sources: Sequence[Any], u: float) -> Any:
     if jnp.iscomplexobj(value):
-        parts = (_perturbed(part(value), [*map(part, sources)]) for part in (jnp.real, jnp.imag))
+        parts = (_perturbed(part(value), [*map(part, sources)], u) for part in (jnp.real, jnp.imag))
         return jax.lax.complex(*parts)
     bits: Any = sum(jax.lax.bitcast_convert_type(source, np.uint64) for source in sources)
     uniform = (bits * _HASH_FACTOR).astype(np.float64) * 2.0**-63 - 1  # Between -1 and 1.
     roundings = uniform + jnp.sign(uniform)  # One or two, up or down.
-    return value * (1 + EXAGGERATION * FLOAT64 * roundings)
+    return value * (1 + u * roundings)
 
 
 class Rounded(Widened):

@@ -22,7 +22,8 @@ border-left:4px solid var(--jgc);background:#8881;overflow-wrap:anywhere}
 font-size:12px;font-weight:600;white-space:nowrap}
 .jgc .jgc-card{margin:.6em 0;padding:.3em .8em;border:1px solid #8886;border-radius:6px}
 .jgc p{margin:.3em 0}
-.jgc code,.jgc td{font:13px/1.5 ui-monospace,monospace;color:inherit;background:none}
+.jgc pre{margin:.3em 0 .3em 1em;overflow-x:auto}
+.jgc code,.jgc pre,.jgc td{font:13px/1.5 ui-monospace,monospace;color:inherit;background:none}
 .jgc table{margin:.3em 0;border:0;border-collapse:collapse;table-layout:auto;color:inherit;
 font-size:13px}
 .jgc table tbody tr:nth-child(n){background:none}
@@ -66,11 +67,13 @@ def render_run(reports: Mapping[str, Sequence[Report]], missing: Sequence[str] =
 def _report(report: Report) -> str:
     leaves = phrases.worst_first(report.leaves)
     troubled = [leaf for leaf in leaves if leaf.verdict is not Verdict.PASS]
+    sentences = [*phrases.findings(report), *phrases.unreached(report), *phrases.assurance(report)]
     parts = [
         f"<p>{_badge(report.verdict)} <strong>{_prose(phrases.headline(report))}</strong></p>",
-        *(f"<p>{_prose(sentence)}</p>" for sentence in phrases.assurance(report)),
+        *(f"<p>{_prose(sentence)}</p>" for sentence in sentences),
         *map(_leaf, troubled[:_IN_FULL]),
         *map(_culprit, report.culprits),
+        f"<p>To reproduce:</p><pre>{escape(report.witness.code)}</pre>" if report.witness else "",
         *(f"<p>Note: {_prose(note)}</p>" for note in report.notes),
         _leaf_table(leaves),
         _rule_table(phrases.rules_worst_first(report.rules)),

@@ -66,6 +66,8 @@ def headline(report: Report) -> str:
     leaves = count(total, "leaf", "leaves")
     subject = f"Gradient of `{report.function}`"
     rounding = _rounding(report)
+    if report.verdict is Verdict.PASS and report.kind == "explore":
+        return f"{subject} is right wherever it was tried ({leaves}{_coverage(report)})."
     if report.verdict is Verdict.PASS and report.kind == "audit":
         return (
             f"The custom rules in `{report.function}` are right, each alone ({leaves}){rounding}."
@@ -105,8 +107,9 @@ def assurance(report: Report) -> list[str]:
     if finite:
         weakest = max(finite, key=lambda leaf: leaf.sensitivity)
         where = f" (least sensitive: {weakest.path})" if len(_paths(finite)) > 1 else ""
+        subject = "At an ordinary point, a" if report.kind == "explore" else "A"
         sentences.append(
-            f"A gradient off by {bound(weakest.sensitivity)} across a leaf "
+            f"{subject} gradient off by {bound(weakest.sensitivity)} across a leaf "
             f"would have been caught{where}."
         )
     said: set[str] = set()
@@ -124,6 +127,27 @@ def assurance(report: Report) -> list[str]:
         names = _paths(leaf for leaf in report.leaves if leaf.detail == reason)
         sentences.append(f"{_listing(names)}: {reason}")
     return sentences
+
+
+def findings(report: Report) -> list[str]:
+    """What matters about a search's witness, and how much it tried."""
+    sentences = []
+    if witness := report.witness:
+        context = f"It shows {witness.context}. " if witness.context else ""
+        sentences.append(f"Witness: {witness.summary}. {context}".strip())
+    if search := report.search:
+        tried = count(search.points, "point"), count(search.shapes, "other shape")
+        skipped = f"; {search.skipped:,} had no derivative to judge" if search.skipped else ""
+        sentences.append(
+            f"Tried {', '.join(tried)} and {count(search.contexts, 'context')}{skipped}."
+        )
+    return sentences
+
+
+def unreached(report: Report) -> list[str]:
+    return (
+        [f"Never reached: {branch}." for branch in report.search.unreached] if report.search else []
+    )
 
 
 def has_zero_gradient(leaf: LeafResult) -> bool:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -145,6 +145,42 @@ class RuleResult:
     sensitivity: float
 
 
+@dataclass(frozen=True, kw_only=True)
+class Witness:
+    """The simplest place that `explore` found where the gradient is wrong.
+
+    Attributes:
+        args: Arguments for the function.
+        context: None if `check(fn, *args)` shows the fault, else a phrase such as `"under vmap"`.
+        summary: What matters about the arguments, such as `"x[2] is exactly 0"`.
+        code: Python that shows the fault again.
+    """
+
+    args: tuple[Any, ...] = field(compare=False)  # Arrays have no one truth value; `code` has them.
+    context: str | None
+    summary: str
+    code: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search:
+    """What `explore` tried.
+
+    Attributes:
+        points: Sets of values and integers, the example included.
+        shapes: Other shapes that the function accepts.
+        contexts: Other ways of using it, such as under `vmap`.
+        skipped: Those of all three that had no derivative to judge, or that it refused.
+        unreached: The branches of the function and its rules that no point took.
+    """
+
+    points: int
+    shapes: int
+    contexts: int
+    skipped: int
+    unreached: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Report:
     """The result of a check. It is true when the verdict is `"pass"`.
@@ -160,7 +196,9 @@ class Report:
         seed: The seed that replays the check.
         backend: Where the gradient under test ran: `"cpu"`, `"gpu"` or `"tpu"`.
         route: How differences were taken, such as `"float64 on cpu"`.
-        kind: The call that made the report: `"check"`, `"compare"` or `"audit"`.
+        kind: The call that made the report: `"check"`, `"compare"`, `"audit"` or `"explore"`.
+        witness: Where `explore` found the gradient wrong. The leaves and culprits are from there.
+        search: What `explore` tried.
     """
 
     function: str
@@ -174,6 +212,8 @@ class Report:
     backend: str = "cpu"
     route: str = ""
     kind: str = "check"
+    witness: Witness | None = None
+    search: Search | None = None
 
     @property
     def ok(self) -> bool:

@@ -4,6 +4,7 @@ import json
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import MISSING, fields, is_dataclass
 from enum import Enum
 from functools import cache
@@ -11,6 +12,7 @@ from numbers import Complex, Real
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
+from jgradcheck._report import arrays
 from jgradcheck._report.results import Report, Verdict, worst
 
 # Adding a field with a default keeps the version: readers skip the keys that they do not know.
@@ -96,6 +98,8 @@ def _read(text: str, source: str) -> dict[str, Any]:
 def _encode(value: Any, kind: Any) -> Any:
     if value is None:
         return None
+    if kind is Any:
+        return arrays.encode(value)
     if isinstance(kind, UnionType):
         return _encode(value, _member(kind, is_complex=_is_complex(value)))
     if is_dataclass(kind):
@@ -110,11 +114,14 @@ def _encode(value: Any, kind: Any) -> Any:
 
 
 def _decode(data: Any, kind: Any, where: str) -> Any:
-    if isinstance(kind, UnionType):
+    if kind is Any:
+        with suppress(AttributeError, ArithmeticError, LookupError, TypeError, ValueError):
+            return arrays.decode(data)
+    elif isinstance(kind, UnionType):
         if data is None and NoneType in get_args(kind):
             return None
         return _decode(data, _member(kind, is_complex=isinstance(data, dict)), where)
-    if get_origin(kind) is tuple:
+    elif get_origin(kind) is tuple:
         if isinstance(data, list) and len(kinds := _item_kinds(kind, len(data))) == len(data):
             return tuple(_decode(item, kinds[i], f"{where}[{i}]") for i, item in enumerate(data))
     elif is_dataclass(kind):

@@ -16,14 +16,24 @@ def render(report: Report) -> str:
     """The text of `report`."""
     troubled = [x for x in phrases.worst_first(report.leaves) if x.verdict is not Verdict.PASS]
     sections = [
-        [phrases.headline(report), *phrases.assurance(report)],
+        [phrases.headline(report), *_search(report), *phrases.assurance(report)],
         *_worst_leaves(troubled[:_IN_FULL]),
         list(_other_leaves(troubled[_IN_FULL:])),
         list(_culprits(report)),
+        ["To reproduce:", "", textwrap.indent(report.witness.code, "    ")]
+        if report.witness
+        else [],
         [*_rules(report), *_notes(report), phrases.footer(report)],
     ]
     gap = "\n" if report.ok else "\n\n"
     return gap.join("\n".join(lines) for lines in sections if lines)
+
+
+def _search(report: Report) -> Iterator[str]:
+    branches = phrases.unreached(report)
+    for sentence in [*phrases.findings(report), *branches[:_LISTED]]:
+        yield from _wrap(sentence, "")
+    yield from _more(branches, "search.unreached")
 
 
 def _worst_leaves(leaves: Sequence[LeafResult]) -> Iterator[list[str]]:

@@ -10,6 +10,8 @@ from typing import Any
 # taken to be endless.
 _SLOWDOWN = 100
 _GRACE_SECONDS = 3.0
+# Code that has hung once will hang at many more steps, and each must not take that long.
+_SHORT_GRACE_SECONDS = 0.1
 
 
 class Deadline:
@@ -17,18 +19,24 @@ class Deadline:
 
     def __init__(self) -> None:
         self._seconds: float | None = None
+        self._grace = _GRACE_SECONDS
 
     def __call__(self, fn: Callable[..., Any], *args: Any) -> Any:
         if self._seconds is None:
             start = time.perf_counter()
             result = fn(*args)
-            self._seconds = _GRACE_SECONDS + _SLOWDOWN * (time.perf_counter() - start)
+            self._seconds = _SLOWDOWN * (time.perf_counter() - start)
             return result
         # A signal would reach only the main thread, and callbacks run in others.
         target = ctypes.c_ulong(threading.get_ident()), ctypes.py_object(TimeoutError)
-        timer = threading.Timer(self._seconds, ctypes.pythonapi.PyThreadState_SetAsyncExc, target)
+        timer = threading.Timer(
+            self._seconds + self._grace, ctypes.pythonapi.PyThreadState_SetAsyncExc, target
+        )
         timer.start()
         try:
             return fn(*args)
+        except TimeoutError:
+            self._grace = _SHORT_GRACE_SECONDS
+            raise
         finally:
             timer.cancel()

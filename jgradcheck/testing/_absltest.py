@@ -35,3 +35,8 @@ class GradientTestCase(parameterized.TestCase):
         """Assert that every custom rule inside `fn` is right at the values that it sees."""
         __tracebackhide__ = True
         return self._jgradcheck_asserter.audit(fn, *args, **options)
+
+    def assertNoWitness(self, fn: Callable[..., Any], *args: Any, **options: Any) -> Report:
+        """Assert that a search around `args` finds no place where the gradient is wrong."""
+        __tracebackhide__ = True
+        return self._jgradcheck_asserter.explore(fn, *args, **options)

@@ -37,6 +37,11 @@ class Asserter:
         __tracebackhide__ = True
         return self._require(jgradcheck.audit, (fn, *args), options)
 
+    def explore(self, fn: Callable[..., Any], *args: Any, **options: Any) -> Report:
+        """Assert that a search around `args` finds no place where the gradient is wrong."""
+        __tracebackhide__ = True
+        return self._require(jgradcheck.explore, (fn, *args), options)
+
     def _require(
         self, check: Callable[..., Report], args: tuple[Any, ...], options: dict[str, Any]
     ) -> Report:

@@ -66,7 +66,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def gradcheck(request: pytest.FixtureRequest) -> Iterator[Asserter]:
     """`gradcheck(fn, *args, **options)` asserts that the gradients of `fn` are right.
 
-    `gradcheck.compare(fn, reference, *args)` and `gradcheck.audit(fn, *args)` assert likewise.
+    Its methods `compare`, `audit` and `explore` assert likewise.
     """
     case = getattr(request, "param", {})  # Set by `sweep`.
     order = {"order": case["order"]} if "order" in case else {}

@@ -38,6 +38,7 @@ SOUND = {
     "rough_elsewhere": False,
     "is_noise": False,
     "is_constant": False,
+    "slope_swing": 0.0,
     "plain_slope": PlainSlope(change=0.0, size=1.0),
     "rules_alone": (),
     "rounding": Rounding(error=1e-7),

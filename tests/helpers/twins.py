@@ -29,6 +29,17 @@ def tampered(op, spoil, argument=-1):
     return suspect
 
 
+def with_backward(op, backward):
+    """`op` behind a rule whose backward pass is `backward(cotangent, *arguments)`."""
+
+    @jax.custom_vjp
+    def suspect(*xs):
+        return op(*xs)
+
+    suspect.defvjp(lambda *xs: (op(*xs), xs), lambda xs, g: backward(g, *xs))
+    return suspect
+
+
 def scaled(op, factor, argument=-1):
     return tampered(op, lambda gradient: gradient * factor, argument)
 

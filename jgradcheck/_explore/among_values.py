@@ -1,0 +1,178 @@
+"""The search among values and integers, at the example's shapes."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import zip_longest
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jgradcheck._explore import coverage, describe, narrow
+from jgradcheck._explore.candidates import special_points
+from jgradcheck._explore.plan import COMPILED
+from jgradcheck._explore.screen import Screen
+from jgradcheck._explore.searcher import Searcher
+from jgradcheck._explore.shapes import Shapes
+from jgradcheck._explore.simplify import Lead, simplified
+from jgradcheck._explore.space import Point, Points, joined, row, stacked
+from jgradcheck._explore.subject import Subject
+from jgradcheck._explore.thresholds import Thresholds
+from jgradcheck._explore.trial import Find, Trial
+from jgradcheck._numerics.screening import Sign
+from jgradcheck._report.results import Verdict
+
+T = TypeVar("T")
+
+_LEADS_OF_A_KIND = 3
+_SMALL = 4  # An axis of this length is not worth shrinking.
+
+
+class AmongValues:
+    """In one mode."""
+
+    def __init__(self, searcher: Searcher, screen: Screen) -> None:
+        self._searcher, self._screen, self._space = searcher, screen, screen.space
+        self._thresholds = Thresholds(screen) if screen.traces else None
+        self._leads = defaultdict[tuple[Sign, str], list[Lead]](list)
+        self._ordinary: list[Point] = []
+
+    def finds(self) -> Iterator[Find]:
+        searcher, thresholds = self._searcher, self._thresholds
+        searcher.bar.doing = "trying values"
+        for kinds, points in self._batches():
+            self._sort(kinds, points)
+        yield from self._confirmed()
+        if searcher.sound is None:
+            trials = ((point, searcher.trial(self._space.args(point))) for point in self._ordinary)
+            passing = (point for point, trial in trials if searcher.verdict(trial) is Verdict.PASS)
+            searcher.sound = next(passing, None)
+        if thresholds and self._screen.traces:
+            thresholds.visit(self._space.repeated(1))
+            branches = coverage.unreached(thresholds.outcomes(), self._screen.traces.primal)
+            searcher.unreached = list(dict.fromkeys([*searcher.unreached, *branches]))
+
+    def _chunks(self) -> Iterator[tuple[str, Points]]:
+        """A few points of one kind at a time. Thresholds come first, and get up to half."""
+        plan, space, thresholds = self._searcher.plan, self._space, self._thresholds
+        names = ("values" if slot.is_float else "integers" for slot in space.slots)
+        varied = [k for k, name in enumerate(names) if name in self._searcher.vary]
+        if thresholds and (solved := list(thresholds.points(varied, plan.lines))):
+            points, rng = joined(solved), np.random.default_rng([space.options.seed, 13])
+            picks = rng.permutation(len(points[0]))[: plan.points // 2]
+            for start in range(0, len(picks), plan.alike):
+                yield "threshold", row(points, picks[start : start + plan.alike])
+        constants = thresholds.constants if thresholds else {}
+        yield from special_points(space, varied, constants, plan.alike)
+
+    def _batches(self) -> Iterator[tuple[np.ndarray, Points]]:
+        """The chunks, joined to fill the kernel, with the kind of each point."""
+        plan = self._searcher.plan
+        waiting, count, left = list[tuple[str, Points]](), 0, plan.points - 1
+        for chunk in self._chunks() if left else ():
+            waiting.append(chunk)
+            count += len(chunk[1][0])
+            if count < min(plan.batch, left):
+                continue
+            kinds = np.array([kind for kind, points in waiting for _ in points[0]])[:left]
+            points = row(joined([points for _, points in waiting]), slice(left))
+            points, allowed = self._space.admitted(points)
+            if allowed.any():
+                yield kinds[allowed], row(points, allowed)
+            waiting, count, left = [], 0, left - count
+            if left <= 0:
+                return
+
+    def _sort(self, kinds: np.ndarray, points: Points) -> None:
+        """Screen some points, and keep the most suspicious and a few ordinary ones."""
+        searcher, found = self._searcher, self._screen(points)
+        searcher.points += len(kinds)
+        searcher.skipped += int((found.signs == Sign.SKIPPED).sum())
+        searcher.bar.count(len(kinds))
+        if self._thresholds:
+            self._thresholds.visit(points)
+        # Far from the example, every dtype loses digits. That counts if the user has a limit.
+        mildest = Sign.ROUNDING if self._space.options.max_rounding else Sign.NARROW
+        for k in np.flatnonzero(found.signs >= mildest):
+            sign, score = Sign(found.signs[k]), float(found.scores[k])
+            lead = Lead(self._screen, row(points, k), self._space.example, sign, score)
+            alike = self._leads[sign, kinds[k]]
+            alike[:] = sorted([*alike, lead], key=lambda x: x.promise)[:_LEADS_OF_A_KIND]
+        nearby = np.flatnonzero((found.signs == Sign.AGREES) & (kinds == "nearby"))
+        self._ordinary += [row(points, k) for k in nearby[: _LEADS_OF_A_KIND - len(self._ordinary)]]
+
+    def _confirmed(self) -> Iterator[Find]:
+        """One lead of each sign and kind goes to the judge before a second of any."""
+        searcher = self._searcher
+        searcher.bar.doing = "confirming"
+        groups = sorted(self._leads.values(), key=lambda leads: leads[0].promise)
+        by_sign = ([leads for leads in groups if leads[0].sign is sign] for sign in reversed(Sign))
+        queue, left = _in_turn(_in_turn(by_sign)), searcher.plan.confirmations
+        for done, lead in enumerate(queue):
+            if not left:
+                searcher.skipped += len(queue) - done
+                searcher.notes.append(
+                    f"{len(queue) - done} doubtful points were skipped, after {done} like them "
+                    "proved to be no fault. A larger `budget` tries more."
+                )
+                return
+            if (trial := self._trial(lead, self._thresholds)) is None:
+                continue
+            left -= 1
+            searcher.bar.count(COMPILED // 4)
+            if (verdict := searcher.verdict(trial)) is Verdict.FAIL:
+                yield self._simplest(lead, trial)
+            searcher.skipped += verdict is Verdict.INCONCLUSIVE
+
+    def _trial(self, lead: Lead, thresholds: Thresholds | None) -> Trial | None:
+        if lead.sign is not Sign.NARROW:
+            trial = self._searcher.trial(lead.screen.space.args(lead.point))
+            return replace(trial, rounding_counts=lead.sign is not Sign.GAP)
+        if thresholds is None:  # Without a trace, a branch cannot be told from a smooth bump.
+            return None
+        return narrow.bridge(lead.screen, thresholds, lead.point, lead.reference)
+
+    def _simplest(self, lead: Lead, trial: Trial) -> Find:
+        """Each simpler version is confirmed again, and the last one that holds is kept."""
+        searcher, thresholds = self._searcher, self._thresholds
+        searcher.bar.doing = "simplifying"
+        for plainer in simplified(lead):
+            if (again := self._trial(plainer, thresholds)) and searcher.confirms(again):
+                lead, trial = plainer, again
+                break
+        if "shapes" in searcher.vary and (smaller := self._shrunk(lead)) is not None:
+            again = self._trial(smaller, thresholds and Thresholds(smaller.screen))
+            if again and searcher.confirms(again) and searcher.keeps_indices_in_range(again):
+                lead, trial = smaller, again
+        return Find(trial, describe.values(lead))
+
+    def _shrunk(self, lead: Lead) -> Lead | None:
+        """The lead with only a few positions along each long axis, if it is as suspicious."""
+        space, mode = lead.screen.space, lead.screen.subject.mode
+        masks = {slot.position: mask for slot, mask in zip(space.slots, lead.special, strict=True)}
+        ordinary, special = (
+            Shapes(space.around(space.args(x))) for x in (lead.reference, lead.point)
+        )
+        kept, smaller = dict[Any, np.ndarray](), None
+        for group in (g for g in ordinary.groups if all(leaf in masks for leaf, _ in g)):
+            length = ordinary.lengths[group[0]]
+            needed = {int(i) for leaf, axis in group for i in np.nonzero(masks[leaf])[axis]}
+            positions = [*needed, *(i for i in range(_SMALL) if i not in needed)]
+            positions = positions[: _SMALL if len(needed) == length else max(len(needed), _SMALL)]
+            if length <= max(len(positions), 2 * _SMALL):
+                continue
+            wanted = kept | dict.fromkeys(group, np.sort(positions))
+            try:
+                small, point = ordinary.taken(wanted), special.taken(wanted).example
+                screen = self._searcher.screen(Subject(small, mode), batch=1)
+                signs = screen(stacked([small.example, point])).signs.tolist()
+            except Exception:  # The function does not take this shape.
+                continue
+            if signs == [Sign.AGREES, lead.sign]:
+                kept, smaller = wanted, Lead(screen, point, small.example, lead.sign, lead.score)
+        return smaller
+
+
+def _in_turn(groups: Iterable[Sequence[T]]) -> list[T]:
+    """The first of each group, then the second of each, and so on."""
+    return [item for turn in zip_longest(*groups) for item in turn if item is not None]

@@ -1,0 +1,294 @@
+"""Uses of a function that its rules may not expect: batched, eager, partly used, or scaled."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jgradcheck._evaluate.routes import FIRST_WEIGHT
+from jgradcheck._explore.screen import Screen
+from jgradcheck._explore.space import Point, Space, row, stacked
+from jgradcheck._explore.subject import random_like
+from jgradcheck._explore.trial import Function, Script, Trial, without_aux
+from jgradcheck._judge import agreement
+from jgradcheck._numerics.comparison import close
+from jgradcheck._numerics.screening import Sign
+from jgradcheck._problem.arguments import argument_of, is_floating
+from jgradcheck._problem.problem import Problem
+from jgradcheck._problem.vectors import to_vector
+from jgradcheck._program.fingerprint import jit_briefly
+from jgradcheck._program.path import has_short_range
+from jgradcheck._program.trace import differentiate
+
+_LOSS_SCALE = 2.0**16  # The usual one, and also about the inverse of the tokens in a large batch.
+# It reaches a rule as just under 1. A narrow sum of such terms stalls as soon as one of ones.
+_ONE_SIGN = 15 / 16
+_MOST_ALIKE = 3  # Of the contexts that differ only in the leaf or output that they single out.
+_EXAMPLES = 3  # In a batch: more than a pair, and no usual length of an axis.
+# The examples of a batch are the point times the first few of these at which it is sound.
+_FACTORS = (1.0, 0.875, 1.125, 0.75, 1.25, 0.96875, 1.03125)
+
+# A context's trial, or None if a glance has cleared it.
+Contexts = Iterator[Trial | None]
+
+_COTANGENT_CODE = """\
+def weighted(fn):
+    def term(y):
+        weights = {weights}
+        return (weights * jnp.where(jnp.isinf(y), 0, y)).real.sum()
+
+    return wraps(fn)(lambda *args: sum(map(term, filter(is_float, jax.tree.leaves(fn(*args))))))
+
+
+def is_float(y):
+    return jnp.issubdtype(jnp.result_type(y), jnp.inexact)"""
+_UNUSED_CODE = """\
+def used(fn):
+    return wraps(fn)(lambda *args: [jax.tree.leaves(fn(*args))[k] for k in kept])"""
+_VMAP_CODE = """\
+leaves, tree = jax.tree.flatten(({args},))
+
+
+def examples(x):
+    if jnp.issubdtype(jnp.result_type(x), jnp.inexact):
+        return jnp.stack([x * factor for factor in factors])
+    return jnp.stack([jnp.roll(x, shift) for shift in shifts])
+
+
+def of_one(fn):
+    return lambda batch: fn(*tree.unflatten(batch.get(k, x) for k, x in enumerate(leaves)))
+
+
+batch = {{k: examples(leaves[k]) for k in mapped}}"""
+_EAGER_CODE = """\
+def eager(fn):
+    @wraps(fn)
+    def step_by_step(*args):
+        bool(jnp.zeros(()) + 1)  # This cannot be traced, so the function runs outside jit.
+        return fn(*args)
+
+    return step_by_step"""
+
+
+def contexts(screen: Screen, point: Point) -> Contexts:
+    """The contexts to try at a point where the gradient is right. The cheap ones come first."""
+    space = screen.space
+    plain = Trial(space.fn, space.args(point), space.options)
+    if screen.subject.mode == "rev":
+        yield from _cotangents(screen, point, plain)
+    yield from _unused_outputs(screen, plain)
+    yield from _frozen(space, plain)
+    if screen.traces is not None:
+        yield from _batched(screen, point, plain)
+        yield _eager(screen, plain)
+
+
+@dataclass(frozen=True)
+class _Cotangent:
+    """Entry k is `mean + swing * cos(k)`, which is short to print at any size."""
+
+    context: str
+    mean: float = 0.0
+    swing: float = 0.0
+    first_row_zero: bool = False
+    rounding_counts: bool = True
+
+    def like(self, y: Any) -> np.ndarray:
+        weights = np.array(self.mean + self.swing * np.cos(np.arange(y.size)).reshape(y.shape))
+        if self.first_row_zero:
+            weights[(0,) * min(y.ndim, 1)] = 0
+        return weights.astype(np.float32)
+
+    def weighting(self, fn: Function) -> Function:
+        def term(y: Any) -> Any:
+            return (self.like(y) * jnp.where(jnp.isinf(y), 0, y)).real.sum()
+
+        def weighted(*args: Any) -> Any:
+            return sum(term(jnp.asarray(y)) for y in jax.tree.leaves(fn(*args)) if is_floating(y))
+
+        return weighted
+
+    def script(self) -> Script:
+        weights = f"jnp.float32({self.mean!r})"
+        if self.swing:
+            weights += f" + {self.swing!r} * jnp.cos(jnp.arange(y.size)).reshape(y.shape)"
+        if self.first_row_zero:
+            weights = f"({weights}).at[0 if y.ndim else ...].set(0)"
+        return Script(_COTANGENT_CODE.format(weights=weights), fn="weighted({})")
+
+
+def _cotangents(screen: Screen, point: Point, plain: Trial) -> Contexts:
+    # Any gradient through float16 has a limited range, which is what a loss scale is tuned to.
+    short_range = screen.traces is None or has_short_range(screen.traces.primal)
+    scale = _LOSS_SCALE ** (1 / 4 if short_range else 1)
+    kinds = [
+        _Cotangent("with a cotangent of zero"),
+        _Cotangent("with a cotangent whose first row is zero", swing=1.0, first_row_zero=True),
+        _Cotangent("with equal cotangents, as under a sum", mean=_ONE_SIGN),
+        _Cotangent("with cotangents of one sign", mean=_ONE_SIGN, swing=0.5),
+        _Cotangent("with cotangents of one sign", mean=-_ONE_SIGN, swing=0.5),
+        *(
+            _Cotangent(
+                f"with cotangents of about {s:.5g}", swing=s, rounding_counts=not short_range
+            )
+            for s in (scale, 1 / scale)
+        ),
+    ]
+    # The screen gets what the judge will: these, times its cotangent of the weighted sum.
+    used = [(FIRST_WEIGHT * (w != 0)).astype(w.dtype) for w in screen.weights]
+    weights = [[kind.like(w) * w for w in used] for kind in kinds]
+    signs = screen(stacked([point] * len(kinds)), stacked(weights)).signs
+    for kind, sign in zip(kinds, signs, strict=True):
+        trial = plain.wrapped(kind.weighting, kind.context, kind.script())
+        trial = replace(trial, rounding_counts=kind.rounding_counts)
+        yield trial if sign >= Sign.ROUNDING else None
+
+
+def _unused_outputs(screen: Screen, plain: Trial) -> Contexts:
+    """An output that is dropped gets a symbolic zero, which a rule may treat apart."""
+    space = screen.space
+    flat = space.arguments.flat_function(space.fn, has_aux=space.options.has_aux)
+    values = space.arguments.values
+    _ = jax.eval_shape(flat, *values) if screen.traces else flat(*values)
+    floats = dict(zip(flat.output_positions, flat.output_paths, strict=True))
+
+    def keeping(kept: list[int], fn: Function) -> Function:
+        return lambda *args: [y for k, y in enumerate(jax.tree.leaves(fn(*args))) if k in kept]
+
+    for unused, path in list(floats.items())[:_MOST_ALIKE] if len(floats) > 1 else ():
+        kept = [k for k in floats if k != unused]
+        script = Script(_UNUSED_CODE, {"kept": kept}, fn="used({})")
+        yield plain.wrapped(partial(keeping, kept), f"with {path} unused", script)
+
+
+def _groups(space: Space) -> dict[str, list[int]]:
+    """The checked slots by argument, or one by one if there is a single argument."""
+    paths = [slot.path for slot in space.slots[: space.checked]]
+    arguments = [argument_of(path) for path in paths]
+    names = arguments if len(set(arguments)) > 1 else paths
+    groups = {name: [k for k, other in enumerate(names) if other == name] for name in names}
+    return dict(list(groups.items())[:_MOST_ALIKE]) if len(groups) > 1 else {}
+
+
+def _frozen(space: Space, plain: Trial) -> Contexts:
+    for name, frozen in _groups(space).items():
+        rest = [slot for k, slot in enumerate(space.slots[: space.checked]) if k not in frozen]
+        constrain = {slot.path: slot.constraint for slot in rest if slot.projection} or None
+        options = replace(space.options, wrt=[slot.path for slot in rest], constrain=constrain)
+        yield replace(plain, options=options, context=f"with {name} frozen")
+
+
+def _sound_examples(screen: Screen, point: Point) -> tuple[list[Point], dict[str, list[Any]]]:
+    """Different points where the gradient is right, and the numbers that make them."""
+    space = screen.space
+
+    def example(shift: int, factor: float) -> Point:
+        pairs = zip(space.slots, point, strict=True)
+        return [x * factor if slot.is_float else np.roll(x, shift) for slot, x in pairs]
+
+    points = stacked([example(*pair) for pair in enumerate(_FACTORS)])
+    admitted, allowed = space.admitted(points, exact=True)
+    for slot, given, kept in zip(space.slots, points, admitted, strict=True):
+        if slot.bounds:
+            allowed &= np.isclose(given, kept).reshape(len(kept), -1).all(axis=1)
+    admitted = space.admitted(points)[0]
+    shifts = np.flatnonzero(allowed & (screen(admitted).signs == Sign.AGREES))[:_EXAMPLES].tolist()
+    # A batch of one point, with a cotangent for each copy, still shows a rule that mixes them.
+    shifts += [0] * (_EXAMPLES - len(shifts))
+    recipe = {"factors": [_FACTORS[shift] for shift in shifts], "shifts": shifts}
+    return [row(admitted, shift) for shift in shifts], recipe
+
+
+def _batched(screen: Screen, point: Point, plain: Trial) -> Contexts:
+    """Under vmap, against a loop over the same examples."""
+    space, options = screen.space, screen.space.options
+    points, recipe = _sound_examples(screen, point)
+    examples, (leaves, tree) = stacked(points), jax.tree.flatten(plain.args)
+
+    def of_one(fn: Function) -> Function:
+        output = without_aux(fn, options)
+        return lambda one: output(
+            *jax.tree.unflatten(tree, (dict(enumerate(leaves)) | one).values())
+        )
+
+    def mapped(batch: dict[int, Any]) -> Any:
+        return jax.vmap(of_one(space.fn))(batch)
+
+    def looped(fn: Function, batch: dict[int, Any]) -> Any:
+        return jax.lax.map(of_one(fn), batch)
+
+    groups = {f"under vmap over {name} alone": group for name, group in _groups(space).items()}
+    for context, group in {"under vmap": list(range(len(space.slots))), **groups}.items():
+        slots = [space.slots[k] for k in group]
+        batch = {
+            s.position: jnp.asarray(examples[k].astype(s.dtype))
+            for k, s in zip(group, slots, strict=True)
+        }
+        checked = {
+            f"batch[{space.slots[k].position}]": space.slots[k] for k in group if k < space.checked
+        }
+        constrain = {
+            path: jax.vmap(slot.constraint) if callable(slot.constraint) else slot.constraint
+            for path, slot in checked.items()
+            if slot.projection
+        }
+        inside = replace(options, wrt=list(checked), constrain=constrain or None, has_aux=False)
+        trial = Trial(
+            mapped,
+            (batch,),
+            replace(inside, surrogate=partial(looped, options.surrogate or space.fn)),
+            context,
+            Script(
+                _VMAP_CODE,
+                {**recipe, "mapped": list(batch)},
+                fn="jax.vmap(of_one({}))",
+                surrogate="lambda batch: jax.lax.map(of_one({}), batch)",
+                args="batch",
+            ),
+            witness_args=plain.args,
+            renamed={path: f"batch of {slot.path}" for path, slot in checked.items()},
+        )
+        both = replace(inside, intended=(), surrogate=partial(looped, space.fn))
+        yield None if _is_alike_in_a_loop(screen, replace(trial, options=both)) else trial
+
+
+def _is_alike_in_a_loop(screen: Screen, trial: Trial) -> bool:
+    mode = screen.subject.mode
+    try:
+        problem = trial.problem()
+        assert problem.surrogate is not None
+        sides = [differentiate(fn, mode, len(problem.xs)) for fn in (problem.fn, problem.surrogate)]
+        run = jit_briefly(lambda *args: [side(*args) for side in sides])
+        return _are_close(screen, *run(*_with_seeds(problem, mode)))
+    except Exception:  # The trial meets the same refusal, and is counted as skipped.
+        return False
+
+
+def _eager(screen: Screen, plain: Trial) -> Trial | None:
+    """Outside `jit`, rules see concrete arrays, and XLA neither fuses nor simplifies."""
+    trial = replace(
+        plain, context="outside jit", script=Script(_EAGER_CODE, fn="eager({})"), eager=True
+    )
+    problem, mode = trial.problem(), screen.subject.mode
+    derivative = differentiate(problem.fn, mode, len(problem.xs))
+    args, jitted = _with_seeds(problem, mode), jit_briefly(derivative)
+    try:
+        return None if _are_close(screen, derivative(*args), jitted(*args)) else trial
+    except Exception:
+        return trial
+
+
+def _with_seeds(problem: Problem, mode: str) -> list[Any]:
+    rng, seeds = np.random.default_rng(0), problem.outputs.arrays if mode == "rev" else problem.xs
+    return [*problem.xs, *(jax.device_put(random_like(seed, rng)) for seed in seeds)]
+
+
+def _are_close(screen: Screen, ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
+    assert screen.traces is not None
+    relative = agreement(max(path.working for path in screen.traces.paths))
+    pairs = zip(ours, theirs, strict=True)
+    return all(close(to_vector(a), to_vector(b), relative) for a, b in pairs)

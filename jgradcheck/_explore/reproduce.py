@@ -1,0 +1,150 @@
+"""Python code that shows a witness again."""
+
+import keyword
+import math
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jgradcheck._explore.trial import Trial
+from jgradcheck._options import Options
+from jgradcheck._problem.arguments import parameter_names
+from jgradcheck._problem.intended import name_of
+from jgradcheck._problem.vectors import to_host
+from jgradcheck._program.source import defined_at
+
+_MOST_ENTRIES = 256  # Of all that one value holds. More would bury the report.
+_WIDTH = 84
+_INDENT = "x = jnp.array("
+# What the code itself defines or imports.
+_TAKEN = {"jax", "jnp", "jgradcheck", "report", "leaves", "tree", "shifts", "batch", "kept"}
+_TAKEN |= {"factors", "mapped", "examples", "of_one", "mean_of_sides", "weighted", "is_float"}
+_TAKEN |= {"used", "eager", "without_aux", "wraps"}
+
+_IMPORTS = {
+    "wraps(": "from functools import wraps",
+    "jax.": "import jax",
+    "jnp.": "import jax.numpy as jnp",
+    "jgradcheck.": "import jgradcheck",
+}
+_WITHOUT_AUX = """\
+def without_aux(fn):
+    return wraps(fn)(lambda *args: fn(*args)[0])"""
+
+
+class _TooLong(Exception):
+    """A value has no short literal."""
+
+
+def code(trial: Trial, fn: Callable[..., Any], user_options: Options) -> str:
+    script, name = trial.script, _name(fn, "fn")
+    args = trial.witness_args or trial.args
+    names = [
+        each if _is_free(each) and each != name else f"arg{k}"
+        for k, each in enumerate(parameter_names(fn, len(args)))
+    ]
+    values = [
+        f"{each} = {_literal_or(value, f'report.witness.args[{k}]')}"
+        for k, (each, value) in enumerate(zip(names, args, strict=True))
+    ]
+    too_long = "...  # Too long to print: for each leaf's position, a step out of the branch."
+    values += [f"{each} = {_literal_or(value, too_long)}" for each, value in script.values.items()]
+
+    drops_aux = user_options.has_aux and not trial.options.has_aux
+    output = "without_aux({})" if drops_aux else "{}"
+    listed = ", ".join(names)
+    call = [script.fn.format(output.format(name)), script.args.format(args=listed)]
+    if trial.options.surrogate is not None:
+        other = _name(user_options.surrogate, "surrogate") if user_options.surrogate else name
+        call.append(f"surrogate={(script.surrogate or script.fn).format(output.format(other))}")
+    call += _options(trial)
+    helpers = [_WITHOUT_AUX] * drops_aux + [script.helpers.format(args=listed)] * bool(
+        script.helpers
+    )
+    last = f"jgradcheck.check({', '.join(call)})"
+    body = (
+        "\n\n\n".join(["\n".join(values), *helpers, last])
+        if helpers
+        else "\n".join([*values, last])
+    )
+    imports = [line for use, line in _IMPORTS.items() if use in body]
+    return "\n".join([*imports, "", body])
+
+
+def _name(fn: Callable[..., Any], otherwise: str) -> str:
+    return name if _is_free(name := defined_at(fn).name) else otherwise
+
+
+def _is_free(name: str) -> bool:
+    return name.isidentifier() and not keyword.iskeyword(name) and name not in _TAKEN
+
+
+def _options(trial: Trial) -> list[str]:
+    """Those that are not at their defaults. A function goes by its name."""
+
+    def spelled(value: Any) -> str:
+        if isinstance(value, dict):
+            return "{" + ", ".join(f"{key!r}: {spelled(item)}" for key, item in value.items()) + "}"
+        if callable(value):
+            return _name(value, "...")
+        return 'float("inf")' if value == math.inf else repr(value)
+
+    given = {field.name: getattr(trial.options, field.name) for field in fields(Options)}
+    given["intended"] = tuple(map(name_of, trial.options.intended))
+    del given["progress"], given["surrogate"]
+    defaults = Options()
+    return [f"{key}={spelled(v)}" for key, v in given.items() if v != getattr(defaults, key)]
+
+
+def _literal_or(value: Any, otherwise: str) -> str:
+    if sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(value)) > _MOST_ENTRIES:
+        return otherwise
+    try:
+        return _literal(value)
+    except _TooLong:
+        return otherwise
+
+
+def _literal(value: Any) -> str:
+    if type(value) is dict:
+        return "{" + ", ".join(f"{key!r}: {_literal(item)}" for key, item in value.items()) + "}"
+    if type(value) in (list, tuple):
+        items = ", ".join(map(_literal, value))
+        return f"[{items}]" if type(value) is list else f"({items}{',' * (len(value) == 1)})"
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        return _array(value)
+    if isinstance(value, float):
+        return number(value, np.dtype(jax.dtypes.canonicalize_dtype(float)), as_float=True)
+    if isinstance(value, bool | int | complex | str | None):
+        return repr(value)
+    raise _TooLong
+
+
+def _array(value: Any) -> str:
+    if not (jnp.issubdtype(value.dtype, jnp.number) or value.dtype == bool) or not value.size:
+        raise _TooLong
+    dtype = np.dtype(jax.dtypes.canonicalize_dtype(value.dtype))
+    words = np.vectorize(lambda x: number(x, dtype), otypes=[object])(to_host(value))
+    formats: Any = {"all": str}
+    text = np.array2string(words, _WIDTH, separator=", ", prefix=_INDENT, formatter=formats)
+    text = text.replace("\n\n", "\n")
+    return f'jnp.array({text}, "{dtype.name}")'
+
+
+def number(value: Any, dtype: np.dtype, *, as_float: bool = False) -> str:
+    """The shortest text that gives this value of a dtype."""
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        return str(np.asarray(value).astype(dtype))
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        parts = (number(part, np.finfo(dtype).dtype) for part in (value.real, value.imag))
+        return f"complex({', '.join(parts)})"
+    value = float(value)
+    if not math.isfinite(value):
+        return str(value).replace("inf", "jnp.inf").replace("nan", "jnp.nan")
+    texts = (float(f"{value:.{digits}g}") for digits in range(1, 18))
+    shortest = repr(next(text for text in texts if dtype.type(text) == dtype.type(value)))
+    return shortest if as_float else shortest.removesuffix(".0")

@@ -1,0 +1,263 @@
+"""A glance at many points: autodiff against differences, in one compiled and vmapped kernel."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import fields
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jgradcheck._evaluate.kernel import Kernel
+from jgradcheck._evaluate.routes import FAST_FLOAT64, host_device
+from jgradcheck._explore.glance import (
+    EVALUATIONS_PER_POINT,
+    Layout,
+    Runs,
+    glance,
+    outside_domain,
+    readings,
+    slope_terms,
+)
+from jgradcheck._explore.space import Point, Points, differs, row
+from jgradcheck._explore.subject import Subject, random_like
+from jgradcheck._judge import HARMLESS, MARGIN, ROUNDINGS, USEFUL, tolerance_for, value_tolerance
+from jgradcheck._numerics.directions import median
+from jgradcheck._numerics.path import BFLOAT16, FLOAT64, Path
+from jgradcheck._numerics.screening import Limits, Readings, Sign, Sorted, sort
+from jgradcheck._problem.vectors import to_host
+from jgradcheck._program.interpret import Interpreter
+from jgradcheck._program.path import footprint, is_batchable, roundoff
+from jgradcheck._program.stepwise import LoopLimiter
+from jgradcheck._program.trace import Program, x64_enabled
+from jgradcheck._program.widen import Dithered, Widened, wide
+from jgradcheck._runtime.deadline import Deadline
+from jgradcheck._runtime.scope import interruptible, no_warnings
+
+_BYTES_PER_ENTRY = 32  # Float64, for the point, two directions and the gradient.
+_BRIEF_ENTRIES = 2**11  # In one run. Below that, optimising the kernel costs more than it saves.
+
+
+class Screen:
+    """Sorts the points of one space, in one mode.
+
+    Attributes:
+        weights: The plain random cotangents.
+        evaluations: How often the function has run.
+    """
+
+    def __init__(self, subject: Subject, batch: int, trip_limit: int | None) -> None:
+        self.subject, self.space, self.traces = subject, subject.space, subject.traces
+        self._batch, self.trip_limit, self.evaluations = batch, trip_limit, 0
+        self._x64, self._guards = x64_enabled(), (Deadline(), LoopLimiter())
+        rng, space = np.random.default_rng([self.space.options.seed, 9]), self.space
+        self._signs = [[random_like(x, rng) for x in space.example[: space.checked]] for _ in "ab"]
+        inputs = [*map(jnp.asarray, subject.inputs(space.example))] if not self.traces else []
+        self.outputs = self.traces.primal.outputs if self.traces else subject.fn(*inputs)
+        # Bfloat16 holds them exactly, so both precisions get the same cotangent.
+        drawn = (random_like(y, rng, wide(y.dtype)) for y in self.outputs)
+        self.weights = [np.asarray(np.round(w / BFLOAT16) * BFLOAT16) for w in drawn]
+
+    def leave_out_masked(self) -> None:
+        """Give no weight to the outputs that are infinite at the example, as masked ones are."""
+        example = self.space.repeated(1)
+        if self.read(example, self.directions(example), None).defined[0]:
+            return
+        outputs = self.subject.fn(*map(jnp.asarray, self.subject.inputs(self.space.example)))
+        pairs = zip(self.weights, map(to_host, outputs), strict=True)
+        self.weights = [np.where(np.isinf(y) & np.isfinite(y).any(), 0, w) for w, y in pairs]
+
+    def directions(self, points: Points, reference: Point | None = None) -> list[Points]:
+        """All entries by their own size; and those unlike the reference's, by at least 1."""
+        checked = range(self.space.checked)
+        reference, count = reference or self.space.example, len(points[0])
+        special = [differs(points[k], reference[k]) for k in checked]
+        some = np.any([mask.reshape(count, -1).any(axis=1) for mask in special], axis=0)
+        relative, absolute = [], []
+        for k in checked:
+            size = np.nan_to_num(np.abs(points[k]), posinf=0)
+            finite, typical = np.isfinite(points[k]), median(np.abs(reference[k]).reshape(-1))
+            moves = special[k] | ~some.reshape(-1, *[1] * reference[k].ndim)
+            relative.append(np.where(size > 0, size, typical) * finite * self._signs[0][k])
+            absolute.append(np.maximum(size, 1) * (moves & finite) * self._signs[1][k])
+        return [relative, absolute]
+
+    def __call__(
+        self, points: Points, weights: Points | None = None, reference: Point | None = None
+    ) -> Sorted:
+        directions = self.directions(points, reference)
+        found = self.read(points, directions, weights)
+        first = sort(found, self._limits)
+        if self.traces is None or not len(gaps := np.flatnonzero(first.signs == Sign.GAP)):
+            return first
+        # Far from the example, a sound rule may cancel down to the rounding of its constants.
+        wobble = np.zeros_like(found.analytic)
+        rows = row(self._rows(points, directions, weights), gaps)
+        wobble[gaps] = self._wobble(rows)
+        return sort(found, self._limits, wobble)
+
+    def at_example(self, usual: "Screen") -> Sorted:
+        """The example of this space, held to the limits of another whose example is sound."""
+        example = self.space.repeated(1)
+        return sort(self.read(example, self.directions(example), None), usual._limits)
+
+    def _rows(self, points: Points, directions: list[Points], weights: Points | None) -> Points:
+        weights = weights or [np.broadcast_to(w, (len(points[0]), *w.shape)) for w in self.weights]
+        return [*points, *directions[0], *directions[1], *weights]
+
+    def read(self, points: Points, directions: list[Points], weights: Points | None) -> Readings:
+        rows = self._rows(points, directions, weights)
+        self.evaluations += len(points[0]) * EVALUATIONS_PER_POINT
+        with no_warnings():
+            parts = list(self._compiled(rows) if self.traces else self._step_by_step(rows))
+        columns = ([getattr(part, field.name) for part in parts] for field in fields(Readings))
+        return Readings(*map(np.concatenate, columns))
+
+    @cached_property
+    def _paths(self) -> list[Path]:
+        if self.traces:
+            return self.traces.paths
+        dtypes = (slot.dtype for slot in self.space.slots[: self.space.checked])
+        return [Path(u, u, FLOAT64, FLOAT64) for u in map(roundoff, dtypes)]
+
+    @property
+    def _opens_kernels(self) -> bool:
+        narrow = any(path.backward_islands > FLOAT64 for path in self._paths)
+        return narrow and all(path.only_kernels for path in self._paths)
+
+    @cached_property
+    def _limits(self) -> Limits:
+        options, example = self.space.options, self.space.repeated(1)
+        at_example = self.read(example, self.directions(example), None)
+        noises, gaps = [FLOAT64], []
+        for slot, path in zip(self.space.slots, self._paths, strict=False):
+            islands = FLOAT64 if self._opens_kernels else path.backward_islands
+            noises.append(FLOAT64 if self._opens_kernels else path.islands)
+            gaps.append(tolerance_for(roundoff(slot.dtype), path, islands, options.rtol).relative)
+        usual = max(ROUNDINGS * path.working for path in self._paths)
+        return Limits(
+            noise=max(noises),
+            floor=float(np.fmin(at_example.magnitude[0], 1.0)),
+            constants=2 * max(path.constants for path in self._paths),
+            gap=min(gaps),
+            forward_gap=np.inf if options.surrogate else value_tolerance(self._paths, options.rtol),
+            rounding=options.max_rounding
+            or max(min(usual, USEFUL), HARMLESS, MARGIN * np.nan_to_num(at_example.rounding[0])),
+        )
+
+    # A function that can be traced.
+
+    @cached_property
+    def device(self) -> Any:
+        default = jax.local_devices()[0]
+        return default if default.platform in FAST_FLOAT64 else host_device()
+
+    def kernel(self, single: Callable[..., Any], key: Any, programs: Sequence[Program]) -> Kernel:
+        batch = self._batch if all(map(is_batchable, programs)) else 1
+        held, computed = footprint(programs[0])
+        return Kernel(
+            single,
+            (key, self.trip_limit, self._x64, *(program.structure for program in programs)),
+            batch=batch,
+            bytes_each=held * _BYTES_PER_ENTRY,
+            brief=self.device.platform == "cpu" and (batch == 1 or computed < _BRIEF_ENTRIES),
+            device=self.device,
+            max_memory=self.space.options.max_memory,
+        )
+
+    def run(self, kernel: Kernel, programs: Sequence[Program], rows: Points) -> list[list[Any]]:
+        """The kernel's outputs on the host, batch by batch."""
+        consts = [program.consts for program in programs]
+        if self.device.platform != jax.default_backend():
+            consts = jax.device_put(consts, self.device)
+        with jax.enable_x64(True), jax.default_device(self.device):
+            batches = kernel(consts, rows)
+            return [[np.asarray(y)[:count] for y in outputs] for count, outputs in batches]
+
+    @cached_property
+    def _kernel(self) -> Kernel:
+        assert self.traces is not None
+        target, derivative = self.traces.target.jaxpr, self.traces.derivative.jaxpr
+        exact = Widened(self._x64, self.trip_limit, self._opens_kernels)
+        own, own_again = (Interpreter(self._x64, self.trip_limit) for _ in range(2))
+        exact.every_loop = own.every_loop = own_again.every_loop = True
+        own_again.blank = 1.0
+        may_stop = self.trip_limit is not None or any(path.foreign for path in self._paths)
+        layout = self._layout
+
+        def single(consts: list[list[Any]], row: list[Any]) -> list[Any]:
+            runs = Runs(
+                lambda *xs: exact(target, [*consts[1], *xs]),
+                lambda *xs: exact(derivative, [*consts[0], *xs]),
+                lambda *xs: own(derivative, [*consts[0], *xs]),
+                (lambda *xs: own_again(derivative, [*consts[0], *xs])) if may_stop else None,
+            )
+            return glance(runs, layout, row)
+
+        return self.kernel(single, ("screen", layout), [self.traces.derivative, self.traces.target])
+
+    @cached_property
+    def _wobble_kernel(self) -> Kernel:
+        assert self.traces is not None
+        derivative, layout = self.traces.derivative.jaxpr, self._layout
+        both = [
+            kind(self._x64, self.trip_limit, self._opens_kernels) for kind in (Widened, Dithered)
+        ]
+        both[0].every_loop = both[1].every_loop = True
+
+        def single(consts: list[list[Any]], row: list[Any]) -> list[Any]:
+            exact, dithered = (
+                slope_terms(lambda *xs, run=run: run(derivative, [*consts[0], *xs]), layout, row)
+                for run in both
+            )
+            return [jnp.linalg.norm(dithered - exact, axis=1)]
+
+        return self.kernel(single, ("wobble", layout), [self.traces.derivative])
+
+    def _wobble(self, rows: Points) -> np.ndarray | float:
+        """For each point and direction, how far rounding errors move the terms of the slope."""
+        assert self.traces is not None
+        self.evaluations += 2 * len(rows[0])
+        try:
+            with no_warnings():
+                batches = self.run(self._wobble_kernel, [self.traces.derivative], rows)
+        except Exception:  # Some operation cannot be perturbed where it stands.
+            return 0.0
+        return np.nan_to_num(np.concatenate([wobble for (wobble,) in batches]), nan=np.inf)
+
+    @property
+    def _layout(self) -> Layout:
+        slots, outputs = (tuple(x.dtype for x in xs) for xs in (self.space.slots, self.outputs))
+        return Layout(slots, outputs, self.space.checked, self.subject.mode == "rev")
+
+    def _compiled(self, rows: Points) -> Iterator[Readings]:
+        assert self.traces is not None
+        start = 0
+        for results in self.run(self._kernel, [self.traces.derivative, self.traces.target], rows):
+            stop = start + len(results[0])
+            yield readings(self._layout, row(rows, slice(start, stop)), results)
+            start = stop
+
+    # A function that needs concrete values.
+
+    def _step_by_step(self, rows: Points) -> Iterator[Readings]:
+        subject, (deadline, limiter) = self.subject, self._guards
+        derivative = subject.derivative(subject.fn)
+
+        def own(*xs: Any) -> Sequence[Any]:
+            with jax.enable_x64(self._x64):
+                return derivative(*xs)
+
+        def loop(fn: Callable[..., Any], moves: np.ndarray) -> Any:
+            return np.array([fn(move) for move in moves])
+
+        look = partial(glance, Runs(subject.target, derivative, own, map=loop), self._layout)
+        for k in range(len(rows[0])):
+            try:
+                with jax.enable_x64(True), interruptible():
+                    results = deadline(limiter, look, [*map(jnp.asarray, row(rows, k))])
+            except Exception:
+                yield outside_domain()
+                continue
+            yield readings(self._layout, row(rows, [k]), [np.asarray(y)[None] for y in results])

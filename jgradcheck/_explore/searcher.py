@@ -1,0 +1,96 @@
+"""What the parts of one search share: its space, its plan, the judge, and the counts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jgradcheck._explore.plan import Plan
+from jgradcheck._explore.screen import Screen
+from jgradcheck._explore.space import Point, Space
+from jgradcheck._explore.subject import Subject
+from jgradcheck._explore.trial import Trial
+from jgradcheck._judge import is_find, overall
+from jgradcheck._options import SearchOptions
+from jgradcheck._program.indices import indexes_out_of_range
+from jgradcheck._report.results import Search, Verdict
+from jgradcheck._runtime.progress import Meter
+
+
+class Searcher:
+    """One search around an example that is not wrong.
+
+    Attributes:
+        screens: One for each mode.
+        sound: A point where the judge has passed the gradient, once one is known.
+        notes: What a pass must say about the limits of the search.
+    """
+
+    def __init__(self, space: Space, search: SearchOptions, bar: Meter, *, passed: bool) -> None:
+        self.vary, self.bar, self.notes = search.vary, bar, list[str]()
+        self.points, self.shapes, self.contexts, self.skipped = 1, 0, 0, int(not passed)
+        self.unreached: Sequence[str] = ()
+        self._checks, self._made = Meter(), list[Screen]()
+
+        first = self._traceable(space)
+        self.space = first.space
+        self.sound: Point | None = self.space.example if passed else None
+        self._trip_limit = first.trip_limit()
+        self.plan = Plan.of(first, self._trip_limit, search.budget)
+        subjects = [first, *(Subject(self.space, mode) for mode in space.options.modes[1:])]
+        self.screens = [self.screen(subject, self.plan.batch) for subject in subjects]
+        for screen in self.screens:
+            screen.leave_out_masked()
+        bar.expect(self.plan.work(self.vary) * len(subjects))
+
+    def _traceable(self, space: Space) -> Subject:
+        """The subject of the first mode, with the integers fixed if it then can be traced."""
+        subject = Subject(space, space.options.modes[0])
+        if subject.traces is None and not all(slot.is_float for slot in space.slots):
+            floats = Subject(space.without_integers(), subject.mode)
+            if floats.traces is not None:
+                self.notes.append("The integer arrays were not varied: they cannot be traced.")
+                return floats
+        if subject.traces is None:
+            self.notes.append("The function cannot be traced, so its thresholds were not read.")
+        return subject
+
+    def screen(self, subject: Subject, batch: int) -> Screen:
+        self._made.append(Screen(subject, batch, self._trip_limit))
+        return self._made[-1]
+
+    def trial(self, args: tuple[Any, ...]) -> Trial:
+        return Trial(self.space.fn, args, self.space.options)
+
+    def verdict(self, trial: Trial) -> Verdict:
+        """A failure that is no find counts as undecided, and so does an exception."""
+        try:
+            decisions = trial.decisions(self._checks)
+        except Exception:  # The function refuses this point, shape or context.
+            return Verdict.INCONCLUSIVE
+        if is_find(decisions, rounding_counts=trial.rounding_counts):
+            return Verdict.FAIL
+        verdict = overall(decision.verdict for decision in decisions)
+        return verdict if verdict is Verdict.PASS else Verdict.INCONCLUSIVE
+
+    def confirms(self, trial: Trial) -> bool:
+        return self.verdict(trial) is Verdict.FAIL
+
+    def keeps_indices_in_range(self, trial: Trial) -> bool:
+        """Whether a new shape leaves the indices that the function holds itself in range."""
+        new = trial.problem()
+        if new.program is None or not indexes_out_of_range(new.program, new.xs):
+            return True
+        old = self.trial(self.space.args(self.space.example)).problem()
+        return old.program is not None and indexes_out_of_range(old.program, old.xs)
+
+    @property
+    def evaluations(self) -> int:
+        return self._checks.evaluations + sum(screen.evaluations for screen in self._made)
+
+    def record(self) -> Search:
+        return Search(
+            points=self.points,
+            shapes=self.shapes,
+            contexts=self.contexts,
+            skipped=self.skipped,
+            unreached=tuple(self.unreached),
+        )

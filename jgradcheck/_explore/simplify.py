@@ -1,0 +1,161 @@
+"""Make a suspicious point as plain as it can be: few special entries, and round numbers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+
+from jgradcheck._explore.screen import Screen
+from jgradcheck._explore.space import Point, differs, row, stacked
+from jgradcheck._numerics.screening import Sign
+
+_FADED = 4  # A gap may shrink by this factor, and no more, or the judge might no longer see it.
+_MOST_ROUNDS = 24  # Each tries a batch of simpler points. Halving finds one entry in millions.
+_PARTS = 8  # The special entries are split this many ways at first.
+_DIGITS = (1, 2, 3, 4, 5)
+
+
+@dataclass(frozen=True)
+class Lead:
+    """A suspicious point.
+
+    Attributes:
+        reference: The ordinary point that it differs from, in its special entries.
+    """
+
+    screen: Screen
+    point: Point
+    reference: Point
+    sign: Sign
+    score: float
+
+    @cached_property
+    def special(self) -> list[np.ndarray]:
+        return list(map(differs, self.point, self.reference))
+
+    @cached_property
+    def promise(self) -> tuple[float, float]:
+        """A key that sorts a large gap first, and among those of one size the mildest point."""
+        pairs = zip(self.point, self.special, strict=True)
+        sizes = np.concatenate([np.abs(x[mask].astype(np.complex128)) for x, mask in pairs])
+        extremity = np.abs(np.log10(sizes[sizes > 0])).max(initial=0.0)
+        return -np.ceil(np.log10(self.score)), extremity + np.log10(1 + len(sizes))
+
+
+@dataclass(frozen=True)
+class _Likeness:
+    """What a simpler point must still show: one of some signs, with at least some score."""
+
+    signs: tuple[Sign, ...]
+    score: float
+
+
+def simplified(lead: Lead) -> Iterator[Lead]:
+    """Plainer versions to try in turn. A wrong slope often turns into a NaN at its plainest."""
+    choices: list[tuple[Sign, ...]] = [(lead.sign,)]
+    if lead.sign is Sign.GAP:
+        choices.insert(0, (Sign.GAP, Sign.NOT_FINITE))
+    for signs in choices:
+        like = _Likeness(signs, lead.score / _FADED)
+        plainer = _with_round_reference(_repeatedly(lead, _with_fewer_entries, like), like)
+        plainer = _repeatedly(plainer, _with_rounder_entries, like)
+        yield _repeatedly(plainer, _with_fewer_entries, like)
+
+
+def _first_alike(lead: Lead, points: Sequence[Point], like: _Likeness) -> Lead | None:
+    """The first of some other points that is suspicious in the same way."""
+    if not points:
+        return None
+    admitted, allowed = lead.screen.space.admitted(stacked(points))
+    found = lead.screen(admitted, reference=lead.reference)
+    alike = allowed & np.isin(found.signs, like.signs) & (found.scores >= like.score)
+    for k in np.flatnonzero(alike):
+        if not all(map(np.array_equal, point := row(admitted, k), lead.point)):
+            return Lead(lead.screen, point, lead.reference, Sign(found.signs[k]), lead.score)
+    return None
+
+
+def _repeatedly(lead: Lead, simpler: Callable[[Lead], Iterator[Point]], like: _Likeness) -> Lead:
+    seen = set()
+    for _ in range(_MOST_ROUNDS):
+        found = _first_alike(lead, list(simpler(lead)), like)
+        # A constraint can lead from one point to another and back.
+        if found is None or (key := tuple(x.tobytes() for x in found.point)) in seen:
+            break
+        seen.add(key)
+        lead = found
+    return lead
+
+
+def _with_fewer_entries(lead: Lead) -> Iterator[Point]:
+    """Keep one part of the special entries, or else drop one."""
+    sizes = np.cumsum([x.size for x in lead.point])[:-1]
+    special = np.flatnonzero(np.concatenate([mask.ravel() for mask in lead.special]))
+    if len(special) < 2:
+        return
+
+    def keeping(positions: np.ndarray) -> Point:
+        kept = np.zeros(sum(x.size for x in lead.point), bool)
+        kept[positions] = True
+        triples = zip(np.split(kept, sizes), lead.point, lead.reference, strict=True)
+        return [np.where(mask.reshape(x.shape), x, ordinary) for mask, x, ordinary in triples]
+
+    parts = np.array_split(special, len(special) if len(special) <= 4 * _PARTS else _PARTS)
+    leaves = [leaf for leaf in np.split(special, np.searchsorted(special, sizes)) if len(leaf)]
+    # In elementwise code, the entries at one position of several leaves belong together.
+    positions = special - np.r_[0, sizes][np.searchsorted(sizes, special, side="right")]
+    across = [special[positions == position] for position in np.unique(positions)[:_PARTS]]
+    groups = [*parts, *leaves[:_PARTS], *across, *np.array_split(special, 2)]
+    kept = [*groups, *(np.setdiff1d(special, group) for group in groups)]
+    yield from (keeping(each) for each in sorted(kept, key=len) if 0 < len(each) < len(special))
+
+
+def _with_round_reference(lead: Lead, like: _Likeness) -> Lead:
+    """The ordinary entries are rounded too, and with them special ones that are tied to them."""
+    space = lead.screen.space
+    for digits in _DIGITS[1:3] if any(mask.any() for mask in lead.special) else ():
+        reference = [rounded(x, digits) for x in lead.reference]
+        references, allowed = space.admitted(stacked([reference]))
+        if not allowed[0] or lead.screen(references).signs[0] != Sign.AGREES:
+            continue
+        floats = [x.ravel() for x in lead.reference if x.dtype.kind in "fc"]
+        ordinary = np.abs(np.concatenate(floats))
+        point = [np.where(np.isin(np.abs(x), ordinary), rounded(x, digits), x) for x in lead.point]
+        moved = Lead(lead.screen, lead.point, row(references, 0), lead.sign, lead.score)
+        if (found := _first_alike(moved, [point], like)) is not None:
+            return found
+    return lead
+
+
+def _with_rounder_entries(lead: Lead) -> Iterator[Point]:
+    """All special entries at once, or those of one leaf: 0, 1, a milder size, or fewer digits."""
+    changes: list[Callable[[np.ndarray], np.ndarray]] = [np.zeros_like, np.sign]
+    changes += [partial(_milder, decades=decades) for decades in (4, 2, 1)]
+    # Just past a threshold, the nearest round number is the threshold itself.
+    ways = np.round, np.ceil, np.floor
+    changes += [partial(rounded, digits=digits, to=way) for digits in _DIGITS for way in ways]
+    floats = [k for k, x in enumerate(lead.point) if x.dtype.kind in "fc" and lead.special[k].any()]
+    for change in changes:
+        for chosen in [floats, *([k] for k in floats[:_PARTS] if len(floats) > 1)]:
+            triples = enumerate(zip(lead.point, lead.special, strict=True))
+            yield [np.where(mask, change(x), x) if k in chosen else x for k, (x, mask) in triples]
+
+
+def _milder(x: np.ndarray, decades: int) -> np.ndarray:
+    """Some powers of ten nearer to 1, where it is that far."""
+    exponent = np.nan_to_num(np.log10(np.abs(x)), posinf=0, neginf=0)
+    return x / 10.0 ** (decades * np.sign(exponent) * (np.abs(exponent) >= decades))
+
+
+def rounded(x: np.ndarray, digits: int, to: Callable[..., np.ndarray] = np.round) -> np.ndarray:
+    """To some significant digits."""
+    if x.dtype.kind == "c":
+        return rounded(x.real, digits, to) + 1j * rounded(x.imag, digits, to)
+    if x.dtype.kind != "f":
+        return x
+    exponent = np.floor(np.nan_to_num(np.log10(np.abs(x)), posinf=0, neginf=0)) + 1 - digits
+    unit = 10.0 ** np.abs(exponent)  # A whole power, so that dividing by it rounds only once.
+    # A number that is round but for its dtype's last place must not be rounded up again.
+    whole = to(np.round(np.where(exponent < 0, x * unit, x / unit), 6 - digits))
+    return np.where(exponent < 0, whole / unit, whole * unit)

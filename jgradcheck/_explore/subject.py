@@ -1,0 +1,116 @@
+"""The function under test, with the point as an argument: a new point needs no new trace."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from jgradcheck._explore.space import Space
+from jgradcheck._numerics.directions import signed
+from jgradcheck._problem import intended
+from jgradcheck._problem.constraints import constrained
+from jgradcheck._problem.problem import Traces
+from jgradcheck._problem.vectors import from_vector, width
+from jgradcheck._program.path import has_loop, paths
+from jgradcheck._program.tap import most_trips
+from jgradcheck._program.trace import Flat, Program, differentiate
+
+# A candidate whose loops take far longer than the example's holds up its whole batch.
+_TRIP_FACTOR = 16
+_SPARE_TRIPS = 256
+
+
+class Subject:
+    """Functions of the checked leaves, followed by all the slots of the point that they move from.
+
+    Constraints and declared departures start from that point. Above order one, the outputs are
+    followed by their derivatives, so that one comparison covers every order.
+    """
+
+    def __init__(self, space: Space, mode: str) -> None:
+        self.space, self.mode, self.count = space, mode, space.checked
+        self.fn = self._anchored(space.fn)
+        surrogate = space.options.surrogate
+        self.target = self._anchored(surrogate) if surrogate else self.fn
+
+    def _anchored(self, user_fn: Callable[..., Any]) -> Flat:
+        space, options, count = self.space, self.space.options, self.count
+        kept = {k: slot.projection for k, slot in enumerate(space.slots) if slot.projection}
+
+        def anchored(*args: Any) -> Sequence[Any]:
+            xs, point = args[:count], args[count:]
+            others = {
+                s.position: x for s, x in zip(space.slots[count:], point[count:], strict=True)
+            }
+            flat = space.arguments.with_leaves(others).flat_function(
+                user_fn, has_aux=options.has_aux
+            )
+            fn = constrained(flat, point, kept)
+            fn = intended.without(fn, point[:count], options.intended) if options.intended else fn
+            for order in range(1, options.order):
+                fn = _with_derivatives(fn, options.modes, [options.seed, 8, order])
+            return fn(*xs)
+
+        return anchored
+
+    def derivative(self, fn: Flat) -> Flat:
+        """From the arguments of `fn` and the seeds, to its outputs and their derivatives."""
+        count, end = self.count, self.count + len(self.space.slots)
+
+        def derivative(*args: Any) -> Sequence[Any]:
+            moving = differentiate(lambda *xs: fn(*xs, *args[count:end]), self.mode, count)
+            return moving(*args[:count], *args[end:])
+
+        return derivative
+
+    def inputs(self, point: Sequence[Any]) -> list[Any]:
+        """The arguments at a point, in the user's dtypes."""
+        own = [x.astype(slot.dtype) for slot, x in zip(self.space.slots, point, strict=True)]
+        return [*own[: self.count], *own]
+
+    @cached_property
+    def traces(self) -> Traces | None:
+        """None if the function needs concrete values, or does not take these shapes."""
+        pairs = zip(self.space.slots, self.space.example, strict=True)
+        point = [jax.ShapeDtypeStruct(x.shape, s.dtype, weak_type=s.weak) for s, x in pairs]
+        args = [*point[: self.count], *point]
+        try:
+            primal = Program.trace(self.fn, args)
+            target = primal if self.target is self.fn else Program.trace(self.target, args)
+            seeds = primal.outputs if self.mode == "rev" else point[: self.count]
+            seeds = [jax.ShapeDtypeStruct(seed.shape, seed.dtype) for seed in seeds]
+            derivative = Program.trace(self.derivative(primal), [*args, *seeds])
+        except Exception:  # Its own faults have come up already, in the check of the example.
+            return None
+        primals = [primal] if target is primal else [primal, target]
+        found = paths(primals, derivative, self.count, jax.default_backend())
+        return Traces(primal, target, derivative, found)
+
+    def trip_limit(self) -> int | None:
+        """It runs the derivative at the example, which must be known to end."""
+        if self.traces is None or not has_loop(self.traces.derivative):
+            return None
+        program, inputs = self.traces.derivative, self.inputs(self.space.example)
+        seeds = program.jaxpr.invars[len(program.consts) + len(inputs) :]
+        ones = [np.ones(var.aval.shape, var.aval.dtype) for var in seeds]  # type: ignore[attr-defined]
+        return _TRIP_FACTOR * most_trips(program, [*inputs, *ones]) + _SPARE_TRIPS
+
+
+def _with_derivatives(fn: Flat, modes: Sequence[str], entropy: list[int]) -> Flat:
+    def extended(*xs: Any) -> list[Any]:
+        rng, results = np.random.default_rng(entropy), list(fn(*xs))
+        count = len(results)
+        for mode in modes:
+            seeds = [random_like(y, rng) for y in (results[:count] if mode == "rev" else xs)]
+            results += differentiate(fn, mode, len(xs))(*xs, *seeds)[count:]
+        return results
+
+    return extended
+
+
+def random_like(array: Any, rng: np.random.Generator, dtype: Any = None) -> np.ndarray:
+    """Entries of random sign and of about one size."""
+    size = int(np.prod(array.shape)) * width(array.dtype)
+    return from_vector(signed(rng, size), array.shape, dtype or array.dtype)
