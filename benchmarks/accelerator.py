@@ -17,6 +17,7 @@ from every_entry import DELTA, loop, mlp, problem
 from models import transformer
 
 import jgradcheck
+from jgradcheck._runtime.x64 import enable_x64
 
 
 def seconds(run):
@@ -55,7 +56,7 @@ def every_entry(width):
     def loss(params):
         return mlp(params, x, jnp.tanh)
 
-    with jax.enable_x64(True):
+    with enable_x64(True):
         theirs = seconds(lambda: loop(loss, params))
         for name, target in [("with compilation", 60), ("once compiled", 1000)]:
             ours = seconds(lambda: jgradcheck.compute_numeric_gradient(loss, params, delta=DELTA))

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from jgradcheck._api import compare as compare
     from jgradcheck._api import explore as explore
     from jgradcheck._classic.check_grads import check_grads as check_grads
+    from jgradcheck._classic.check_grads import check_jvp as check_jvp
+    from jgradcheck._classic.check_grads import check_vjp as check_vjp
     from jgradcheck._classic.jacobians import compute_gradient as compute_gradient
     from jgradcheck._classic.jacobians import compute_gradient_error as compute_gradient_error
     from jgradcheck._classic.numeric import compute_numeric_gradient as compute_numeric_gradient
@@ -37,7 +39,7 @@ __getattr__, __dir__, __all__ = lazy_exports(
     __name__,
     {
         "._api": ["assert_gradients", "audit", "check", "compare", "explore"],
-        "._classic.check_grads": ["check_grads"],
+        "._classic.check_grads": ["check_grads", "check_jvp", "check_vjp"],
         "._classic.jacobians": ["compute_gradient", "compute_gradient_error"],
         "._classic.numeric": ["compute_numeric_gradient"],
         "._report.errors": ["GradientError", "InconclusiveError"],

@@ -43,7 +43,7 @@ def check(
         wrt: The leaves to check: an argument position, a path prefix such as `"params['dense']"`,
             a sequence of those, or a predicate on the path. None checks them all.
         order: Every order of derivative up to this one is checked. It is at most 10.
-        modes: `"rev"` for `jax.vjp`, `"fwd"` for `jax.jvp`, or both.
+        modes: Any of `"rev"` for `jax.vjp`, `"fwd"` for `jax.jvp` and `"lin"` for `jax.linearize`.
         rtol: The relative error to allow a gradient that is approximate by design. None derives
             it from the program.
         surrogate: The function whose derivative autodiff is meant to give, as with a

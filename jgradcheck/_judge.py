@@ -578,8 +578,11 @@ def _judge_parts(evidence: Evidence, finding: Finding) -> Finding:
     if not (has_parts and coarse and facts.path.backward_islands > FLOAT64):
         return finding
     rules = evidence.rules_alone(opaque=True)
-    if _any_fails(rules):
-        error = max(rule.error for rule in rules if rule.verdict is Verdict.FAIL)
+    # A gap that only the island's noise excuses may come from any rule on the path.
+    has_gap = finding.error > allowance(arithmetic.derivative)
+    suspects = evidence.rules_alone(opaque=False) if has_gap else rules
+    if _any_fails(suspects):
+        error = max(rule.error for rule in suspects if rule.verdict is Verdict.FAIL)
         return replace(finding, reason=Fault.WRONG_RULE, error=error)
     if not unresolved or not rules or not _all_pass(rules):
         return finding

@@ -10,6 +10,7 @@ Wrt = int | str | Sequence[int | str] | Callable[[str], bool] | None
 # A custom rule or its name, a function that holds stops or its name, or "stop_gradient".
 Declaration = str | Callable[..., Any]
 
+MODES = ("rev", "fwd", "lin")
 VARIATIONS = ("values", "integers", "shapes", "contexts")
 
 # Even for the sine, order 8 takes seconds, order 10 minutes, and order 12 would take an hour.
@@ -124,10 +125,10 @@ def _declarations(intended: Any) -> tuple[Declaration, ...]:
 
 
 def _modes(modes: Any) -> tuple[str, ...]:
-    wanted = '("rev",), ("fwd",) or ("rev", "fwd")'
+    wanted = 'some of "rev", "fwd" and "lin", such as ("rev", "fwd")'
     if not isinstance(modes, Sequence):
         _reject("modes", modes, wanted)
     chosen = [modes] if isinstance(modes, str) else list(modes)
-    if not chosen or any(mode not in ("rev", "fwd") for mode in chosen):
+    if not chosen or any(mode not in MODES for mode in chosen):
         _reject("modes", modes, wanted, ValueError)
     return tuple(dict.fromkeys(chosen))

@@ -452,6 +452,14 @@ def wrong_rule_around(opaque):
 
 AROUND = LOST_IN_KERNEL | {"rule": True, "rules_alone": wrong_rule_around}
 case("a wrong rule around a sound kernel", Fault.WRONG_RULE, AROUND, around_rules=WRONG_RULE)
+NOISY = KERNEL | {"rule": True, "rules_alone": wrong_rule_around}
+case(
+    "a gap that the kernel's noise excuses",
+    Fault.WRONG_RULE,
+    NOISY,
+    differences=slope(0.02, bar=0.02),
+)
+case("no gap, so the other rules are not tried", PASS, NOISY)
 case("one that may not matter", Doubt.UNRESOLVED, AROUND, around_rules=SKIPPED_RULE)
 for unlike in [
     {"whole": False},

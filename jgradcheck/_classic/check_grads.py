@@ -1,23 +1,19 @@
-"""A stand-in for `jax.test_util.check_grads`."""
+"""Stand-ins for `check_grads`, `check_jvp` and `check_vjp` of `jax.test_util`."""
 
-import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from numbers import Real
+from collections.abc import Callable, Iterable
+from numbers import Integral
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 import jgradcheck
+from jgradcheck._classic.tolerances import Tolerance, Tolerances, require_size
+from jgradcheck._options import MODES
+from jgradcheck._program.source import defined_at, labelled
 from jgradcheck._report.errors import GradientError
-from jgradcheck._report.results import Verdict
+from jgradcheck._report.results import Report, Verdict
 
-Tolerance = float | Mapping[Any, float] | None
-
-# `jax.linearize` applies the same rules as `jax.jvp`.
-_MODES = {"fwd": "fwd", "lin": "fwd", "rev": "rev"}
 _NO_FORWARD_MODE = "forward-mode autodiff (jvp) to a custom_vjp function"
 
 
@@ -37,27 +33,23 @@ def check_grads(
     Args:
         f: The function.
         args: Its positional arguments.
-        order: Every order up to this one is checked.
-        modes: Any of `"fwd"`, `"rev"` and `"lin"`, which is checked as `"fwd"`. By default both
-            modes are checked, or reverse mode alone if a `custom_vjp` rules out forward mode.
-        atol: Accepted, with no effect. The noise that it is there to absorb is measured, and an
-            absolute allowance would pass any gradient that is small enough.
-        rtol: The relative error to allow, or a dictionary of them by dtype, of which the largest
-            among the arguments' dtypes applies. It is not multiplied by any array's size.
+        order: Every order up to this one is checked. As in JAX, the first always is.
+        modes: Any of `"fwd"`, `"rev"` and `"lin"`. By default the first two are checked, or
+            reverse mode alone if a `custom_vjp` rules out forward mode.
+        atol: A wrong gradient whose gap is within it is a `RuntimeWarning`, and not an error. It
+            never makes a pass, since it would pass any gradient that is small enough.
+        rtol: The relative error to allow. It is not multiplied by any array's size. Either
+            tolerance may be a dictionary by dtype, of which the largest among the dtypes of the
+            arguments and outputs applies.
         eps: Accepted, with no effect. Many steps are tried.
 
     Raises:
         GradientError: A gradient is wrong. It is an `AssertionError`.
     """
     __tracebackhide__ = True
-    if not isinstance(args, Iterable):
-        raise TypeError(f"`args` must be a tuple of arguments, such as ({args!r},).")
-    args = tuple(args)
-    has_atol = _largest("atol", atol, args) is not None
-    if eps is not None:
-        _require_size("eps", eps)
-    options: dict[str, Any] = {"order": order, "rtol": _largest("rtol", rtol, args)}
-
+    args, allowed = _parsed(f, args, atol, rtol, eps)
+    order = max(order, 1) if isinstance(order, Integral) else order
+    options: dict[str, Any] = {"order": order, "rtol": allowed.rtol}
     try:
         report = jgradcheck.check(f, *args, modes=_read_modes(modes), **options)
     except TypeError as error:
@@ -66,51 +58,95 @@ def check_grads(
         report = None
     if report is None:  # Outside the handler, so that an error from here is not chained to it.
         report = jgradcheck.check(f, *args, modes=("rev",), **options)
+    _conclude(report, allowed)
 
-    if report.verdict is Verdict.FAIL:
+
+def check_jvp(
+    f: Callable[..., Any],
+    f_jvp: Callable[..., Any],
+    args: Iterable[Any],
+    atol: Tolerance = None,
+    rtol: Tolerance = None,
+    eps: float | None = None,
+    err_msg: str = "",
+) -> None:
+    """Assert that `f_jvp(args, tangents)` gives the value of `f` and its derivative, as `jax.jvp`.
+
+    `err_msg` is added to an error. The other arguments and the outcomes are as for `check_grads`.
+    """
+    __tracebackhide__ = True
+    args, allowed = _parsed(f, args, atol, rtol, eps)
+    _require_callable("f_jvp", f_jvp)
+    rule = jax.custom_jvp(_as(f, lambda *xs: f(*xs)))
+    rule.defjvp(_as(f_jvp, lambda xs, tangents: f_jvp(xs, tangents)))
+    _conclude(jgradcheck.check(rule, *args, modes=("fwd",), rtol=allowed.rtol), allowed, err_msg)
+
+
+def check_vjp(
+    f: Callable[..., Any],
+    f_vjp: Callable[..., Any],
+    args: Iterable[Any],
+    atol: Tolerance = None,
+    rtol: Tolerance = None,
+    eps: float | None = None,
+    err_msg: str = "",
+) -> None:
+    """Assert that `f_vjp(*args)` gives the value of `f` and its pullback, as `jax.vjp` does.
+
+    `err_msg` is added to an error. The other arguments and the outcomes are as for `check_grads`.
+    """
+    __tracebackhide__ = True
+    args, allowed = _parsed(f, args, atol, rtol, eps)
+    _require_callable("f_vjp", f_vjp)
+    rule = jax.custom_vjp(_as(f, lambda *xs: f(*xs)))
+    # The pullback may be any Python function, which cannot be a residual. So it is made again.
+    backward = _as(f_vjp, lambda xs, cotangent: tuple(f_vjp(*xs)[1](cotangent)))
+    rule.defvjp(lambda *xs: (f_vjp(*xs)[0], xs), backward)
+    _conclude(jgradcheck.check(rule, *args, rtol=allowed.rtol), allowed, err_msg)
+
+
+def _as(users: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    return labelled(wrapper, defined_at(users))
+
+
+def _require_callable(name: str, value: Any) -> None:
+    if not callable(value):
+        raise TypeError(f"`{name}` must be a function, not {value!r:.60}.")
+
+
+def _parsed(
+    f: Callable[..., Any], args: Iterable[Any], atol: Tolerance, rtol: Tolerance, eps: float | None
+) -> tuple[tuple[Any, ...], Tolerances]:
+    _require_callable("f", f)
+    if not isinstance(args, Iterable):
+        raise TypeError(f"`args` must be a tuple of arguments, such as ({args!r},).")
+    if eps is not None:
+        require_size("eps", eps)
+    args = tuple(args)
+    return args, Tolerances(f, args, atol, rtol)
+
+
+def _conclude(report: Report, allowed: Tolerances, message: str = "") -> None:
+    __tracebackhide__ = True
+    wrong = [leaf for leaf in report.leaves if leaf.verdict is Verdict.FAIL]
+    if not all(map(allowed.excuse, wrong)):
         failure = GradientError(report)
-        if has_atol:
-            failure.add_note("`atol` has no effect. Allow an approximate gradient with `rtol`.")
+        if message:
+            failure.add_note(message)
         raise failure
-    if report.verdict is Verdict.INCONCLUSIVE:
-        warnings.warn(str(report), RuntimeWarning, stacklevel=2)
+    if not report.ok:
+        excused = f"Only `atol` excuses this. If it is meant, allow it with `rtol`.\n{report}"
+        warnings.warn(excused if wrong else str(report), RuntimeWarning, stacklevel=3)
 
 
 def _read_modes(modes: Iterable[str] | None) -> tuple[str, ...]:
+    """As JAX reads them, which looks for each name in `modes` and ignores the rest."""
     if modes is None:
         return ("fwd", "rev")
-    names = list(modes) if isinstance(modes, Iterable) and not isinstance(modes, str) else [modes]
-    if not names or not all(isinstance(name, str) and name in _MODES for name in names):
+    given: Any = modes if isinstance(modes, str) or not isinstance(modes, Iterable) else list(modes)
+    known = tuple(mode for mode in MODES if isinstance(given, Iterable) and mode in given)
+    if not known:
         raise ValueError(f"`modes` must hold some of 'fwd', 'rev' and 'lin', not {modes!r}.")
-    return tuple(dict.fromkeys(_MODES[str(name)] for name in names))
-
-
-def _largest(name: str, tolerance: Tolerance, args: tuple[Any, ...]) -> float | None:
-    """The largest tolerance that applies to `args`, or None if none allows anything."""
-    if tolerance is None:
-        return None
-    if not isinstance(tolerance, Mapping):
-        return _require_size(name, tolerance) or None
-    present = {
-        jnp.result_type(leaf)
-        for leaf in jax.tree.leaves(args)
-        if isinstance(leaf, jax.Array | np.ndarray | np.generic | float | complex)
-    }
-    largest = 0.0
-    for key, value in tolerance.items():
-        try:
-            dtype = jnp.dtype(key)
-        except TypeError:
-            raise TypeError(f"The keys of `{name}` must be dtypes, not {key!r}.") from None
-        size = _require_size(f"{name}[{dtype.name}]", value)
-        if dtype in present and jnp.issubdtype(dtype, jnp.inexact):
-            largest = max(largest, size)
-    return largest or None
-
-
-def _require_size(name: str, value: Any) -> float:
-    if not isinstance(value, Real) and getattr(value, "shape", None) != ():
-        raise TypeError(f"`{name}` must be a number, not {value!r}.")
-    if not 0 <= float(value) < math.inf:
-        raise ValueError(f"`{name}` must be finite and not negative; it is {value!r}.")
-    return float(value)
+    if isinstance(given, list) and (unknown := [name for name in given if name not in MODES]):
+        warnings.warn(f"{unknown[0]!r} in `modes` is no mode, and is ignored.", stacklevel=3)
+    return known

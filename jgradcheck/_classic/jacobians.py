@@ -11,7 +11,7 @@ from jgradcheck._classic.point import arrays, describe_outputs, problem_at
 from jgradcheck._classic.slopes import central_slopes
 from jgradcheck._evaluate import memory
 from jgradcheck._evaluate.evaluator import Evaluator
-from jgradcheck._evaluate.routes import Routes, host_device
+from jgradcheck._evaluate.routes import Routes
 from jgradcheck._options import Options, require_positive
 from jgradcheck._problem.problem import Problem
 from jgradcheck._problem.vectors import width
@@ -103,7 +103,7 @@ def _allocated(problem: Problem) -> list[Pair]:
     outputs = problem.outputs.size
     kinds = [((x.size * width(x.dtype), outputs), jnp.finfo(x.dtype).dtype) for x in problem.xs]
     needed = sum(2 * inputs * outputs * dtype.itemsize for (inputs, _), dtype in kinds)
-    if needed > (allowed := memory.budget(None, host_device())):
+    if needed > (allowed := memory.host_budget()):
         raise memory.TooLargeError(
             f"The Jacobians of {outputs:,} outputs by {sum(shape[0] for shape, _ in kinds):,} "
             f"entries of `x` need {needed / 2**30:,.1f} GiB, and this machine can spare "

@@ -1,8 +1,8 @@
 """The leaves of a point at one precision: at rest, moved, and with directions through them."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +13,9 @@ from jgradcheck._evaluate import leafwise
 from jgradcheck._numerics.comparison import Distance
 from jgradcheck._numerics.directions import signed
 from jgradcheck._problem.vectors import from_vector, place, to_host, to_vector
-from jgradcheck._program.trace import x64_enabled
+from jgradcheck._program.hosted import off_the_mesh
 from jgradcheck._program.widen import wide
+from jgradcheck._runtime.x64 import enable_x64, x64_enabled
 
 _SQUARABLE = 1e-140  # The squares of smaller numbers, and of their gaps, leave float64's range.
 
@@ -53,9 +54,11 @@ class Leaves:
         self._typical: dict[int, float] = {}
         self._zeros: dict[tuple, list[jax.Array]] = {}
 
-    def precision(self) -> AbstractContextManager[Any]:
-        """The scope in which the arrays keep their dtype."""
-        return jax.enable_x64(self._x64)
+    @contextmanager
+    def precision(self) -> Iterator[None]:
+        """The scope in which the arrays keep their dtype and their device."""
+        with enable_x64(self._x64), off_the_mesh(self.device):
+            yield
 
     def dtype(self, dtype: Any) -> Any:
         return wide(dtype) if self.widened else dtype

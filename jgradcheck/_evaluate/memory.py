@@ -23,6 +23,11 @@ def budget(max_memory: int | None, device: Any) -> float:
         # Several hosts must all choose the same batch, whatever each has in use.
         used = stats["bytes_in_use"] if jax.process_count() == 1 else stats["bytes_limit"] / 2
         return _SHARE_OF_FREE * (stats["bytes_limit"] - used)
+    return host_budget()
+
+
+def host_budget() -> float:
+    """The bytes that arrays may take in the host's own memory."""
     if not hasattr(os, "sysconf"):  # Windows
         return float("inf")
     return _SHARE_OF_FREE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -63,4 +68,6 @@ class TooLargeError(ValueError):
 
 
 def is_exhaustion(error: Exception) -> bool:
-    return isinstance(error, jax.errors.JaxRuntimeError) and "RESOURCE_EXHAUSTED" in str(error)
+    """The fast path of `jit` raises a `ValueError`, where the slow one raises JAX's own error."""
+    kinds = jax.errors.JaxRuntimeError, ValueError
+    return isinstance(error, kinds) and "RESOURCE_EXHAUSTED" in str(error)

@@ -11,7 +11,7 @@ import numpy as np
 
 from jgradcheck._evaluate.eager import Eager
 from jgradcheck._evaluate.evaluator import Evaluator, Setting
-from jgradcheck._evaluate.memory import TooLargeError
+from jgradcheck._evaluate.memory import TooLargeError, is_exhaustion
 from jgradcheck._evaluate.staged import Staged
 from jgradcheck._judge import agreement
 from jgradcheck._numerics.comparison import close
@@ -22,10 +22,10 @@ from jgradcheck._problem.problem import Problem, Traces
 from jgradcheck._program.interpret import Interpreter
 from jgradcheck._program.path import has_solver, keeps_rounded_constants
 from jgradcheck._program.tap import trip_limit
-from jgradcheck._program.trace import x64_enabled
 from jgradcheck._program.widen import Rounded, Widened, wide
 from jgradcheck._runtime.progress import Meter
 from jgradcheck._runtime.scope import no_warnings
+from jgradcheck._runtime.x64 import enable_x64, x64_enabled
 
 FAST_FLOAT64 = {"cpu", "gpu"}
 
@@ -41,6 +41,11 @@ _REFUSED_MODES = {
 
 def host_device() -> Any:
     return jax.local_devices(backend="cpu")[0]
+
+
+def float64_device(backend: str) -> Any:
+    """Where a backend's float64 work is sent. None if it stays where it is."""
+    return None if backend in FAST_FLOAT64 else host_device()
 
 
 class Routes:
@@ -69,6 +74,7 @@ class Routes:
             problem.linearised,
         )
         self._early: Evaluator | Exception | None = None
+        self._why_eager = "cannot be traced"
 
     @cached_property
     def traces(self) -> Traces | None:
@@ -97,7 +103,7 @@ class Routes:
 
     @cached_property
     def _wide_device(self) -> Any:
-        return None if self.problem.backend in FAST_FLOAT64 else host_device()
+        return float64_device(self.problem.backend)
 
     def compile_side_by_side(self) -> None:
         """Make the widened evaluator while the user's gradient compiles, which takes as long.
@@ -108,14 +114,18 @@ class Routes:
             return
         if not any(path.foreign or path.backward_islands > FLOAT64 for path in self.traces.paths):
             own = Staged(self._setting, self.traces, Interpreter(self.x64))
+            try:
+                lowered = own.lowered_gradient()
+            except Exception:  # `own` finds out why.
+                return
             with ThreadPoolExecutor(1) as aside:
-                aside.submit(own.lowered_gradient().compile)
+                aside.submit(lowered.compile)
                 self._early = _attempt(self._widen)
 
     @cached_property
     def own(self) -> Evaluator:
-        evaluator = self._as_it_stands()
         try:
+            evaluator = self._first_run()
             finite = evaluator.finite
         except (TypeError, ValueError) as error:
             for refusal, mend in _REFUSED_MODES.items():
@@ -128,8 +138,20 @@ class Routes:
         if isinstance(evaluator, Staged):  # Only now, so that the user's own errors came first.
             evaluator.interpreter.trip_limit = self._trip_limit
         elif not self.problem.eager:
-            self.notes.append("The function cannot be traced, so it ran step by step, unjitted.")
+            self.notes.append(f"The function {self._why_eager}, so it ran step by step, unjitted.")
         return evaluator
+
+    def _first_run(self) -> Evaluator:
+        """Under `jit`, unless that refuses what `jax.grad` alone runs, such as `checkify.check`."""
+        evaluator = self._as_it_stands()
+        try:
+            _ = evaluator.finite
+            return evaluator
+        except Exception as error:
+            if not isinstance(evaluator, Staged) or is_exhaustion(error) or evaluator.compiles():
+                raise
+        self.traces, self._early, self._why_eager = None, None, "cannot be compiled as a whole"
+        return self._as_it_stands()
 
     def _as_it_stands(self) -> Evaluator:
         if self.traces is None:
@@ -156,13 +178,18 @@ class Routes:
     def _widen(self) -> Evaluator:
         assert self.traces is not None
         interpreter = Widened(self.x64, self._trip_limit)
-        return Staged(self._setting, self.traces, interpreter, self._wide_device)
+        return self._in_float64(self.traces, interpreter)
 
     def _widen_kernels(self) -> Evaluator:
         assert self.traces is not None
         paths = [replace(p, islands=FLOAT64, backward_islands=FLOAT64) for p in self.traces.paths]
         traces = replace(self.traces, paths=paths)
         interpreter = Widened(self.x64, self._trip_limit, kernels=True)
+        return self._in_float64(traces, interpreter)
+
+    def _in_float64(self, traces: Traces, interpreter: Widened) -> Evaluator:
+        if self._wide_device is not None:
+            traces = traces.on_host(self.problem.backend)
         return Staged(self._setting, traces, interpreter, self._wide_device)
 
     @cached_property
@@ -174,14 +201,14 @@ class Routes:
     def _retrace(self) -> Evaluator:
         if self.traces is None:
             return self._eager(widened=True, device=self._wide_device)
-        with jax.enable_x64(True):
+        with enable_x64(True):
             xs = [jax.typeof(x).update(dtype=wide(x.dtype)) for x in self.problem.xs]
             traces = self.problem.traces(self.mode, xs)
         if keeps_rounded_constants(self.traces.primal, traces.primal):
             pairs = zip(traces.paths, self.traces.paths, strict=True)
             paths = [replace(new, constants=old.constants) for new, old in pairs]
             traces = replace(traces, paths=paths)
-        return Staged(self._setting, traces, Widened(True, self._trip_limit), self._wide_device)
+        return self._in_float64(traces, Widened(True, self._trip_limit))
 
     @cached_property
     def rounded(self) -> Evaluator | None:

@@ -225,6 +225,17 @@ class Staged(Evaluator):
             [*self.consts(self.traces.derivative), *self.leaves.point, *seeds]
         )
 
+    def compiles(self) -> bool:
+        """Whether the user's derivative can be lowered and compiled."""
+        jaxpr = self.traces.derivative.jaxpr
+        try:
+            self._as_it_stands.lower(
+                [getattr(v.aval, "inner_aval", v.aval) for v in jaxpr.invars]
+            ).compile()
+        except Exception:
+            return False
+        return True
+
     def _run(self, role: str, program: Program, args: Sequence[Any]) -> Sequence[Any]:
         if role not in self._jitted:
             run, brief = partial(self.interpreter, program.jaxpr), self._is_brief(program, _RUNS)

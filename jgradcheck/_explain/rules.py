@@ -54,7 +54,9 @@ def culprits(found: Inspection, inspector: Inspector) -> list[Culprit]:
 def evidence(found: Inspection, inspector: Inspector) -> str:
     suspect = found.suspect
     operation = suspect.definition.name.lstrip("_")
-    rule = f"its {suspect.kind} rule" if suspect.kind else f"the built-in rule of `{operation}`"
+    rule = f"the built-in rule of `{operation}`"
+    if suspect.is_custom:
+        rule = f"its {suspect.kind or 'derivative'} rule"
     return f"Checked alone, {rule} {fault(found)}. {convention(found, inspector)}".strip()
 
 
@@ -73,7 +75,7 @@ def _rules_of_derivative(found: Inspection, inspector: Inspector) -> list[Inspec
 def named(suspect: Suspect, why: str) -> Culprit:
     """A custom rule by its definition, and a built-in one by the user's line that calls it."""
     call = suspect.call
-    line = suspect.definition if suspect.kind else call or suspect.definition
+    line = suspect.definition if suspect.is_custom else call or suspect.definition
     if (derivative := suspect.derivative) is not None:
         role = "backward" if suspect.kind == "custom_vjp" else "JVP"
         why += f" Its {role} function is `{derivative.name}` at {derivative}."

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgradcheck._evaluate.kernel import Kernel
-from jgradcheck._evaluate.routes import FAST_FLOAT64, host_device
+from jgradcheck._evaluate.routes import float64_device
 from jgradcheck._explore.glance import (
     EVALUATIONS_PER_POINT,
     Layout,
@@ -27,13 +27,15 @@ from jgradcheck._numerics.directions import median
 from jgradcheck._numerics.path import BFLOAT16, FLOAT64, Path
 from jgradcheck._numerics.screening import Limits, Readings, Sign, Sorted, sort
 from jgradcheck._problem.vectors import to_host
+from jgradcheck._program.hosted import off_the_mesh
 from jgradcheck._program.interpret import Interpreter
 from jgradcheck._program.path import footprint, is_batchable, roundoff
 from jgradcheck._program.stepwise import LoopLimiter
-from jgradcheck._program.trace import Program, x64_enabled
+from jgradcheck._program.trace import Program
 from jgradcheck._program.widen import Dithered, Widened, wide
 from jgradcheck._runtime.deadline import Deadline
 from jgradcheck._runtime.scope import interruptible, no_warnings
+from jgradcheck._runtime.x64 import enable_x64, x64_enabled
 
 _BYTES_PER_ENTRY = 32  # Float64, for the point, two directions and the gradient.
 _BRIEF_ENTRIES = 2**11  # In one run. Below that, optimising the kernel costs more than it saves.
@@ -49,6 +51,9 @@ class Screen:
 
     def __init__(self, subject: Subject, batch: int, trip_limit: int | None) -> None:
         self.subject, self.space, self.traces = subject, subject.space, subject.traces
+        self._host = float64_device(jax.default_backend())
+        if self.traces and self._host is not None:
+            self.traces = self.traces.on_host(jax.default_backend())
         self._batch, self.trip_limit, self.evaluations = batch, trip_limit, 0
         self._x64, self._guards = x64_enabled(), (Deadline(), LoopLimiter())
         rng, space = np.random.default_rng([self.space.options.seed, 9]), self.space
@@ -148,10 +153,9 @@ class Screen:
 
     # A function that can be traced.
 
-    @cached_property
+    @property
     def device(self) -> Any:
-        default = jax.local_devices()[0]
-        return default if default.platform in FAST_FLOAT64 else host_device()
+        return self._host or jax.local_devices()[0]
 
     def kernel(self, single: Callable[..., Any], key: Any, programs: Sequence[Program]) -> Kernel:
         batch = self._batch if all(map(is_batchable, programs)) else 1
@@ -169,9 +173,9 @@ class Screen:
     def run(self, kernel: Kernel, programs: Sequence[Program], rows: Points) -> list[list[Any]]:
         """The kernel's outputs on the host, batch by batch."""
         consts = [program.consts for program in programs]
-        if self.device.platform != jax.default_backend():
-            consts = jax.device_put(consts, self.device)
-        with jax.enable_x64(True), jax.default_device(self.device):
+        with enable_x64(True), off_the_mesh(self._host), jax.default_device(self.device):
+            if self._host is not None:
+                consts = jax.device_put(consts, self._host)
             batches = kernel(consts, rows)
             return [[np.asarray(y)[:count] for y in outputs] for count, outputs in batches]
 
@@ -246,7 +250,7 @@ class Screen:
         derivative = subject.derivative(subject.fn)
 
         def own(*xs: Any) -> Sequence[Any]:
-            with jax.enable_x64(self._x64):
+            with enable_x64(self._x64):
                 return derivative(*xs)
 
         def loop(fn: Callable[..., Any], moves: np.ndarray) -> Any:
@@ -255,7 +259,7 @@ class Screen:
         look = partial(glance, Runs(subject.target, derivative, own, map=loop), self._layout)
         for k in range(len(rows[0])):
             try:
-                with jax.enable_x64(True), interruptible():
+                with enable_x64(True), interruptible():
                     results = deadline(limiter, look, [*map(jnp.asarray, row(rows, k))])
             except Exception:
                 yield outside_domain()

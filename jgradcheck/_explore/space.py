@@ -16,6 +16,7 @@ from jgradcheck._problem.constraints import Projection, projections
 from jgradcheck._problem.static import hold_settings
 from jgradcheck._problem.vectors import place, to_host
 from jgradcheck._program.widen import wide
+from jgradcheck._runtime.x64 import enable_x64
 
 # An array for each slot of a space. Floats are held in float64, at values that their dtypes have.
 Point = list[np.ndarray]
@@ -138,7 +139,7 @@ class Space:
             mirrored = moves.mT.conj() if self.slots[k].constraint == "hermitian" else moves.mT
             moves = np.where(moves == 0, mirrored, moves)
         size = 1 << (len(moves) - 1).bit_length()  # Few sizes of batch, so few compilations.
-        with jax.enable_x64(True):
+        with enable_x64(True):
             projected = self._projectors[k](np.resize(moves, (size, *origin.shape)))
         return origin + np.asarray(projected)[: len(moves)]
 

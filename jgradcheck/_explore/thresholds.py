@@ -15,8 +15,8 @@ from jgradcheck._explore.screen import Screen
 from jgradcheck._explore.space import Point, Points, joined, row
 from jgradcheck._numerics.directions import median
 from jgradcheck._program import margins
-from jgradcheck._program.trace import x64_enabled
 from jgradcheck._program.walk import Site
+from jgradcheck._runtime.x64 import x64_enabled
 
 _SIZES = 10.0 ** np.arange(-2 * DECADES, DECADES + 0.1, 2 / 3)
 _GRID = np.concatenate([-_SIZES[::-1], [0.0], _SIZES])  # In units of the leaf's typical entry.

@@ -9,6 +9,7 @@ import numpy as np
 
 from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evaluate.routes import Routes
+from jgradcheck._evaluate.staged import Staged
 from jgradcheck._evidence import Route
 from jgradcheck._findings import Decision
 from jgradcheck._measure import values
@@ -108,7 +109,7 @@ class Stage:
         def build() -> Routes | None:
             assert self.base.program is not None
             routes = self.variant(variants.plain(self.base.program, removed))
-            return routes if routes.traces and routes.own else None
+            return routes if routes.traces and isinstance(routes.own, Staged) else None
 
         return _unless_it_raises(build) if removed else self.routes
 

@@ -16,6 +16,7 @@ from jgradcheck._problem.arguments import Arguments
 from jgradcheck._problem.constraints import constrained, projections
 from jgradcheck._problem.static import hold_settings
 from jgradcheck._problem.vectors import Layout, from_vector, place, to_host, width
+from jgradcheck._program.hosted import hosted
 from jgradcheck._program.path import paths
 from jgradcheck._program.trace import Flat, Program, differentiate, linearise
 
@@ -28,6 +29,13 @@ class Traces:
     target: Program  # The primal, or its surrogate.
     derivative: Program
     paths: list[Path]
+
+    def on_host(self, backend: str) -> "Traces":
+        """The same programs, as they must be written to run on the host in `backend`'s place."""
+        programs = self.primal, self.target, self.derivative
+        rewritten = {program: hosted(program, backend) for program in set(programs)}
+        primal, target, derivative = (rewritten[program] for program in programs)
+        return Traces(primal, target, derivative, self.paths)
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,7 +149,7 @@ class Problem:
         xs = xs or self.xs
         target = Program.trace(self.target(mode), xs) if self.surrogate else primal
         cotangents = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in primal.outputs]
-        seeds = {"rev": cotangents, "fwd": xs, "values": []}[mode]
+        seeds = {"rev": cotangents, "values": []}.get(mode, xs)
         # The trace is what is differentiated, so randomness on the host is drawn only once.
         derivative = Program.trace(differentiate(primal, mode, len(xs)), [*xs, *seeds])
         primals = [primal] if target is primal else [primal, target]

@@ -64,7 +64,7 @@ def _needed(
 
 def _has_derivative(fn: Flat, xs: Sequence[Any], mode: str, *, traced: bool) -> bool:
     def derivative(*xs: Any) -> Any:
-        if mode == "fwd":
+        if mode != "rev":
             return jax.jvp(fn, xs, xs)
         ys, pull = jax.vjp(fn, *xs)
         return pull([jnp.ones_like(y) for y in ys])

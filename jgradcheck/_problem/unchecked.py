@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jgradcheck._runtime.x64 import ENABLE_X64_NAME
+
 _OBJECTS_SEARCHED = 1000  # Enough to reach the parameters of a model, and still instant.
 _NOT_SEARCHED = (type, ModuleType, FunctionType, jax.Array, np.ndarray)
 
@@ -67,5 +69,6 @@ def _sizes_before_cast(leaf: Any) -> np.ndarray:
 def _cast_note(path: str, size: float, outcome: str) -> str:
     return (
         f"{path} has an entry of size {size:.3g}, which is {outcome} once JAX casts it from "
-        "float64 to float32. So the point that you gave was not checked. Use jax.enable_x64(True)."
+        "float64 to float32. So the point that you gave was not checked. "
+        f"Use {ENABLE_X64_NAME}(True)."
     )

@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 import jax
-import numpy as np
 
 from jgradcheck._program.isolate import run_equation
+from jgradcheck._program.record import record
 from jgradcheck._program.sharding import placed_as, replicated
 from jgradcheck._program.suspects import Suspect, recordable, restored, spread
 from jgradcheck._program.tap import recorded
@@ -19,13 +19,10 @@ def received(
     program: Program, suspect: Suspect, point: Sequence[Any], seeds: Sequence[Any]
 ) -> list[tuple[list[Any], list[Any]]]:
     """For some calls of a suspect: its operands, and the cotangents of its live results."""
-    eqn, record = suspect.site.eqn, list[Any]()
-
-    def note(*call: Any) -> None:
-        record.append(jax.tree.map(np.asarray, call))
+    eqn, log = suspect.site.eqn, list[Any]()
 
     def backward(operands: list[Any], cotangents: list[Any]) -> tuple[None, list[Any]]:
-        jax.debug.callback(note, *jax.tree.map(replicated, (operands, cotangents)))
+        record(log.append, jax.tree.map(replicated, (operands, cotangents)))
         return None, cotangents
 
     spy = jax.custom_vjp(lambda operands, results: results)
@@ -39,7 +36,7 @@ def received(
     edited = substituted(program, {suspect.site: watched})
     derivative = Program.trace(differentiate(edited, "rev", len(point)), [*point, *seeds])
     inputs = [*derivative.consts, *point, *seeds]
-    calls = recorded(jax.jit(partial(evaluate, derivative.jaxpr)), inputs, record)
+    calls = recorded(jax.jit(partial(evaluate, derivative.jaxpr)), inputs, log)
     avals = [eqn.outvars[i].aval for i in suspect.live]
     return [
         (

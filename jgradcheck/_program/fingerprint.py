@@ -8,7 +8,9 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jgradcheck._program.known import ISLANDS, belongs_to_jax, is_known
 from jgradcheck._program.walk import CUSTOM_RULES, is_jaxpr, opened
+from jgradcheck._runtime.scope import current_check
 
 # A check makes up to six executables, and about as many for each rule that it checks alone.
 _EXECUTABLES_KEPT = 96
@@ -30,10 +32,21 @@ def fingerprint(jaxpr: Any) -> Hashable:
 
     inputs = tuple(map(define, [*jaxpr.constvars, *jaxpr.invars]))
     body = tuple(
-        (eqn.primitive, _parameters(eqn), tuple(map(use, eqn.invars)), *map(define, eqn.outvars))
+        (_operation(eqn), _parameters(eqn), tuple(map(use, eqn.invars)), *map(define, eqn.outvars))
         for eqn in jaxpr.eqns
     )
     return consts, inputs, body, tuple(map(use, jaxpr.outvars))
+
+
+def _operation(eqn: core.JaxprEqn) -> Hashable:
+    """The primitive, and the configuration that it was traced under.
+
+    Python code that is run for a lowering, as of a hijax primitive or a library's own, can change
+    while the primitive stays the same. So what it compiles to is kept for one check only.
+    """
+    primitive = eqn.primitive
+    is_fixed = is_known(primitive) or (primitive.name in ISLANDS and belongs_to_jax(primitive))
+    return primitive, eqn.ctx, None if is_fixed else current_check()
 
 
 def _parameters(eqn: core.JaxprEqn) -> Hashable:
@@ -51,7 +64,7 @@ def _parameter(value: Any) -> Hashable:
         hash(value)
     except TypeError:
         return object()  # Equal to nothing, so the program is compiled anew.
-    return value
+    return type(value).__name__, value  # Or 1, 1.0 and True would be the same.
 
 
 def _constant(value: Any) -> Hashable:

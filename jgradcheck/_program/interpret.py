@@ -13,6 +13,7 @@ import numpy as np
 from jax.extend import core
 
 from jgradcheck._program import callbacks, primitives
+from jgradcheck._program.isolate import run_equation
 from jgradcheck._program.trace import with_refs
 from jgradcheck._program.walk import (
     Site,
@@ -167,7 +168,7 @@ class Interpreter:
         ]
         if site.name in primitives.CALLBACKS:
             return [self.cast(result) for result in callbacks.call_guarded(eqn, narrow, self.blank)]
-        return [self.cast(result) for result in _bind(eqn, narrow, eqn.params)]
+        return [self.cast(result) for result in run_equation(eqn, narrow)]
 
 
 def _bind(eqn: core.JaxprEqn, operands: list[Any], params: dict[str, Any]) -> Sequence[Any]:

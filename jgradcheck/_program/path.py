@@ -12,12 +12,14 @@ from jax.extend import core
 
 from jgradcheck._numerics.path import FLOAT64, Path
 from jgradcheck._program import primitives
+from jgradcheck._program.known import ISLANDS
 from jgradcheck._program.trace import Flat, Program
 from jgradcheck._program.walk import (
     CUSTOM_RULES,
     Site,
     in_kernel,
     is_float,
+    is_jaxpr,
     is_ref,
     opened,
     propagate,
@@ -25,6 +27,8 @@ from jgradcheck._program.walk import (
     union,
 )
 from jgradcheck._runtime.scope import interruptible
+
+_BATCHED_BY_JAX = ISLANDS - primitives.CALLBACKS
 
 
 @cache
@@ -84,12 +88,15 @@ def _reach(program: Program, masks: list[int], backend: str) -> dict[Any, int]:
 
     def transfer(site: Site, operands: list[int]) -> list[int] | None:
         if (expanded := primitives.expansion(site.eqn, program.x64)) is not None:
+            reach["rule"] |= union(operands)  # Its derivative is written by hand.
             return propagate(expanded, operands, transfer, site)
+        if (branch := primitives.platform_branch(site.eqn, backend)) is not None:
+            return propagate(branch, operands[1:], transfer, site)
         pairs = zip(operands, site.eqn.invars, strict=True)
         bits = site.name == "bitcast_convert_type"
         mask = union([mask for mask, var in pairs if bits or is_float(var.aval)])
         if mask:
-            for feature in _features(site, backend):
+            for feature in _features(site, operands, backend, program.x64):
                 reach[feature] |= mask
         return None
 
@@ -97,9 +104,13 @@ def _reach(program: Program, masks: list[int], backend: str) -> dict[Any, int]:
     return dict(reach)
 
 
-def _features(site: Site, backend: str) -> Iterator[Any]:
+def _features(site: Site, masks: list[int], backend: str, x64: bool) -> Iterator[Any]:
     eqn = site.eqn
-    own = _roundoffs(var.aval for var in (*eqn.invars, *eqn.outvars))
+    pairs = zip(eqn.invars, masks, strict=True)
+    operands = [atom for atom, mask in pairs if mask or not _is_scale(atom.aval)]
+    own = _roundoffs(var.aval for var in (*operands, *eqn.outvars))
+    if primitives.is_island(eqn) and not in_kernel(site):
+        own.add(primitives.lowered_roundoff(eqn, x64))
     yield from (("dtype", u) for u in own)
     if (dtype := primitives.product_dtype(eqn, backend)) is not None:
         yield "product", roundoff(dtype)
@@ -129,6 +140,11 @@ def _features(site: Site, backend: str) -> Iterator[Any]:
         yield "branch"
 
 
+def _is_scale(aval: Any) -> bool:
+    """Whether a dtype holds only powers of two, by which a product is scaled without rounding."""
+    return is_float(aval) and jnp.finfo(aval.dtype).nmant == 0
+
+
 def _roundoffs(avals: Iterable[Any]) -> set[float]:
     return {roundoff(aval.dtype) for aval in avals if is_float(aval)}
 
@@ -143,7 +159,7 @@ def keeps_rounded_constants(original: Program, retraced: Program) -> bool:
 
 
 def _inexact_literals(program: Program) -> Iterator[Any]:
-    atoms = (atom for site in sites(program.jaxpr) for atom in site.eqn.invars)
+    atoms = (atom for site in expanded_sites(program) for atom in site.eqn.invars)
     literals = (atom for atom in atoms if isinstance(atom, core.Literal))
     return (literal for literal in literals if is_float(literal.aval) and not _is_exact(literal))
 
@@ -151,8 +167,9 @@ def _inexact_literals(program: Program) -> Iterator[Any]:
 def _rounded_constants(program: Program) -> set[float]:
     """The roundoffs of the constants that may have been rounded when they were traced."""
     found = _roundoffs(var.aval for var in program.jaxpr.invars[: len(program.consts)])
-    for site in sites(program.jaxpr):
-        inner = (value for value in site.eqn.params.values() if hasattr(value, "consts"))
+    for site in expanded_sites(program):
+        held = [*site.eqn.params.values(), primitives.expansion(site.eqn, program.x64)]
+        inner = (value for value in held if is_jaxpr(value) and hasattr(value, "consts"))
         found |= _roundoffs(var.aval for jaxpr in inner for var in opened(jaxpr).constvars)
     return found | _roundoffs(literal.aval for literal in _inexact_literals(program))
 
@@ -178,14 +195,16 @@ def narrowest_cast(fn: Flat, xs: Sequence[Any]) -> float:
 def is_batchable(program: Program) -> bool:
     """Whether vmap leaves a program as it is.
 
-    Under vmap a `cond` runs both its branches, and so calls back where it must not. A
-    `custom_vmap` runs other code. And JAX 0.10 can write a batch into a `Ref` along the wrong axis.
+    Under vmap a `cond` runs both its branches, and so calls back where it must not. An
+    opaque primitive's batching rule is other code, which the user may never have run. And JAX 0.10
+    can write a batch into a `Ref` along the wrong axis.
     """
 
     def is_unsafe(site: Site) -> bool:
         has_ref = any(is_ref(var.aval) for var in site.eqn.invars)
-        changes = site.name in {"custom_vmap_call", *primitives.CALLBACKS}
-        return changes or (has_ref and not in_kernel(site))
+        is_closed = primitives.expansion(site.eqn, program.x64) is None
+        changes = primitives.is_island(site.eqn) and is_closed and site.name not in _BATCHED_BY_JAX
+        return (changes or has_ref) and not in_kernel(site)
 
     return not any(map(is_unsafe, expanded_sites(program)))
 
@@ -193,7 +212,9 @@ def is_batchable(program: Program) -> bool:
 def has_short_range(program: Program) -> bool:
     """Whether it computes in float16 or 8 bits, where ordinary numbers overflow and underflow."""
     avals: Iterator[Any] = (
-        var.aval for site in sites(program.jaxpr) for var in (*site.eqn.invars, *site.eqn.outvars)
+        var.aval
+        for site in expanded_sites(program)
+        for var in (*site.eqn.invars, *site.eqn.outvars)
     )
     return any(is_float(a) and jnp.finfo(a.dtype).nexp < jnp.finfo(np.float32).nexp for a in avals)
 

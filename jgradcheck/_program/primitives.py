@@ -1,7 +1,7 @@
 """What we need to know about each kind of equation."""
 
-import sys
-from functools import cache, lru_cache, partial
+import re
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -9,10 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from jgradcheck._numerics.path import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from jgradcheck._program.known import ISLANDS, belongs_to_jax, is_known
 from jgradcheck._program.walk import CUSTOM_RULES, Site, bodies, dtype_of, is_call, is_float, sites
+from jgradcheck._runtime.scope import current_check
+from jgradcheck._runtime.x64 import enable_x64, x64_enabled
 
 CALLBACKS = {"pure_callback", "io_callback"}
-DEBUGGING = {"debug_callback", "debug_print", "inspect_sharding"}
+DEBUGGING = {"debug_callback", "debug_print", "inspect_sharding", "check"}
 PRODUCTS = {"dot_general", "conv_general_dilated", "ragged_dot_general"}
 # The operations that round their results, as opposed to moving or selecting values.
 ELEMENTARY = {
@@ -39,49 +43,101 @@ SELECTIONS = {"max", "min", "abs", "clamp", "sort", "top_k", "reduce_max", "redu
 SELECTIONS |= {"cummax", "cummin", "reduce_window_max", "reduce_window_min"}
 SELECTIONS |= {"scatter-max", "scatter-min"}
 
-# JAX's own primitives whose meaning or implementation is tied to their dtype.
-_FIXED_DTYPE = CALLBACKS | {"buffer_callback", "ffi_call", "pallas_call", "custom_partitioning"}
-_FIXED_DTYPE |= {"bitcast_convert_type", "random_gamma", "rng_uniform", "call_exported"}
-_VENDOR_PREFIXES = ("dot_product_attention", "cudnn", "scaled_matmul")
-
 # By default these backends round the operands of a float32 product: to TF32 and to bfloat16.
 _PRODUCT_OPERANDS = {"gpu": np.float16, "tpu": jnp.bfloat16}  # TF32 has float16's mantissa.
+_ALGORITHM_OPERANDS = {"BF16": jnp.bfloat16, "F16": np.float16, "TF32": np.float16}
+_ALGORITHM_OPERANDS |= {"F32": np.float32}
+# The floating-point types of StableHLO text, as in `tensor<4xbf16>`, and their unit roundoffs.
+_FLOAT_TYPES = re.compile(r"[<x](b?f\d+(?:E\d+M[1-9])?)[A-Z]*>")
+_ROUNDOFFS = {"f64": FLOAT64, "f32": FLOAT32, "f16": FLOAT16, "bf16": BFLOAT16}
+# What `lax.platform_dependent` may call each backend.
+_PLATFORMS = {"gpu": {"cuda", "rocm"}}
 
 
-@cache
-def _belongs_to_jax(primitive: core.Primitive) -> bool:
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith("jax.")]
-    return any(value is primitive for module in modules for value in vars(module).values())
+def hijax_object(eqn: core.JaxprEqn) -> Any:
+    """The object behind a hijax primitive, such as `lax.custom_root` from JAX 0.12 on; or None."""
+    return eqn.params.get("_prim") if eqn.primitive.name == "call_hi_primitive" else None
 
 
 def expansion(eqn: core.JaxprEqn, x64: bool) -> Any:
-    """The jaxpr behind a library's own primitive, such as Lineax's solve; None if it has none."""
-    return None if _belongs_to_jax(eqn.primitive) else _traced_implementation(eqn, x64)
+    """The jaxpr behind a hijax primitive or a library's own, such as Lineax's solve; or None."""
+    if belongs_to_jax(eqn.primitive) and hijax_object(eqn) is None:
+        return None
+    return _traced_implementation(eqn, x64, current_check())
 
 
 @lru_cache(maxsize=1024)
-def _traced_implementation(eqn: core.JaxprEqn, x64: bool) -> Any:
+def _traced_implementation(eqn: core.JaxprEqn, x64: bool, check: int) -> Any:
+    """JAX keeps equations from call to call, and the code behind one may change between checks."""
+    primitive, avals = eqn.primitive, [var.aval for var in eqn.invars]
+    implementation = primitive.impl if hijax_object(eqn) is None else primitive.to_lojax
     try:
-        with jax.enable_x64(x64):
-            implementation = partial(eqn.primitive.impl, **eqn.params)
-            jaxpr = jax.make_jaxpr(implementation)(*(var.aval for var in eqn.invars))
+        with enable_x64(x64), eqn.ctx.manager:
+            jaxpr = jax.make_jaxpr(partial(implementation, **eqn.params))(*avals)
     except Exception:  # The implementation is foreign code that needs concrete arrays.
         return None
-    return None if any(site.eqn.primitive is eqn.primitive for site in sites(jaxpr)) else jaxpr
+
+    def is_itself(inner: core.JaxprEqn) -> bool:
+        return inner.primitive is primitive and hijax_object(inner) is hijax_object(eqn)
+
+    if any(is_itself(site.eqn) for site in sites(jaxpr)):
+        return None
+    if hijax_object(eqn) is not None:  # JAX lowers it from this very expansion.
+        return jaxpr
+    atoms = [*eqn.invars, *eqn.outvars, *(v for site in sites(jaxpr) for v in site.eqn.outvars)]
+    stated = [float(jnp.finfo(dtype_of(atom)).eps) / 2 for atom in atoms if is_float(atom.aval)]
+    # An implementation that is more precise than the lowering does not speak for it.
+    return None if lowered_roundoff(eqn, x64) > max(stated, default=FLOAT64) else jaxpr
+
+
+def lowered_roundoff(eqn: core.JaxprEqn, x64: bool) -> float:
+    """That of the narrowest float in the code for an unknown primitive, such as `scaled_dot`."""
+    is_familiar = eqn.primitive.name in ISLANDS and belongs_to_jax(eqn.primitive)
+    if is_familiar or not any(is_float(var.aval) for var in eqn.outvars):
+        return FLOAT64
+    return _lowered_roundoff(eqn, x64, current_check())
+
+
+@lru_cache(maxsize=1024)
+def _lowered_roundoff(eqn: core.JaxprEqn, x64: bool, check: int) -> float:
+    try:
+        with enable_x64(x64), eqn.ctx.manager:
+            alone = jax.jit(partial(eqn.primitive.bind, **eqn.params))
+            code = alone.lower(*(var.aval for var in eqn.invars)).as_text()
+    except Exception:  # It has no lowering, or none outside its kernel.
+        return FLOAT64
+    names = set(_FLOAT_TYPES.findall(code))
+    # The name of a smaller type ends in the bits of its mantissa, as `f8E4M3` does.
+    return max((_ROUNDOFFS.get(x) or 2.0 ** -(int(x[-1]) + 1) for x in names), default=FLOAT64)
 
 
 def is_island(eqn: core.JaxprEqn) -> bool:
     """Whether an equation, unless it has an expansion, must keep its dtype in a widened program."""
-    name = eqn.primitive.name
-    if name in _FIXED_DTYPE or name.startswith(_VENDOR_PREFIXES):
-        return True
-    return not _belongs_to_jax(eqn.primitive)
+    return not is_known(eqn.primitive)
 
 
 def is_opaque(site: Site) -> bool:
     """Whether plain autodiff cannot go through a call: it holds an island, or a `while` loop."""
-    inner = (inside.eqn for body in bodies(site.eqn) for inside in sites(body))
-    return any((is_island(eqn) and eqn.outvars) or eqn.primitive.name == "while" for eqn in inner)
+    return any(map(_blocks_autodiff, bodies(site.eqn)))
+
+
+def _blocks_autodiff(jaxpr: Any) -> bool:
+    def blocks(eqn: core.JaxprEqn) -> bool:
+        if hijax_object(eqn) is not None and (inside := expansion(eqn, x64_enabled())) is not None:
+            return _blocks_autodiff(inside)
+        return bool(is_island(eqn) and eqn.outvars) or eqn.primitive.name == "while"
+
+    return any(blocks(site.eqn) for site in sites(jaxpr))
+
+
+def platform_branch(eqn: core.JaxprEqn, backend: str) -> Any:
+    """The branch of a `lax.platform_dependent` that `backend` takes. None for other equations."""
+    platforms = eqn.params.get("branches_platforms") if eqn.primitive.name == "cond" else None
+    if not platforms:
+        return None
+    names = {backend, *_PLATFORMS.get(backend, ())}
+    pairs = zip(eqn.params["branches"], platforms, strict=True)
+    return next((branch for branch, among in pairs if among is None or names & set(among)), None)
 
 
 def is_solver(eqn: core.JaxprEqn) -> bool:
@@ -128,8 +184,8 @@ def product_dtype(eqn: core.JaxprEqn, backend: str) -> Any:
     if isinstance(precision, jax.lax.DotAlgorithm):
         return precision.lhs_precision_type
     if isinstance(precision, jax.lax.DotAlgorithmPreset) and precision.name != "DEFAULT":
-        named = {"BF16": jnp.bfloat16, "F16": np.float16, "TF32": np.float16}
-        return named.get(precision.name.split("_")[0])
+        return _ALGORITHM_OPERANDS.get(precision.name.split("_")[0])
     if isinstance(precision, tuple) and set(precision) == {jax.lax.Precision.HIGHEST}:
         return None
-    return _PRODUCT_OPERANDS.get(backend) if dtype_of(eqn.invars[0]) == np.float32 else None
+    is_single = dtype_of(eqn.invars[0]) in (np.float32, np.complex64)
+    return _PRODUCT_OPERANDS.get(backend) if is_single else None

@@ -1,7 +1,7 @@
 """The parts of a program that can be checked alone: custom rules and composite operations."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -52,12 +52,20 @@ class Suspect:
         """`"custom_vjp"`, `"custom_jvp"`, or None for an operation with a built-in rule."""
         return CUSTOM_RULES.get(self.site.name)
 
+    @property
+    def is_custom(self) -> bool:
+        """Whether it is a custom rule, or a hijax primitive that is not JAX's own."""
+        is_hijax = primitives.hijax_object(self.site.eqn) is not None
+        return bool(self.kind) or (is_hijax and not self.definition.in_jax)
+
     @cached_property
     def definition(self) -> Line:
         if self.kind:
             return authors(self.site).function
         if is_call(self.site.eqn):
             return source.definition(self.site)
+        if (written := primitives.hijax_object(self.site.eqn)) is not None:
+            return replace(source.defined_at(written.expand), name=type(written).__name__)
         return Line(self.site.name, "<unknown>", 0)
 
     @property

@@ -13,7 +13,9 @@ from jax.experimental import multihost_utils
 
 from jgradcheck._program.fingerprint import jit_once
 from jgradcheck._program.interpret import Interpreter
+from jgradcheck._program.path import has_solver
 from jgradcheck._program.primitives import is_solver
+from jgradcheck._program.record import record
 from jgradcheck._program.sharding import plain, replicated
 from jgradcheck._program.trace import Program
 from jgradcheck._program.walk import Site, in_combiner
@@ -42,20 +44,25 @@ class _Tapped(Interpreter):
         values = self._probe(site, [*map(plain, operands)], [*map(plain, results)])
         if values is not None:
             whole = jax.tree.map(replicated, values)
-            jax.debug.callback(partial(self._record, len(self.sites)), whole)
+            record(partial(self._record, len(self.sites)), whole)
             self.sites.append(site)
         return results
 
     def _record(self, position: int, values: Any) -> None:
-        self.seen.append((position, jax.tree.map(np.asarray, values)))
+        self.seen.append((position, values))
 
 
 def watcher(program: Program, probe: Probe) -> Callable[..., dict[Site, list[Any]]]:
-    """A function of the program's arguments that gives what `probe` saw at each equation."""
+    """A function of the program's arguments that gives what `probe` saw at each equation.
+
+    Call it first at the point itself. That shows how long its loops may take anywhere else.
+    """
     tapped = _Tapped(program.x64, probe)
     run = jax.jit(partial(tapped, program.jaxpr))
 
     def watch(*args: Any) -> dict[Site, list[Any]]:
+        if tapped.trip_limit is None and has_solver(program):
+            tapped.trip_limit = trip_limit(program, args)
         seen: dict[Site, list[Any]] = defaultdict(list)
         for position, values in recorded(run, [*program.consts, *args], tapped.seen):
             seen[tapped.sites[position]].append(values)
@@ -64,15 +71,15 @@ def watcher(program: Program, probe: Probe) -> Callable[..., dict[Site, list[Any
     return watch
 
 
-def recorded(run: Callable[..., Any], inputs: list[Any], record: list[Any]) -> list[Any]:
-    """What a run's callbacks append to `record`. They fire on one host, which tells the others."""
-    record.clear()
+def recorded(run: Callable[..., Any], inputs: list[Any], log: list[Any]) -> list[Any]:
+    """What a run's callbacks append to `log`. They fire on one host, which tells the others."""
+    log.clear()
     with interruptible():
         jax.block_until_ready(run(inputs))
         jax.effects_barrier()
     if all(getattr(x, "is_fully_addressable", True) for x in inputs):
-        return list(record)
-    message = np.frombuffer(pickle.dumps(record), np.uint8)
+        return list(log)
+    message = np.frombuffer(pickle.dumps(log), np.uint8)
     size = int(multihost_utils.broadcast_one_to_all(np.int32(message.size)))
     shared = multihost_utils.broadcast_one_to_all(np.resize(message, size))
     return pickle.loads(np.asarray(shared, np.uint8).tobytes())
@@ -86,7 +93,7 @@ class _Counting(Interpreter):
     def loop(self, site: Site, operands: list[Any]) -> tuple[Any, list[Any]]:
         trips, results = super().loop(site, operands)
         if self.every_loop or is_solver(site.eqn):
-            jax.debug.callback(lambda count: _trips.append(int(count)), trips)
+            record(lambda count: _trips.append(int(count)), trips)
         return trips, results
 
 

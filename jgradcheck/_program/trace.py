@@ -12,6 +12,7 @@ from jax.interpreters import partial_eval
 
 from jgradcheck._program.fingerprint import fingerprint
 from jgradcheck._program.walk import is_ref, propagate
+from jgradcheck._runtime.x64 import x64_enabled
 
 Flat = Callable[..., Sequence[Any]]
 
@@ -70,10 +71,6 @@ class Program:
         return evaluate(self.jaxpr, [*self.consts, *args])
 
 
-def x64_enabled() -> bool:
-    return jax.dtypes.canonicalize_dtype(jnp.float64) == jnp.float64
-
-
 def with_refs(jaxpr: core.Jaxpr, inputs: Sequence[Any]) -> list[Any]:
     """A program's inputs, with each snapshot in a new `Ref`."""
     pairs = zip(jaxpr.invars, inputs, strict=True)
@@ -88,8 +85,9 @@ def evaluate(jaxpr: core.Jaxpr, inputs: Sequence[Any]) -> list[Any]:
 def differentiate(fn: Flat, mode: str, count: int) -> Flat:
     """Maps `count` arguments and their seeds to `fn`'s outputs followed by its derivatives.
 
-    In mode "rev" the seeds are cotangents and the derivatives gradients; in "fwd" both are
-    tangents. Mode "values" has neither, so `fn` need not be differentiable.
+    In mode "rev" the seeds are cotangents and the derivatives gradients. In "fwd" both are
+    tangents, and so they are in "lin", which goes through `jax.linearize`. Mode "values" has
+    neither, so `fn` need not be differentiable.
     """
 
     def derivative(*args: Any) -> list[Any]:
@@ -99,6 +97,9 @@ def differentiate(fn: Flat, mode: str, count: int) -> Flat:
         if mode == "fwd":
             ys, tangents = jax.jvp(fn, xs, tuple(map(_shaped_as, seeds, xs)))
             return [*ys, *tangents]
+        if mode == "lin":
+            ys, push = jax.linearize(fn, *xs)
+            return [*ys, *push(*map(_shaped_as, seeds, xs))]
         ys, pull = jax.vjp(fn, *xs)
         return [*ys, *pull(list(map(_shaped_as, seeds, ys)))]
 
@@ -111,7 +112,7 @@ def linearise(fn: Flat, origin: Sequence[Any], mode: str) -> Flat:
     def tangents(*xs: Any) -> Sequence[Any]:
         at = [jnp.asarray(a).astype(x.dtype) for a, x in zip(origin, xs, strict=True)]
         moves = [jnp.where(jnp.isfinite(a), x - a, 0) for a, x in zip(at, xs, strict=True)]
-        if mode == "fwd":
+        if mode != "rev":
             return jax.jvp(fn, at, moves)[1]
         ys, pull = jax.vjp(fn, *at)  # A custom_vjp rule has no jvp, but its pullback has a vjp.
         return jax.vjp(pull, [jnp.zeros_like(y) for y in ys])[1](tuple(moves))[0]

@@ -9,8 +9,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend import core
 
+from jgradcheck._program.known import CALLS, belongs_to_jax
+
 CUSTOM_RULES = {"custom_vjp_call": "custom_vjp", "custom_jvp_call": "custom_jvp"}
 CONTROL_FLOW = {"scan", "while", "cond"}
+_KERNELS = {"pallas_call", "core_map", "mpmd_map"}
 
 
 @dataclass(frozen=True)
@@ -162,8 +165,7 @@ def follow(site: Site, operands: list[int], transfer: Transfer) -> list[int]:
 
 def is_call(eqn: core.JaxprEqn) -> bool:
     """Whether an equation runs one body, once, on its operands."""
-    names = {"jit", "closed_call", "core_call", "remat2", "checkpoint", "eval_jaxpr", "shard_map"}
-    return eqn.primitive.name in names | CUSTOM_RULES.keys()
+    return eqn.primitive.name in CALLS and belongs_to_jax(eqn.primitive)
 
 
 def in_combiner(site: Site) -> bool:
@@ -174,11 +176,11 @@ def in_combiner(site: Site) -> bool:
 
 
 def in_kernel(site: Site) -> bool:
-    return any(up.name == "pallas_call" for up in site.ancestors())
+    return any(up.name in _KERNELS for up in site.ancestors())
 
 
 def manual_axes(eqn: core.JaxprEqn) -> frozenset[str]:
-    """The mesh axes that a `shard_map` maps over. JAX 0.8 has another name for them."""
+    """The mesh axes that a `shard_map` maps over. Older JAX has another name for them."""
     return eqn.params["manual_axes" if "manual_axes" in eqn.params else "newly_manual_axes"]
 
 

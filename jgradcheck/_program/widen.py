@@ -117,7 +117,8 @@ class Dithered(Perturbed):
 
     def apply(self, site: Site, operands: list[Any]) -> Sequence[Any]:
         opened_kernel = self.kernels and site.name == "pallas_call"
-        is_island = primitives.is_island(site.eqn) and not opened_kernel
+        is_opened = opened_kernel or primitives.expansion(site.eqn, self.x64) is not None
+        is_island = primitives.is_island(site.eqn) and not is_opened
         is_threshold = site.name in primitives.COMPARISONS | primitives.SELECTIONS
 
         def is_narrow(atom: Any) -> bool:

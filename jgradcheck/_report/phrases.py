@@ -16,7 +16,7 @@ from jgradcheck._report.results import (
 )
 
 SEVERITY = (Verdict.FAIL, Verdict.INCONCLUSIVE, Verdict.PASS)
-_MODES = {"rev": "reverse mode", "fwd": "forward mode"}
+_MODES = {"rev": "reverse mode", "fwd": "forward mode", "lin": "linearized"}
 _NAMES_LISTED = 3
 
 

@@ -53,7 +53,7 @@ class LeafResult:
     Attributes:
         path: The leaf in the user's names, such as `params['dense']['bias']`.
         order: The order of the derivative.
-        mode: `"rev"` or `"fwd"`.
+        mode: `"rev"` or `"fwd"`, or `"lin"` for `jax.linearize`.
         verdict: The outcome for this leaf.
         error: The gap between autodiff and differences, relative to the leaf's whole gradient. NaN
             where none could be measured.

@@ -9,10 +9,19 @@ from typing import Any
 import jax
 import numpy as np
 
+_checks_begun = 0
+
+
+def current_check() -> int:
+    """A number that changes with each check, for what must not be kept from one to the next."""
+    return _checks_begun
+
 
 @contextmanager
 def checking() -> Iterator[None]:
     """NaNs are evidence here, values go to and from the host, and jitted code is under test."""
+    global _checks_begun
+    _checks_begun += 1
     with (
         jax.debug_nans(False),
         jax.debug_infs(False),

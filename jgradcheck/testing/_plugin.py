@@ -1,5 +1,7 @@
 """The pytest plugin. Every pytest run loads it, so it imports JAX only when a test needs to."""
 
+from __future__ import annotations
+
 import shlex
 from argparse import ArgumentTypeError
 from collections.abc import Generator, Iterator
@@ -50,7 +52,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     path = config.getoption("gradcheck_report")
     is_xdist_worker = hasattr(config, "workerinput")
-    if path and not is_xdist_worker:
+    if path and not is_xdist_worker and not _runs_no_tests(config):
         path = config.invocation_params.dir / path
         try:
             require_writable(path)
@@ -60,6 +62,11 @@ def pytest_configure(config: pytest.Config) -> None:
                 "Name a file in a folder that you can write to."
             ) from None
         config.pluginmanager.register(Recorder(path))
+
+
+def _runs_no_tests(config: pytest.Config) -> bool:
+    flags = "collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test"
+    return any(config.getoption(flag, False) for flag in flags)
 
 
 @pytest.fixture
@@ -72,20 +79,19 @@ def gradcheck(request: pytest.FixtureRequest) -> Iterator[Asserter]:
     order = {"order": case["order"]} if "order" in case else {}
     with ExitStack() as stack:
         if case.get("dtype") in ("float64", "complex128"):
-            import jax
+            from jgradcheck._runtime.x64 import enable_x64
 
-            stack.enter_context(jax.enable_x64(True))
+            stack.enter_context(enable_x64(True))
         yield Asserter(**_defaults(request.config), **order)
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
+# The wrappers are in the older style, which pluggy before 1.1 has too.
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Iterator[None]:
     with listening() as reports:
         item.stash[_NEW], item.stash[_EARLIER] = reports, []
-        try:
-            return (yield)
-        finally:
-            del item.stash[_NEW], item.stash[_EARLIER]
+        yield
+        del item.stash[_NEW], item.stash[_EARLIER]
 
 
 # First, so that tests which skip themselves without an accelerator cannot hide its absence. Not
@@ -105,11 +111,11 @@ def pytest_runtest_call(item: pytest.Item) -> None:
         instance._jgradcheck_asserter = Asserter(**_defaults(item.config))
 
 
-@pytest.hookimpl(wrapper=True)
+@pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
-) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    outcome = yield
+) -> Generator[None, Any, None]:
+    outcome = (yield).get_result()
     new, earlier = item.stash.get(_NEW, []), item.stash.get(_EARLIER, [])
     if new and item.config.getoption("gradcheck_report"):
         attach(outcome, new)
@@ -117,10 +123,9 @@ def pytest_runtest_makereport(
     troubled = [report for report in new or earlier if not report.ok]
     if troubled and outcome.failed and call.excinfo and hasattr(outcome.longrepr, "addsection"):
         text = _explanation(item, troubled, call.excinfo.exconly())
-        outcome.longrepr.addsection("gradcheck", text)  # type: ignore[union-attr]
+        outcome.longrepr.addsection("gradcheck", text)
     earlier += new
     new.clear()
-    return outcome
 
 
 def _explanation(item: pytest.Item, troubled: list[Report], message: str) -> str:

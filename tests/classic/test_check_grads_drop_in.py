@@ -1,4 +1,5 @@
 import inspect
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +7,7 @@ import jax.test_util
 import numpy as np
 import pytest
 
-from jgradcheck import GradientError, check_grads
+from jgradcheck import GradientError, check_grads, check_jvp, check_vjp
 from jgradcheck._report.listeners import listening
 
 X = np.array([0.3, 0.7, 1.1], np.float32)
@@ -30,8 +31,9 @@ def covered(*args, **options):
     return {(leaf.order, leaf.mode) for leaf in report.leaves}
 
 
-def test_arguments_are_those_of_jax():
-    ours, theirs = (inspect.signature(f) for f in (check_grads, jax.test_util.check_grads))
+@pytest.mark.parametrize("stand_in", [check_grads, check_jvp, check_vjp])
+def test_arguments_are_those_of_jax(stand_in):
+    ours, theirs = map(inspect.signature, (stand_in, getattr(jax.test_util, stand_in.__name__)))
     assert list(ours.parameters) == list(theirs.parameters)
 
 
@@ -39,9 +41,18 @@ def test_both_modes_and_every_order_by_default():
     assert covered(jnp.multiply, [X, 2.0], 2) == {(1, "fwd"), (1, "rev"), (2, "fwd"), (2, "rev")}
 
 
-@pytest.mark.parametrize(("modes", "mode"), [("rev", "rev"), (["lin", "fwd"], "fwd")])
-def test_modes_as_jax_takes_them(modes, mode):
-    assert covered(jnp.sin, (X,), 1, modes) == {(1, mode)}
+@pytest.mark.parametrize(
+    ("modes", "read"),
+    [("rev", ["rev"]), ({"lin", "fwd"}, ["lin", "fwd"]), ("fwd,rev", ["fwd", "rev"])],
+)
+def test_modes_as_jax_takes_them(modes, read):
+    assert covered(jnp.sin, (X,), 1, modes) == {(1, mode) for mode in read}
+
+
+def test_order_zero_checks_the_first_order_as_in_jax():
+    assert covered(jnp.sin, (X,), 0, ["rev"]) == {(1, "rev")}
+    with pytest.raises(GradientError):
+        check_grads(sin_with_vjp(-1), (X,), 0, ["rev"])
 
 
 def test_custom_vjp_works_with_the_default_modes():
@@ -80,9 +91,47 @@ def test_settings_tuned_for_jax_do_not_fail_a_sound_gradient():
     check_grads(jax.nn.gelu, (x,), 1, ["rev"], {np.float32: 1e-9}, 1e-9, 10.0)
 
 
-def test_atol_does_not_hide_a_wrong_gradient():
-    with pytest.raises(GradientError, match="`atol` has no effect"):
-        check_grads(sin_with_vjp(-1), (X,), 1, ["rev"], atol=10.0)
+def test_a_gap_within_atol_is_a_warning_and_one_beyond_it_an_error():
+    with pytest.warns(RuntimeWarning, match="Only `atol` excuses this") as caught:
+        check_grads(sin_with_vjp(1.05), (X,), 1, ["rev"], atol=0.1)
+    assert [warning.filename for warning in caught] == [__file__]
+    for factor, atol in [(1.5, 0.1), (np.nan, 1e9)]:
+        with pytest.raises(GradientError):
+            check_grads(sin_with_vjp(factor), (X,), 1, ["rev"], atol=atol)
+
+
+def test_a_tolerance_may_be_keyed_by_the_outputs_dtype():
+    def f(x):
+        return sin_with_vjp(1.1)(x).astype(jnp.bfloat16)
+
+    check_grads(f, (X,), 1, ["rev"], rtol={jnp.bfloat16: 0.2})
+    with pytest.raises(GradientError):
+        check_grads(f, (X,), 1, ["rev"], rtol={jnp.float16: 0.2})
+
+
+def product(x, y):
+    return {"p": jnp.sin(x) * y}
+
+
+def test_check_jvp_judges_the_function_that_it_is_given():
+    def doubled(args, tangents):
+        return jax.jvp(product, args, (2 * tangents[0], tangents[1]))
+
+    check_jvp(product, partial(jax.jvp, product), (X, 2.0))
+    with pytest.raises(GradientError, match="`doubled` at") as caught:
+        check_jvp(product, doubled, (X, 2.0), err_msg="in my suite")
+    assert caught.value.__notes__ == ["in my suite"]
+
+
+@pytest.mark.parametrize(("value", "slope"), [(1, 2), (2, 1)])
+def test_check_vjp_judges_the_value_and_the_pullback(value, slope):
+    def spoiled(x, y):
+        pull = jax.vjp(product, x, y)[1]
+        return product(x, value * y), lambda g: pull({"p": slope * g["p"]})
+
+    check_vjp(product, partial(jax.vjp, product), (X, 2.0))
+    with pytest.raises(GradientError):
+        check_vjp(product, spoiled, (X, 2.0))
 
 
 def test_a_kink_is_a_warning_at_the_callers_line():
@@ -95,7 +144,7 @@ def test_a_kink_is_a_warning_at_the_callers_line():
     "bad",
     [
         {"args": 1.0},
-        {"order": 0},
+        {"order": 1.5},
         {"modes": ()},
         {"modes": ["reverse"]},
         {"atol": "tight"},

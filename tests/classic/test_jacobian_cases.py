@@ -12,9 +12,10 @@ from numpy.random import RandomState
 from twins import tampered
 
 from jgradcheck import compute_gradient, compute_gradient_error
+from jgradcheck._runtime.x64 import enable_x64
 
 f16, f32, f64 = np.float16, np.float32, np.float64
-x64 = jax.enable_x64(True)
+x64 = enable_x64(True)
 cases = pytest.mark.parametrize
 
 

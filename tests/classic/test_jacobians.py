@@ -11,6 +11,7 @@ import pytest
 from twins import normal, on_host, scaled, sine, tampered, with_slope
 
 from jgradcheck import compute_gradient, compute_gradient_error
+from jgradcheck._runtime.x64 import enable_x64
 
 DATA = Path(__file__).parents[1] / "data"
 RECORDED = json.loads((DATA / "jacobian_golden.json").read_text())["entries"]
@@ -71,7 +72,7 @@ def is_double(entry):
 
 
 @recorded(lambda entry: "raises" not in entry)
-@jax.enable_x64(True)
+@enable_x64(True)
 def test_jacobians_agree_with_tensorflow(entry):
     fn, xs, delta, layout = replay(entry)
     pairs = compute_gradient(fn, xs, delta=delta, layout=layout)
@@ -93,7 +94,7 @@ def test_jacobians_agree_with_tensorflow(entry):
 
 @recorded(lambda entry: entry.get("raises") == "ValueError")
 @pytest.mark.parametrize("checker", [compute_gradient, compute_gradient_error])
-@jax.enable_x64(True)
+@enable_x64(True)
 def test_faulty_empty_gradients_raise_tensorflows_errors(entry, checker):
     fn, xs, _, _ = replay(entry)
     with pytest.raises(ValueError, match=re.escape(entry["message"])):

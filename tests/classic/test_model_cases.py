@@ -9,6 +9,7 @@ import sequence_models as models
 from twins import names, scaled
 
 from jgradcheck import check, compute_numeric_gradient
+from jgradcheck._runtime.x64 import enable_x64
 from jgradcheck.testing import assert_golden, assert_trees_close
 
 ELMAN = {
@@ -27,7 +28,7 @@ TRANSLATION = {
     "l10-joined": partial(models.translation_decoder, joined=True),
 }
 OTHERS = {"l8": models.mixture_lm, "l9": models.depthwise_convolution, "l11": models.speech_decoder}
-x64 = jax.enable_x64(True)
+x64 = enable_x64(True)
 
 
 def each(builders):
@@ -65,7 +66,7 @@ def with_a_wrong_rule():
 
 
 def test_l7_a_wrong_rule_is_caught():
-    with jax.enable_x64(True):
+    with enable_x64(True):
         loss, params = with_a_wrong_rule()
         numeric = compute_numeric_gradient(loss, params, delta=1e-6)
         with pytest.raises(AssertionError, match=r"\['lstm'\]\['b'\]"):

@@ -12,10 +12,11 @@ from twins import normal, on_host
 from jgradcheck import compute_numeric_gradient
 from jgradcheck._program.widen import Widened
 from jgradcheck._runtime import progress as _progress
+from jgradcheck._runtime.x64 import enable_x64
 from jgradcheck.testing import assert_trees_close
 
 
-@jax.enable_x64(True)
+@enable_x64(True)
 def test_delta_is_an_absolute_central_step_and_step_skips_entries():
     x = np.arange(1.0, 8.0).reshape(7, 1)
     found = compute_numeric_gradient(lambda x: (x**3).sum(), x, delta=0.5, step=3)
@@ -200,7 +201,7 @@ def test_one_moved_entry_passes_through_any_product(spec, side):
     ],
     ids=["transposed", "squared", "residual", "tied", "infinite"],
 )
-@jax.enable_x64(True)
+@enable_x64(True)
 def test_a_leaf_that_is_used_twice_agrees_with_a_plain_loop(fn):
     loss, w = jax.jit(lambda w: jnp.sin(fn(w)).sum()), np.asarray(normal(3, 3), np.float64)
     moves = 1e-4 * np.eye(9).reshape(9, 3, 3)

@@ -142,25 +142,6 @@ def test_batches_shrink_to_fit_and_then_it_is_refused(runs):
         check(fn, *args, max_memory=1000)
 
 
-@pytest.mark.parametrize("fits", [2, 0])
-def test_a_batch_that_runs_out_of_memory_is_halved(fits, monkeypatch):
-    jitted, tried = kernel.Kernel._jitted, []
-
-    def cramped(self, size):
-        tried.append(size)
-        if size > fits:
-            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-        return jitted(self, size)
-
-    monkeypatch.setattr(kernel.Kernel, "_jitted", cramped)
-    if fits:
-        report = check(jnp.sin, normal(3))
-        assert (report.verdict, report.notes, tried[:3]) == ("pass", (), [8, 4, 2])
-    else:
-        with pytest.raises(ValueError, match="does not fit"):
-            check(jnp.sin, normal(3))
-
-
 @pytest.mark.parametrize(("progress", "shown"), [(True, True), (False, False), (None, False)])
 def test_progress(progress, shown, capsys, monkeypatch):
     monkeypatch.setattr(_progress, "_LONG_SECONDS", 0)

@@ -14,6 +14,7 @@ from jgradcheck._evaluate import leafwise
 from jgradcheck._explain import culprits
 from jgradcheck._measure import probes
 from jgradcheck._problem import vectors
+from jgradcheck._runtime.x64 import enable_x64
 
 
 @pytest.fixture
@@ -73,7 +74,7 @@ def test_only_scalars_leave_the_device(traffic):
 def test_the_host_and_the_device_draw_and_sum_alike(dtype, shape):
     x, gradient = normal(*shape, dtype=dtype), normal(*shape, dtype=dtype, seed=1)
     found = []
-    with jax.enable_x64(True), np.errstate(over="ignore"):
+    with enable_x64(True), np.errstate(over="ignore"):
         for run in (leafwise.on_host, leafwise.on_device):
             wide = run(leafwise.widened, gradient)
             direction = run(leafwise.drawn, x, np.uint32(7), 1.0, 0.0, 1.0, wide)
@@ -121,7 +122,7 @@ def test_a_tie_shows_in_the_branches_or_else_in_the_gradients_nearby(fn, all_lar
 
 
 def test_float64_arguments_are_never_donated(all_large):
-    with jax.enable_x64(True):
+    with enable_x64(True):
         x = normal(4, dtype=jnp.float64)
         assert check(lambda x: (x, jnp.abs(x)), x).ok
         assert not x.is_deleted()

@@ -24,6 +24,7 @@ import random_layers as parts
 from random_layers import CALLBACKS, ENDINGS, FAULTS, OPS, WIDTH, WRAPPERS
 
 import jgradcheck
+from jgradcheck._runtime.x64 import enable_x64
 
 # A seed's kind is KINDS[seed % 10], so any ten seeds in a row cover every kind.
 KINDS = [
@@ -136,12 +137,12 @@ class Recipe:
 
     def check(self, *, broken):
         program = self.program("broken" if broken else "sound")
-        with jax.enable_x64(self.dtype == "float64"):
+        with enable_x64(self.dtype == "float64"):
             return jgradcheck.check(program, *map(jnp.asarray, self.arguments()), seed=self.seed)
 
     def labels_are_true(self):
         arguments = self.arguments()
-        with jax.enable_x64(True):
+        with enable_x64(True):
             point = [argument.astype(np.float64) for argument in arguments]
             true_gradient = jax.jit(gradient_of(self.program("plain")))
             exact = true_gradient(*point)
@@ -155,7 +156,7 @@ class Recipe:
 
         def error_of(version):
             # Under jit XLA may skip a rounding, so a fault that shows here also shows eagerly.
-            with jax.enable_x64(self.dtype == "float64"):
+            with enable_x64(self.dtype == "float64"):
                 return worst_error(jax.jit(gradient_of(self.program(version)))(*arguments), exact)
 
         sound_error = error_of("sound")

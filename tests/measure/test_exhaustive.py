@@ -7,6 +7,7 @@ import pytest
 from twins import names, normal, on_host, tampered, with_slope
 
 from jgradcheck import check
+from jgradcheck._runtime.x64 import enable_x64
 
 MODES = pytest.mark.parametrize("mode", ["rev", "fwd"])
 
@@ -51,7 +52,7 @@ def summed(factor):
     [("bfloat16", 0.06), ("float16", 0.015), ("float32", 5e-5), ("float64", 8e-7)],
 )
 def test_one_slightly_wrong_entry_in_each_dtype(dtype, error, mode):
-    with jax.enable_x64(dtype == "float64"):
+    with enable_x64(dtype == "float64"):
         x = positive(64, 32, dtype=jnp.dtype(dtype))
         report = assert_located(summed, x, (41, 7), error, modes=mode)
     assert names(report) == {"suspect"}

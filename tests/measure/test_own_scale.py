@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from twins import names, normal, scaled, sine, with_slope
 
 from jgradcheck import check
+from jgradcheck._runtime.x64 import enable_x64
 
 
 @settings(max_examples=6, deadline=None, derandomize=True, database=None)
@@ -94,12 +95,12 @@ TAILS = {
 @pytest.mark.parametrize("name", TAILS)
 def test_a_sound_function_never_fails_in_its_tail(name, dtype):
     fn, point = TAILS[name]
-    with jax.enable_x64(dtype == "float64"):
+    with enable_x64(dtype == "float64"):
         assert check(fn, np.array(point, dtype), exhaustive=True).verdict != "fail"
 
 
 def test_a_tail_does_not_hide_a_wrong_entry_beside_it():
-    with jax.enable_x64(True):
+    with enable_x64(True):
         assert check(jax.nn.gelu, np.array([-7.0, 1.0, 2.0])).ok
         assert check(scaled(jax.nn.gelu, 1.001), np.array([-7.0, 1.0, 2.0])).verdict == "fail"
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from twins import names, normal, scaled, sine, tampered, with_slope
 
 from jgradcheck import Cause, check
+from jgradcheck._runtime.x64 import enable_x64
 
 SMALLEST_ERROR = {"float64": 1e-6, "float32": 1.2e-4, "float16": 4e-3, "bfloat16": 1.6e-2}
 OPS = {
@@ -25,7 +26,7 @@ OPS = {
 @pytest.mark.parametrize("name", OPS)
 def test_smallest_promised_error_is_caught(name, dtype):
     op, shapes = OPS[name]
-    with jax.enable_x64(dtype == "float64"):
+    with enable_x64(dtype == "float64"):
         args = [normal(*shape, dtype=jnp.dtype(dtype)) for shape in shapes]
         assert check(op, *args).ok
         broken = check(scaled(op, 1 + SMALLEST_ERROR[dtype]), *args)
@@ -50,7 +51,7 @@ def test_a_grey_gap_in_a_large_leaf_is_traced_to_its_rule(seed):
 )
 def test_twice_the_stated_sensitivity_is_always_caught(name, dtype, sign, size, seed):
     op, shapes = OPS[name]
-    with jax.enable_x64(dtype == "float64"):
+    with enable_x64(dtype == "float64"):
         args = [size * normal(*shape, dtype=jnp.dtype(dtype), seed=seed) for shape in shapes]
         sound = check(op, *args, seed=seed)
         assert sound.ok

@@ -9,6 +9,7 @@ import pytest
 from twins import normal, sine
 
 from jgradcheck import Cause, check, compare
+from jgradcheck._runtime.x64 import enable_x64
 
 
 @dataclass
@@ -46,7 +47,7 @@ def test_a_float64_input_that_overflows_float32(x):
     report = check(jnp.log, x)
     assert report.verdict == "inconclusive"
     assert "1e+300, which is infinite" in report.notes[0]
-    with jax.enable_x64(True):
+    with enable_x64(True):
         assert check(jnp.log, x).ok
 
 

@@ -67,6 +67,13 @@ def test_loading_the_plugin_does_not_import_jax(pytester):
     pytester.runpytest_subprocess("-p", "no:jaxtyping").assert_outcomes(passed=1)
 
 
+@pytest.mark.parametrize("flag", ["--collect-only", "--setup-plan", "--fixtures"])
+def test_a_run_without_tests_leaves_the_report_alone(flag, run, pytester):
+    (pytester.path / "r.json").write_text("the last run's")
+    assert run("def test(): pass", flag, "--gradcheck-report=r.json").ret == 0
+    assert (pytester.path / "r.json").read_text() == "the last run's"
+
+
 def test_fixture_passes_the_sound_and_fails_the_broken(gradcheck):
     x = jnp.array([0.3, 0.7, 1.1])
     broken = jax.custom_jvp(lambda x: jnp.sin(x))
