@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from jgradcheck._rules.transforms import clip_gradient_norms as clip_gradient_norms
     from jgradcheck._rules.transforms import multiply_gradients as multiply_gradients
     from jgradcheck._rules.transforms import transform_gradients as transform_gradients
+    from jgradcheck._watch.block import watch as watch
 
 __getattr__, __dir__, __all__ = lazy_exports(
     __name__,
@@ -57,5 +58,6 @@ __getattr__, __dir__, __all__ = lazy_exports(
         "._rules.reversible": ["rev_block"],
         "._rules.slices": ["IndexedSlices", "densify"],
         "._rules.transforms": ["clip_gradient_norms", "multiply_gradients", "transform_gradients"],
+        "._watch.block": ["watch"],
     },
 )

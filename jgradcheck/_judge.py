@@ -34,7 +34,7 @@ from jgradcheck._findings import (
 from jgradcheck._numerics.path import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Path, Tolerance
 from jgradcheck._numerics.screening import Crossing
 from jgradcheck._options import Options
-from jgradcheck._report.results import Cause, Verdict, worst
+from jgradcheck._report.results import Cause, RuleResult, Verdict, worst
 
 # A check that would have missed an error larger than this decides nothing.
 USEFUL = 1 / 16
@@ -166,6 +166,23 @@ def least_telling_gap(tolerance: Tolerance, entries: int) -> float:
 def overall(verdicts: Iterable[Verdict]) -> Verdict:
     """The worst of the verdicts. Where nothing was checked, nothing has passed."""
     return worst(list(verdicts) or [Verdict.INCONCLUSIVE])
+
+
+def of_watched_call(checked: Verdict, *, in_doubt: bool) -> Verdict:
+    """A watch cannot ask what an author meant. Where the verdict rests on that, there is none."""
+    return Verdict.INCONCLUSIVE if in_doubt else checked
+
+
+def of_watched_rule(by_signature: Iterable[Sequence[Verdict]]) -> Verdict:
+    """Tests like zeros and ties. A call at such a kink leaves another's pass standing."""
+    decided = ([v for v in calls if v is not Verdict.INCONCLUSIVE] for calls in by_signature)
+    return overall(map(overall, decided))
+
+
+def of_watch(rules: Iterable[RuleResult], *, complete: bool) -> Verdict:
+    """Over the rules that were called. One that is declared to differ is trusted."""
+    verdicts = [Verdict.PASS if rule.intended else rule.verdict for rule in rules if rule.calls]
+    return overall(verdicts if complete else [*verdicts, Verdict.INCONCLUSIVE])
 
 
 def _refuse(finding: Finding) -> Decision:

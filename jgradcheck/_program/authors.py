@@ -55,14 +55,28 @@ def authors(site: Site) -> Authors:
     registered = _python_function(wrapped)
     if registered is not None and derivative.in_library:
         supplied = _supplied(registered, _DERIVATIVE_NAMES)
-        # `jax.custom_gradient` is given one function, which returns the other.
-        from_one = getattr(registered, "__qualname__", "").startswith("custom_gradient")
-        if function.in_library and (supplied or from_one):
+        if function.in_library and (supplied or _is_custom_gradient(registered)):
             if registered not in _decorated_by:
                 _decorated_by[registered] = _decorated(eqn, registered)
             function = _decorated_by[registered] or supplied or function
         derivative = supplied or derivative
     return Authors(function, None if derivative.in_jax else derivative, registered)
+
+
+def authors_of_object(rule: Any) -> tuple[Line, Line | None]:
+    """The function and the derivative of a `custom_vjp` or `custom_jvp`, as `Authors` has them."""
+    registered = registered_by(rule)
+    function, derivative = defined_at(rule.fun), defined_at(registered)
+    supplied = _supplied(registered, _DERIVATIVE_NAMES) if derivative.in_library else None
+    if function.in_library and (supplied or _is_custom_gradient(registered)):
+        function = _supplied(rule.fun, _FUNCTION_NAMES, whole=True) or supplied or function
+    derivative = supplied or derivative
+    return function, None if derivative.in_jax else derivative
+
+
+def _is_custom_gradient(registered: Any) -> bool:
+    """`jax.custom_gradient` is given one function, which returns the other."""
+    return getattr(registered, "__qualname__", "").startswith("custom_gradient")
 
 
 def _python_function(wrapped: Any) -> Any:

@@ -45,6 +45,21 @@ def _alone(eqn: core.JaxprEqn, kept: Sequence[int]) -> core.Jaxpr:
     return core.Jaxpr([], invars, [outvars[i] for i in kept], eqns, eqn.effects, _nameless())
 
 
+def of_primitive(
+    primitive: Any, params: Any, operands: Sequence[Any], results: Sequence[Any]
+) -> core.Jaxpr:
+    """A jaxpr of one equation, from the abstract values of its operands and results."""
+    (template,) = jax.make_jaxpr(jax.lax.neg)(1.0).eqns
+    invars, outvars = ([core.Var(aval) for aval in side] for side in (operands, results))
+    eqn = template.replace(primitive=primitive, params=params, invars=invars, outvars=outvars)
+    return _alone(eqn, range(len(outvars)))
+
+
+def with_constants_as_inputs(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    inputs = [*jaxpr.constvars, *jaxpr.invars]
+    return core.Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, _nameless())
+
+
 @cache
 def _nameless() -> Any:
     return jax.make_jaxpr(lambda: None)().jaxpr.debug_info.with_unknown_names()

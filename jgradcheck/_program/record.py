@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend import core
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
 
 _record_p = core.Primitive("jgradcheck_record")
 _record_p.multiple_results = True
@@ -46,5 +46,17 @@ def _debug_callback(receive: Callable[..., Any], *values: Any) -> list[Any]:
     return []
 
 
+def _batched(operands: Any, axes: Any, *, receive: Callable[..., Any]) -> Any:
+    """Under `vmap`, the first lane is recorded and then the last."""
+    for end in (0, -1):
+        pairs = zip(operands, axes, strict=True)
+        lane = [
+            x if axis is None else jax.lax.index_in_dim(x, end, axis, False) for x, axis in pairs
+        ]
+        _record_p.bind(*lane, receive=receive)
+    return [], []
+
+
+batching.primitive_batchers[_record_p] = _batched
 _record_p.def_effectful_abstract_eval(lambda *avals, receive: ([], _effects()))
 mlir.register_lowering(_record_p, _lowering)

@@ -14,6 +14,7 @@ from jgradcheck._program.walk import Site, bodies, opened
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_HOOKS = _OURS + "_watch"  # While a watch is open, JAX's own calls pass through the files here.
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _JAX_OPERATIONS = re.compile(r"_src.(numpy|scipy|nn|ops|lax|random|image|third_party)")
 _JAX_LIBRARIES = re.compile(r"_src.(numpy|scipy|nn|ops).")
@@ -138,6 +139,8 @@ def _own_frames(site: Site) -> Iterator[Line]:
     traceback = site.eqn.source_info.traceback
     frames: Any = traceback.frames if traceback else []
     for frame in itertools.takewhile(lambda f: "trace_to_jaxpr" not in f.function_name, frames):
+        if frame.file_name.startswith(_HOOKS):
+            continue
         scope = frame.function_name
         yield Line(scope.rpartition(".")[2], frame.file_name, frame.line_num, scope)
 

@@ -15,7 +15,7 @@ from jgradcheck._program.fingerprint import jit_once
 from jgradcheck._program.interpret import Interpreter
 from jgradcheck._program.tap import SPARE_TRIPS, trip_limit
 from jgradcheck._program.trace import Program
-from jgradcheck._program.walk import is_jaxpr, is_ref, sites
+from jgradcheck._program.walk import is_ref, jaxprs_in, sites
 
 _LOOPS = {"while", "call_hi_primitive"}  # A hijax primitive may hide one.
 # JAX 0.10 moved these from `jax.core`.
@@ -54,8 +54,7 @@ class LoopLimiter:
 
 
 def _holds_loop(primitive: Any, params: dict[str, Any]) -> bool:
-    groups = (value if isinstance(value, tuple) else (value,) for value in params.values())
-    inner = (site for group in groups for body in filter(is_jaxpr, group) for site in sites(body))
+    inner = (site for body in jaxprs_in(params) for site in sites(body))
     return primitive.name in _LOOPS or any(site.name in _LOOPS for site in inner)
 
 

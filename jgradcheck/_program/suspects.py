@@ -235,10 +235,10 @@ def recordable(site: Site, operands: Sequence[Any]) -> list[Any]:
     """An equation's operands as plain arrays: what a `Ref` holds, and the bits of a key."""
     pairs = zip(site.eqn.invars, operands, strict=True)
     values = (x[...] if is_ref(var.aval) else x for var, x in pairs)
-    return [jax.random.key_data(x) if _is_key(x.dtype) else x for x in values]
+    return [jax.random.key_data(x) if is_key(x.dtype) else x for x in values]
 
 
-def _is_key(dtype: Any) -> bool:
+def is_key(dtype: Any) -> bool:
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
@@ -251,7 +251,7 @@ def restored(atoms: Sequence[Any], call: Sequence[Any], placed: Sequence[Any]) -
     """Recorded values as device arrays. Those on a mesh find it among the `placed` arrays."""
 
     def restore(value: Any, aval: Any) -> Any:
-        if not _is_key(aval.dtype):
+        if not is_key(aval.dtype):
             return placed_as(np.asarray(value), aval, placed)
         impls: list[Any] = []
         jax.eval_shape(lambda key: impls.append(jax.random.key_impl(key)), aval)

@@ -1,6 +1,6 @@
 """Walk a jaxpr with everything nested in it, and follow what depends on what."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
@@ -45,7 +45,11 @@ def opened(jaxpr: Any) -> core.Jaxpr:
 
 def bodies(eqn: core.JaxprEqn) -> list[Any]:
     """The jaxprs among an equation's parameters."""
-    groups = (value if isinstance(value, tuple) else (value,) for value in eqn.params.values())
+    return jaxprs_in(eqn.params)
+
+
+def jaxprs_in(params: Mapping[str, Any]) -> list[Any]:
+    groups = (value if isinstance(value, tuple) else (value,) for value in params.values())
     return [item for group in groups for item in group if is_jaxpr(item)]
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
-from jgradcheck._report import phrases
+from jgradcheck._report import phrases, watched
 from jgradcheck._report.results import Culprit, LeafResult, Report, RuleResult, Verdict, worst
 
 _IN_FULL = 3
@@ -65,6 +65,8 @@ def render_run(reports: Mapping[str, Sequence[Report]], missing: Sequence[str] =
 
 
 def _report(report: Report) -> str:
+    if report.kind == "watch":
+        return _watch(report)
     leaves = phrases.worst_first(report.leaves)
     troubled = [leaf for leaf in leaves if leaf.verdict is not Verdict.PASS]
     sentences = [*phrases.findings(report), *phrases.unreached(report), *phrases.assurance(report)]
@@ -79,6 +81,28 @@ def _report(report: Report) -> str:
         _rule_table(phrases.rules_worst_first(report.rules)),
         f'<p class="jgc-footer">{escape(phrases.footer(report))}</p>',
     ]
+    return _framed(report, parts)
+
+
+def _watch(report: Report) -> str:
+    def row(rule: RuleResult) -> str:
+        state, *cells = watched.cells(rule)
+        return _row(rule.verdict, cells, state)
+
+    head = "".join(f"<th>{column}</th>" for column in watched.COLUMNS)
+    rows = "".join(map(row, watched.worst_first(report.rules)))
+    parts = [
+        f"<p>{_badge(report.verdict)} <strong>{escape(watched.headline(report))}</strong></p>",
+        f"<table><thead><tr>{head}</tr></thead><tbody>{rows}</tbody></table>" if rows else "",
+        *(f"<p>{_prose(remark)}</p>" for remark in watched.remarks(report)),
+        *(f"<p>Note: {_prose(note)}</p>" for note in report.notes),
+    ]
+    for check, advice in watched.failures(report):
+        parts += [_report(check), *(f"<p>{_prose(sentence)}</p>" for sentence in advice)]
+    return _framed(report, parts)
+
+
+def _framed(report: Report, parts: Sequence[str]) -> str:
     classes = f"jgc jgc-{report.verdict} tex2jax_ignore mathjax_ignore"
     return f'<div class="{classes}">{"".join(parts)}</div>'
 
@@ -125,8 +149,9 @@ def _figures(result: LeafResult | RuleResult) -> tuple[str, str]:
     return phrases.ratio(result.error), "zero gradient" if result.verdict is Verdict.PASS else ""
 
 
-def _row(verdict: Verdict, cells: Iterable[str]) -> str:
-    return f"<tr><th>{_badge(verdict)}</th>{''.join(f'<td>{escape(c)}</td>' for c in cells)}</tr>"
+def _row(verdict: Verdict, cells: Iterable[str], label: str = "") -> str:
+    rest = "".join(f"<td>{escape(cell)}</td>" for cell in cells)
+    return f"<tr><th>{_badge(verdict, label)}</th>{rest}</tr>"
 
 
 def _folded_table(title: str, columns: Iterable[str], rows: Sequence[str], field: str) -> str:
@@ -141,8 +166,8 @@ def _folded_table(title: str, columns: Iterable[str], rows: Sequence[str], field
     )
 
 
-def _badge(verdict: Verdict) -> str:
-    return f'<span class="jgc-badge jgc-{verdict}">{verdict}</span>'
+def _badge(verdict: Verdict, label: str = "") -> str:
+    return f'<span class="jgc-badge jgc-{verdict}">{label or verdict}</span>'
 
 
 def _prose(text: str) -> str:

@@ -133,6 +133,14 @@ class RuleResult:
         verdict: The worst outcome over its operands and calls.
         error: The largest relative gap.
         sensitivity: As for a leaf, for the least sensitive operand that has a gradient.
+        calls: How often Python called it, which under `jit` is once for each trace. None, and the
+            rest are empty, unless the report is of a watch.
+        test: The test that supplied the arguments behind the verdict.
+        signatures: The sets of shapes and dtypes that were checked.
+        intended: Whether it is declared to differ. Then it is not checked, and is inconclusive.
+        detail: Why it is undecided, or what was left out.
+        replay: A command that shows its fault again.
+        report: The check behind the verdict.
     """
 
     name: str
@@ -143,6 +151,13 @@ class RuleResult:
     verdict: Verdict
     error: float
     sensitivity: float
+    calls: int | None = None
+    test: str = ""
+    signatures: tuple[str, ...] = ()
+    intended: bool = False
+    detail: str = ""
+    replay: str = ""
+    report: "Report | None" = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,13 +205,14 @@ class Report:
         verdict: The worst outcome among the leaves.
         leaves: One result for each leaf, order and mode.
         culprits: The rules or lines at fault.
-        rules: The custom rules that were checked alone.
+        rules: The custom rules that were checked alone. For a watch, every rule.
         notes: What else is worth knowing. A note never changes the verdict.
         evaluations: Calls of the function; a batch of 8 counts as 8.
         seed: The seed that replays the check.
         backend: Where the gradient under test ran: `"cpu"`, `"gpu"` or `"tpu"`.
         route: How differences were taken, such as `"float64 on cpu"`.
-        kind: The call that made the report: `"check"`, `"compare"`, `"audit"` or `"explore"`.
+        kind: The call that made the report: `"check"`, `"compare"`, `"audit"`, `"explore"` or
+            `"watch"`.
         witness: Where `explore` found the gradient wrong. The leaves and culprits are from there.
         search: What `explore` tried.
     """

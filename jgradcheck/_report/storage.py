@@ -10,7 +10,7 @@ from enum import Enum
 from functools import cache
 from numbers import Complex, Real
 from types import NoneType, UnionType
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 from jgradcheck._report import arrays
 from jgradcheck._report.results import Report, Verdict, worst
@@ -21,6 +21,7 @@ FORMAT_VERSION = 1
 # JSON has no literal for these. They are spelled as both Python and JavaScript parse them.
 _NON_FINITE = ("NaN", "Infinity", "-Infinity")
 
+Record = TypeVar("Record")
 _annotations: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 
@@ -64,6 +65,15 @@ def loads_run(text: str, source: str) -> dict[str, tuple[Report, ...]]:
     return {
         test: _decode(made, tuple[Report, ...], f"tests[{test!r}]") for test, made in tests.items()
     }
+
+
+def dumps_record(record: Any) -> str:
+    """Any dataclass of such fields as a report has, for another process of the same run."""
+    return _write(_encode(record, type(record)))
+
+
+def loads_record(text: str, kind: type[Record]) -> Record:
+    return _decode(json.loads(text), kind, kind.__name__)
 
 
 def _document(report: Report) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from jgradcheck._report import phrases
+from jgradcheck._report import phrases, watched
 from jgradcheck._report.results import LeafResult, Report, Verdict
 
 _WIDTH = 100
@@ -14,6 +14,8 @@ _LISTED = 5
 
 def render(report: Report) -> str:
     """The text of `report`."""
+    if report.kind == "watch":
+        return _watch(report)
     troubled = [x for x in phrases.worst_first(report.leaves) if x.verdict is not Verdict.PASS]
     sections = [
         [phrases.headline(report), *_search(report), *phrases.assurance(report)],
@@ -27,6 +29,21 @@ def render(report: Report) -> str:
     ]
     gap = "\n" if report.ok else "\n\n"
     return gap.join("\n".join(lines) for lines in sections if lines)
+
+
+def _watch(report: Report) -> str:
+    """The diagnoses come first, so that the table is what stays on the screen."""
+    rows = [watched.COLUMNS, *map(watched.cells, watched.worst_first(report.rules))]
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
+    remarks = [*watched.remarks(report), *(f"Note: {note}" for note in report.notes)]
+    sections = [
+        *([render(check), *advice] for check, advice in watched.failures(report)),
+        [watched.headline(report)],
+        ["  ".join(row).rstrip() for row in zip(*padded, strict=True)],
+        [line for remark in remarks for line in _wrap(remark, "")],
+    ]
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
 def _search(report: Report) -> Iterator[str]:

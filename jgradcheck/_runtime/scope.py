@@ -19,7 +19,10 @@ def current_check() -> int:
 
 @contextmanager
 def checking() -> Iterator[None]:
-    """NaNs are evidence here, values go to and from the host, and jitted code is under test."""
+    """NaNs are evidence here, values go to and from the host, and jitted code is under test.
+
+    Our own arithmetic mixes dtypes and ranks, which a project's tests may have forbidden.
+    """
     global _checks_begun
     _checks_begun += 1
     with (
@@ -27,6 +30,8 @@ def checking() -> Iterator[None]:
         jax.debug_infs(False),
         jax.disable_jit(False),
         jax.transfer_guard("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
         np.errstate(all="ignore"),
         interruptible(),
     ):

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import shlex
-from argparse import ArgumentTypeError
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -14,8 +12,8 @@ import pytest
 from jgradcheck._report.listeners import listening
 from jgradcheck._report.results import Report
 from jgradcheck.testing._asserter import Asserter
-from jgradcheck.testing._recorder import Recorder, attach
-from jgradcheck.testing._run_file import FORMATS, require_writable
+from jgradcheck.testing._recorder import Recorder, as_argument, attach
+from jgradcheck.testing._run_file import parse_report_path, parse_seed, require_writable
 
 # A test's reports since its last outcome (of set-up, a subtest or the call), and those before.
 _NEW = pytest.StashKey[list[Report]]()
@@ -27,7 +25,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("gradcheck", "gradient checks (jgradcheck)")
     group.addoption(
         "--gradcheck-seed",
-        type=_seed,
+        type=parse_seed,
         metavar="N",
         help="seed of the checks that do not set their own",
     )
@@ -43,25 +41,51 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     group.addoption(
         "--gradcheck-report",
-        type=_report_path,
+        type=parse_report_path,
         metavar="FILE",
         help="write every check of the run to FILE, which ends in .json or .html",
+    )
+    group.addoption(
+        "--gradcheck-watch",
+        action="append",
+        default=[],
+        metavar="PACKAGE",
+        help="check each custom rule of PACKAGE that the tests call; may be repeated",
+    )
+    group.addoption(
+        "--gradcheck-explore",
+        action="store_true",
+        help="with --gradcheck-watch, also search around the arguments that each rule got",
     )
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("gradcheck_explore") and not config.getoption("gradcheck_watch"):
+        raise pytest.UsageError("--gradcheck-explore needs --gradcheck-watch=PACKAGE beside it.")
+    if _runs_no_tests(config):
+        return
+    recorder = _recorder(config)
+    if config.getoption("gradcheck_watch"):
+        from jgradcheck.testing._watcher import Watcher
+
+        config.pluginmanager.register(Watcher(config, recorder))
+
+
+def _recorder(config: pytest.Config) -> Recorder | None:
     path = config.getoption("gradcheck_report")
     is_xdist_worker = hasattr(config, "workerinput")
-    if path and not is_xdist_worker and not _runs_no_tests(config):
-        path = config.invocation_params.dir / path
-        try:
-            require_writable(path)
-        except OSError as error:
-            raise pytest.UsageError(
-                f"argument --gradcheck-report: {path} cannot be written ({error}). "
-                "Name a file in a folder that you can write to."
-            ) from None
-        config.pluginmanager.register(Recorder(path))
+    if not path or is_xdist_worker:
+        return None
+    path = config.invocation_params.dir / path
+    try:
+        require_writable(path)
+    except OSError as error:
+        raise pytest.UsageError(
+            f"argument --gradcheck-report: {path} cannot be written ({error}). "
+            "Name a file in a folder that you can write to."
+        ) from None
+    config.pluginmanager.register(recorder := Recorder(path))
+    return recorder
 
 
 def _runs_no_tests(config: pytest.Config) -> bool:
@@ -137,10 +161,7 @@ def _explanation(item: pytest.Item, troubled: list[Report], message: str) -> str
 
 
 def _replay_command(item: pytest.Item) -> str:
-    # A test's id is relative to the root directory, which need not be where pytest was started.
-    here = item.config.invocation_params.dir
-    path = item.path.relative_to(here) if item.path.is_relative_to(here) else item.path
-    command = ["pytest", f"{path}::{item.nodeid.partition('::')[2]}"]
+    command = ["pytest", as_argument(item.config, item.path, item.nodeid)]
     if (seed := item.config.getoption("gradcheck_seed")) is not None:
         command.append(f"--gradcheck-seed={seed}")
     if item.config.getoption("gradcheck_exhaustive"):
@@ -171,15 +192,3 @@ def _backend_problem(wanted: str) -> str | None:
         f"JAX runs on {found}. Install JAX's {wanted.upper()} build on a machine that has one, "
         "and make sure that JAX_PLATFORMS does not rule it out."
     )
-
-
-def _seed(text: str) -> int:
-    if not text.isdecimal():
-        raise ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
-    return int(text)
-
-
-def _report_path(text: str) -> Path:
-    if Path(text).suffix not in FORMATS:
-        raise ArgumentTypeError(f"{text!r} must end in .json or .html")
-    return Path(text)

@@ -19,6 +19,13 @@ def attach(outcome: pytest.TestReport, reports: Sequence[Report]) -> None:
     setattr(outcome, _ATTRIBUTE, [report.to_json() for report in reports])
 
 
+def as_argument(config: pytest.Config, path: Path, test: str) -> str:
+    """A test's id is relative to the root directory, which need not be where pytest was started."""
+    here = config.invocation_params.dir
+    shown = path.relative_to(here) if path.is_relative_to(here) else path
+    return f"{shown}::{test.partition('::')[2]}"
+
+
 class Recorder:
     """Collects what `attach` stored, and writes it when the run ends."""
 
@@ -29,7 +36,10 @@ class Recorder:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         for text in getattr(report, _ATTRIBUTE, ()):
-            self._reports.setdefault(report.nodeid, []).append(Report.from_json(text))
+            self.keep(report.nodeid, Report.from_json(text))
+
+    def keep(self, test: str, report: Report) -> None:
+        self._reports.setdefault(test, []).append(report)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str) -> None:

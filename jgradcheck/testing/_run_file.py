@@ -1,6 +1,7 @@
-"""The file that `--gradcheck-report` writes."""
+"""The file of a run's reports, and the options that pytest and the command line share."""
 
 import os
+from argparse import ArgumentTypeError
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -31,3 +32,15 @@ def save_reports(
 def load_reports(path: str | os.PathLike[str]) -> dict[str, tuple[Report, ...]]:
     """The reports in a file from `--gradcheck-report=FILE.json`, keyed by pytest's test id."""
     return loads_run(Path(path).read_text(encoding="utf-8"), f"`path` ({path})")
+
+
+def parse_seed(text: str) -> int:
+    if not text.isdecimal():
+        raise ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
+    return int(text)
+
+
+def parse_report_path(text: str) -> Path:
+    if Path(text).suffix not in FORMATS:
+        raise ArgumentTypeError(f"{text!r} must end in .json or .html")
+    return Path(text)

@@ -1,0 +1,98 @@
+"""The command line: `python -m jgradcheck watch script.py`."""
+
+import argparse
+import runpy
+import shlex
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+from jgradcheck._report.results import Verdict
+from jgradcheck._watch.scope import Scope, declared_intended
+from jgradcheck._watch.session import Session
+from jgradcheck.testing._run_file import (
+    parse_report_path,
+    parse_seed,
+    require_writable,
+    save_reports,
+)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="jgradcheck", description="Verify JAX gradients.")
+    summary = "run a script, and check each custom rule that it calls"
+    watch = parser.add_subparsers(required=True, dest="command").add_parser(
+        "watch",
+        help=summary,
+        description=f"{summary.capitalize()}. The exit status is 1 if a rule is wrong.",
+    )
+    watch.add_argument(
+        "--package",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="watch this package, and not all code outside installed libraries; may be repeated",
+    )
+    watch.add_argument("--explore", action="store_true", help="also search around the arguments")
+    watch.add_argument("--seed", type=parse_seed, default=0, metavar="N", help="seed of the checks")
+    watch.add_argument(
+        "--report", type=parse_report_path, metavar="FILE", help="also write FILE.json or FILE.html"
+    )
+    watch.add_argument("script", type=Path, help="a Python file; what follows it is its own")
+    watch.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's arguments")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """The exit status: the script's own if it failed, and else 1 for a wrong rule."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = _parser()
+    options = parser.parse_args(words)
+    script, path = options.script, options.report and options.report.resolve()
+    if not script.is_file():
+        parser.error(f"There is no file {script} to run.")
+    folder = script.resolve().parent
+    try:
+        scope = Scope.of(options.package, [folder])
+        intended = declared_intended(folder) or declared_intended(Path.cwd())
+        if path:
+            require_writable(path)
+    except ValueError as error:
+        parser.error(str(error))
+    except OSError as error:
+        parser.error(f"A file cannot be opened: {error}.")
+
+    session = Session(scope, intended, explore=options.explore, seed=options.seed)
+    session.start()
+    try:
+        status = _run(script, options.arguments)
+    finally:
+        session.stop()
+    findings = session.findings(also=[script.resolve()])
+    report = session.report([findings], lambda test: shlex.join(["jgradcheck", *words]))
+    print(f"\n{report}")
+    if path:
+        save_reports(path, {str(script): [report]}, [])
+    return status or int(report.verdict is Verdict.FAIL)
+
+
+def _run(script: Path, arguments: Sequence[str]) -> int:
+    """As `python script.py arguments` would."""
+    sys.argv = [str(script), *arguments]
+    sys.path[0] = str(script.resolve().parent)
+    try:
+        runpy.run_path(str(script.resolve()), run_name="__main__")
+    except SystemExit as stop:
+        if stop.code is None or isinstance(stop.code, int):
+            return stop.code or 0
+        print(stop.code, file=sys.stderr)
+        return 1
+    except Exception:
+        traceback.print_exc()
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

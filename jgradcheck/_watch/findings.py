@@ -1,0 +1,61 @@
+"""What one process found. It is plain data, which a worker of pytest-xdist can send."""
+
+from dataclasses import dataclass
+
+from jgradcheck._report.results import Report, Verdict
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """Of one sample of a rule.
+
+    Attributes:
+        signature: The shapes and dtypes of its arrays.
+        detail: Why it is undecided, or what was left out.
+        report: None if no check could be made.
+    """
+
+    signature: str
+    test: str
+    verdict: Verdict
+    detail: str = ""
+    report: Report | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CalledRule:
+    """A rule that was called.
+
+    Attributes:
+        derivative: `file:line` of its backward or JVP function, if that is not JAX's.
+        test: The one that called it first.
+        trouble: Why the arguments of some call could not be recorded.
+        overflowed: Whether it had more signatures than are checked.
+    """
+
+    name: str
+    kind: str
+    file: str
+    line: int
+    derivative: str
+    call_site: str
+    test: str
+    calls: int
+    intended: bool
+    trouble: str
+    overflowed: bool
+    outcomes: tuple[Outcome, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    """Of one process.
+
+    Attributes:
+        files: Those in which to look for rules.
+        touched: The file and first line of each function behind a rule that was called.
+    """
+
+    rules: tuple[CalledRule, ...] = ()
+    files: tuple[str, ...] = ()
+    touched: tuple[tuple[str, int], ...] = ()

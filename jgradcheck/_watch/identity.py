@@ -1,0 +1,40 @@
+"""Which rule a `custom_vjp` or `custom_jvp` object is. A factory makes many objects of one rule."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from jgradcheck._program.authors import authors_of_object, registered_by
+from jgradcheck._program.source import Line, defined_at
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Where a rule is written.
+
+    Attributes:
+        function: The decorated function, behind any library's wrapper.
+        derivative: Likewise the backward or JVP function. None where JAX writes it.
+        given: The two functions that JAX was given, which may be a wrapper's.
+    """
+
+    kind: str
+    function: Line
+    derivative: Line | None
+    given: tuple[Line, ...] = field(compare=False)
+
+    @staticmethod
+    def of(rule: Any) -> "Identity":
+        kind = "custom_vjp" if isinstance(rule, jax.custom_vjp) else "custom_jvp"
+        given = defined_at(rule.fun), defined_at(registered_by(rule))
+        return Identity(kind, *authors_of_object(rule), given)
+
+    @property
+    def lines(self) -> list[Line]:
+        return [self.function, self.derivative] if self.derivative else [self.function]
+
+    @property
+    def is_wrapped(self) -> bool:
+        """Whether JAX sees other arguments than the user's function does."""
+        return self.function != self.given[0]

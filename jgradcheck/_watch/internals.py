@@ -1,0 +1,181 @@
+"""All that watching needs of JAX's private code: where to listen, and what a tracer stands for.
+
+The hooks only look. They add nothing to a trace, so the user's programs stay as they are.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any, Protocol
+
+import jax
+from jax._src import core, mesh, pjit, source_info_util, traceback_util
+from jax._src.interpreters import ad
+
+# Neither a jaxpr's source lines nor a user's traceback should lead to this folder.
+source_info_util.register_exclusion(os.path.dirname(__file__))
+traceback_util.register_exclusion(os.path.dirname(__file__))
+
+# Through these, `jit` traces in order to run. `eval_shape` and `make_jaxpr` only trace.
+_RUNNERS = {"cache_miss", "_python_pjit_helper", "jit_lower"}
+_FRAMES_TO_RUNNER = 4
+_BIND = "_true_bind" if hasattr(core.Primitive, "_true_bind") else "bind"
+
+# The scope in which arrays are concrete, whatever is being traced around it.
+outside_traces = core.eval_context
+Var = core.Var
+Run = Callable[[], Any]
+
+
+class Listener(Protocol):
+    """Each method is given the operation as `run`, calls that once, and returns its result."""
+
+    def rule(self, rule: Any, args: Sequence[Any], kwargs: Mapping[str, Any], run: Run) -> Any:
+        """A `custom_vjp` or `custom_jvp` object is called."""
+
+    def primitive(self, primitive: Any, params: Any, operands: Sequence[Any], run: Run) -> Any:
+        """A primitive that may hold jaxprs is bound."""
+
+    def jaxpr(self, jaxpr: Any, inputs: Sequence[Any], run: Run) -> Any:
+        """A jaxpr is run on its constants and arguments."""
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """Patch JAX for the length of the block."""
+
+    def call(original: Any, rule: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return listener.rule(rule, args, kwargs, lambda: original(rule, *args, **kwargs))
+
+    def bind(original: Any, primitive: Any, /, *args: Any, **params: Any) -> Any:
+        if not primitive.multiple_results:
+            return original(primitive, *args, **params)
+        return listener.primitive(
+            primitive, params, args, lambda: original(primitive, *args, **params)
+        )
+
+    def evaluate(original: Any, jaxpr: Any, consts: Any, *args: Any, **options: Any) -> Any:
+        return listener.jaxpr(
+            jaxpr, [*consts, *args], lambda: original(jaxpr, consts, *args, **options)
+        )
+
+    def trace_for_jit(original: Any, *args: Any, **kwargs: Any) -> Any:
+        traced, operands = original(*args, **kwargs)
+        # With tracers about, a bind follows. Without them, the executable is called directly.
+        is_direct = core.trace_state_clean() and not any(map(is_tracer, operands))
+        if is_direct and not _RUNNERS.isdisjoint(_callers()):
+            closed = traced.params["jaxpr"]
+            listener.jaxpr(closed.jaxpr, [*closed.consts, *operands], list)
+        return traced, operands
+
+    with ExitStack() as stack:
+        for owner, name, hook in [
+            (jax.custom_vjp, "__call__", call),
+            (jax.custom_jvp, "__call__", call),
+            (core.Primitive, _BIND, bind),
+            (core, "eval_jaxpr", evaluate),
+            (jax.core, "eval_jaxpr", evaluate),
+            (pjit, "_infer_params", trace_for_jit),
+        ]:
+            stack.enter_context(_patched(owner, name, hook))
+        yield
+
+
+@contextmanager
+def standing_in(values: Mapping[int, Any]) -> Iterator[None]:
+    """Wherever a tracer with one of these ids is used, its value is used in its place."""
+
+    def bind(original: Any, primitive: Any, /, *args: Any, **params: Any) -> Any:
+        return original(primitive, *(values.get(id(x), x) for x in args), **params)
+
+    with ExitStack() as stack:
+        if values:
+            stack.enter_context(_patched(core.Primitive, _BIND, bind))
+        yield
+
+
+@contextmanager
+def _patched(owner: Any, name: str, hook: Callable[..., Any]) -> Iterator[None]:
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return hook(original, *args, **kwargs)
+
+    setattr(owner, name, patched)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def _callers() -> Iterator[str]:
+    frame: Any = sys._getframe(3)
+    for _ in range(_FRAMES_TO_RUNNER + 1):
+        if frame is not None:
+            yield frame.f_code.co_name
+            frame = frame.f_back
+
+
+def is_tracer(value: Any) -> bool:
+    return isinstance(value, core.Tracer)
+
+
+def checks_for_leaks() -> bool:
+    """Whether JAX now raises an error for any tracer that is kept beyond its trace."""
+    return bool(jax.config.jax_check_tracer_leaks)  # type: ignore[attr-defined]
+
+
+class Unrecordable(Exception):
+    """A value cannot be recorded. The message completes "It was called, but ..."."""
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Where the value of an array comes from.
+
+    Attributes:
+        value: A concrete array, or a variable of a jaxpr that is being traced.
+        aval: The array's shape and dtype.
+        lanes: The axes of `value` that `vmap` or `shard_map` hides, in the order to take them out.
+        differentiated: Whether autodiff is seen to follow it.
+    """
+
+    value: Any
+    aval: Any
+    lanes: tuple[int, ...]
+    differentiated: bool
+
+    @property
+    def is_staged(self) -> bool:
+        return isinstance(self.value, Var)
+
+
+def source_of(array: Any) -> Source:
+    """Look through the tracers around an array."""
+    aval, lanes, differentiated = jax.typeof(array), list[int](), False
+    if not isinstance(aval, core.ShapedArray):
+        raise Unrecordable("with a Ref or another value that is not an array")
+    while is_tracer(array):
+        kind = type(array).__name__
+        if kind in ("JVPTracer", "LinearizeTracer"):
+            differentiated |= not isinstance(array.tangent, ad.Zero)
+            array = array.primal
+        elif kind in ("BatchTracer", "ShardMapTracer"):
+            axis = array.batch_dim if kind == "BatchTracer" else 0
+            lanes, array = lanes if axis is None else [axis, *lanes], array.val
+        elif kind in ("DynamicJaxprTracer", "RematTracer"):
+            array = array.val.val if isinstance(array.val, core.Literal) else array.val
+        else:
+            raise Unrecordable(f"only under a transformation that hides its arguments ({kind})")
+    plain = core.ShapedArray(aval.shape, aval.dtype, aval.weak_type)
+    return Source(array, plain, tuple(lanes), differentiated)
+
+
+def concrete_mesh() -> Any:
+    """The mesh that `jax.set_mesh` has set, or None."""
+    current = mesh.get_concrete_mesh()
+    return None if current is None or current.empty else current

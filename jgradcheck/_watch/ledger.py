@@ -1,0 +1,78 @@
+"""What has been seen of each rule, and how much more is wanted. This is what bounds the memory."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from jgradcheck._watch.identity import Identity
+from jgradcheck._watch.limits import SAMPLES, SAMPLES_PER_TEST, SIGNATURES
+from jgradcheck._watch.taps import Call, Enclosure
+
+
+@dataclass
+class Account:
+    """One rule.
+
+    Attributes:
+        call_site: `file:line` of the first call.
+        test: The test that made it.
+        trouble: Why the arguments of some call could not be recorded.
+        overflowed: Whether it was called with more signatures than are checked.
+        taken: For each signature, the test, settings and use of each sample.
+    """
+
+    call_site: str
+    test: str
+    calls: int = 0
+    trouble: str = ""
+    overflowed: bool = False
+    taken: dict[str, Counter[tuple[str, Any, bool]]] = field(default_factory=dict)
+
+    def wants(self, signature: str, settings: Any, test: str, differentiated: bool) -> bool:
+        """Calls under autodiff have a share of their own, since they tell which operands count."""
+        if signature not in self.taken:
+            has_room = len(self.taken) < SIGNATURES
+            self.overflowed |= not has_room
+            return has_room
+        taken = self.taken[signature]
+        alike = sum(count for (*_, use), count in taken.items() if use == differentiated)
+        has_enough_of_test = test and taken[test, settings, differentiated] >= SAMPLES_PER_TEST
+        return alike < SAMPLES and not has_enough_of_test
+
+    def take(self, call: Call, test: str, differentiated: bool) -> bool:
+        """Count a call as a sample, if one is wanted."""
+        if not self.wants(call.signature, call.settings, test, differentiated):
+            return False
+        self.taken.setdefault(call.signature, Counter())[test, call.settings, differentiated] += 1
+        return True
+
+
+@dataclass(frozen=True)
+class Capture:
+    """A tap whose inputs are concrete, and are our own copies.
+
+    Attributes:
+        calls: Those inside it that are to be checked.
+        x64: Whether JAX had 64-bit types.
+        mesh: The mesh that was set, if any.
+    """
+
+    tap: Call | Enclosure
+    calls: frozenset[Call]
+    test: str
+    x64: bool
+    mesh: Any
+
+
+@dataclass
+class Ledger:
+    """Everything that one watch has recorded.
+
+    Attributes:
+        touched: The file and line of each function behind any rule that was called.
+    """
+
+    accounts: dict[Identity, Account] = field(default_factory=dict)
+    captures: list[Capture] = field(default_factory=list)
+    touched: set[tuple[str, int]] = field(default_factory=set)
+    bytes_held: int = 0

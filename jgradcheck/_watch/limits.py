@@ -1,0 +1,6 @@
+"""How much of a run is checked. A check takes about a second, and its arguments take memory."""
+
+SIGNATURES = 8  # Distinct sets of shapes and dtypes, for one rule.
+SAMPLES = 4  # For one signature: calls under autodiff, and as many that are only evaluated.
+SAMPLES_PER_TEST = 2  # Of those, so that several tests have a say.
+BYTES = 2 * 2**30  # Of all the arrays that are copied.

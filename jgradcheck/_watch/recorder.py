@@ -1,0 +1,250 @@
+"""Listens to JAX, and keeps the arguments of some calls of the rules that are watched."""
+
+import gc
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from types import FunctionType, ModuleType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import jax
+import numpy as np
+
+from jgradcheck._program.authors import registered_by
+from jgradcheck._program.source import Line
+from jgradcheck._program.walk import jaxprs_in
+from jgradcheck._runtime.x64 import x64_enabled
+from jgradcheck._watch import internals, limits
+from jgradcheck._watch.identity import Identity
+from jgradcheck._watch.internals import Run, Source, Unrecordable, is_tracer, source_of
+from jgradcheck._watch.ledger import Account, Capture, Ledger
+from jgradcheck._watch.scope import Scope
+from jgradcheck._watch.taps import Anchored, Anchors, Call, Enclosure, serials
+
+_OBJECTS_SEARCHED = 512  # For tracers, in a rule's closures. A layer's own state takes far fewer.
+_FRAMES_SEARCHED = 16  # From a call up to the user's line, through our hooks and one wrapper.
+
+
+class Recorder:
+    """A `Listener`. Whatever goes wrong in it is noted on the rule, and never reaches the user."""
+
+    def __init__(self, scope: Scope, running_test: Callable[[], str]) -> None:
+        self.ledger, self._test = Ledger(), running_test
+        self._scope, self._anchors = scope, Anchors()
+        self._known: WeakKeyDictionary[Any, tuple[Any, Identity | None]] = WeakKeyDictionary()
+        self._thread = threading.local()
+
+    def rule(self, rule: Any, args: Sequence[Any], kwargs: Mapping[str, Any], run: Run) -> Any:
+        call = account = None
+        try:
+            identity = self._watched(rule)
+            if identity and (account := self._count(rule, identity)):
+                call = self._call(rule, identity, account, args, kwargs)
+        except Exception as error:
+            _note(account, error)
+        return self._tapping(call, run) if call else run()
+
+    def primitive(self, primitive: Any, params: Any, operands: Sequence[Any], run: Run) -> Any:
+        held = jaxprs_in(params) if self._anchors else []
+        return self._enclosing((primitive, params), held, operands, run) if held else run()
+
+    def jaxpr(self, jaxpr: Any, inputs: Sequence[Any], run: Run) -> Any:
+        return self._enclosing(jaxpr, [jaxpr], inputs, run) if self._anchors else run()
+
+    def _watched(self, rule: Any) -> Identity | None:
+        derivative, known = registered_by(rule), self._known.get(rule)
+        if derivative is None:  # JAX is about to complain.
+            return None
+        if known is None or known[0] != id(derivative):
+            identity = Identity.of(rule)
+            lines = [*identity.lines, *identity.given]
+            self.ledger.touched.update(x.file_and_line for x in lines if self._scope.holds(x.file))
+            is_watched = any(self._scope.holds(line.file) for line in identity.lines)
+            known = self._known[rule] = id(derivative), identity if is_watched else None
+        return known[1]
+
+    def _count(self, rule: Any, identity: Identity) -> Account | None:
+        """None for a call from the rule's own derivative, which repeats the one that led to it."""
+        caller = next(
+            (x for x in _callers() if not x[0].in_library or self._scope.holds(x[0].file)), None
+        )
+        forward = getattr(getattr(rule, "fwd", None), "__code__", None)
+        own = [(forward.co_filename, forward.co_firstlineno)] if forward else []
+        own += [identity.derivative.file_and_line] if identity.derivative else []
+        if caller and (caller[0].file, caller[1]) in own and identity in self.ledger.accounts:
+            return None
+        call_site = str(caller[0]) if caller else ""
+        account = self.ledger.accounts.setdefault(identity, Account(call_site, self._test()))
+        account.calls += 1
+        return account
+
+    def _call(
+        self, rule: Any, identity: Identity, account: Account, args: Any, kwargs: Any
+    ) -> Call | None:
+        """None if the rule has samples enough of this kind."""
+        leaves, tree = jax.tree.flatten(_positional(rule.fun, args, kwargs))
+        leaves = [source_of(leaf) if _is_array(leaf) else leaf for leaf in leaves]
+        sources = [leaf for leaf in leaves if isinstance(leaf, Source)]
+        signature = ", ".join(source.aval.str_short().lstrip("~") for source in sources)
+        settings = tuple(leaf for leaf in leaves if isinstance(leaf, int | str))
+        # Around a trace, autodiff may yet be applied.
+        is_staged = any(source.is_staged for source in sources)
+        uses = (True, False) if is_staged else (any(source.differentiated for source in sources),)
+        if not any(account.wants(signature, settings, self._test(), use) for use in uses):
+            return None
+        functions = [rule.fun, getattr(rule, "fwd", None), registered_by(rule)]
+        tracers = _tracers_in([*functions, *(x for x in leaves if not isinstance(x, Source))])
+        if tracers and internals.checks_for_leaks():
+            raise Unrecordable("it closes over traced values, and JAX was checking for leaks")
+        closure = [(tracer, source_of(tracer)) for tracer in tracers]
+        return Call(identity, rule, tree, leaves, closure, signature, settings)
+
+    def _enclosing(self, operation: Any, held: Sequence[Any], inputs: Any, run: Run) -> Any:
+        # While JAX transforms a jaxpr it runs the parts again, and their taps are taken care of.
+        floor = getattr(self._thread, "floor", -1)
+        taps = [tap for jaxpr in held for tap in self._anchors.within(jaxpr)]
+        if not taps:
+            return run()
+        enclosure = None
+        if wanted := [tap for tap in taps if self._is_wanted(tap, floor)]:
+            try:
+                enclosure = Enclosure(operation, [source_of(x) for x in inputs], wanted)
+            except Exception as error:
+                self._note_all(Enclosure(operation, [], wanted), error)
+        self._thread.floor = next(serials)
+        try:
+            return self._tapping(enclosure, run) if enclosure else run()
+        finally:
+            self._thread.floor = floor
+
+    def _is_wanted(self, anchored: Anchored, floor: int) -> bool:
+        return any(
+            self.ledger.accounts[call.identity].wants(
+                call.signature, call.settings, self._test(), use
+            )
+            for call, _ in anchored.tap.calls()
+            for use in (True, False)
+            if call.serial > floor
+        )
+
+    def _tapping(self, tap: Call | Enclosure, run: Run) -> Any:
+        """Run an operation. Then anchor its tap if it was only traced, and else capture it."""
+        staged = [source.value for source in tap.sources if source.is_staged]
+        try:
+            copied = tap if staged else self._copied(tap)  # Now, since the run may donate them.
+        except Exception as error:
+            self._note_all(tap, error)
+            return run()
+        result = run()
+        try:
+            if isinstance(copied, Enclosure):
+                copied = replace(copied, results=[jax.typeof(y) for y in result])
+            # Results come first: a branch that is never taken may use only outer variables.
+            if anchors := _variables(result) or staged:
+                self._anchors.add(copied, anchors)
+            else:
+                self._capture(copied)
+        except Exception as error:
+            self._note_all(tap, error)
+        return result
+
+    def _copied(self, tap: Call | Enclosure) -> Call | Enclosure:
+        if self.ledger.bytes_held + _size(tap) > limits.BYTES:
+            raise Unrecordable(
+                f"its arrays did not fit in the {limits.BYTES >> 30} GiB that are kept"
+            )
+        if isinstance(tap, Enclosure):
+            return replace(tap, sources=list(map(_copy, tap.sources)))
+        leaves = [_copy(leaf) if isinstance(leaf, Source) else leaf for leaf in tap.leaves]
+        return replace(tap, leaves=leaves, closure=[(t, _copy(s)) for t, s in tap.closure])
+
+    def _capture(self, copied: Call | Enclosure) -> None:
+        calls, ledger = list(copied.calls()), self.ledger
+        # From both ends, since the first and the last layer of a model see the least alike values.
+        by_turns = dict.fromkeys(x for pair in zip(calls, calls[::-1], strict=True) for x in pair)
+        taken = {c for c, use in by_turns if ledger.accounts[c.identity].take(c, self._test(), use)}
+        if taken:
+            mesh = internals.concrete_mesh()
+            ledger.captures.append(
+                Capture(copied, frozenset(taken), self._test(), x64_enabled(), mesh)
+            )
+            ledger.bytes_held += _size(copied)
+
+    def _note_all(self, tap: Call | Enclosure, error: Exception) -> None:
+        for call, _ in tap.calls():
+            _note(self.ledger.accounts[call.identity], error)
+
+
+def _note(account: Account | None, error: Exception) -> None:
+    if account is not None:
+        unexpected = f"its arguments could not be recorded ({error!r:.200})"
+        account.trouble = str(error) if isinstance(error, Unrecordable) else unexpected
+
+
+def _callers() -> Iterator[tuple[Line, int]]:
+    """The lines that led here, each with the first line of its function."""
+    frame: Any = sys._getframe(3)
+    for _ in range(_FRAMES_SEARCHED):
+        if frame is not None:
+            code = frame.f_code
+            yield Line(code.co_name, code.co_filename, frame.f_lineno), code.co_firstlineno
+            frame = frame.f_back
+
+
+def _positional(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, ...]:
+    """As JAX hands them to the rule: by position, and with the defaults."""
+    try:
+        bound = inspect.signature(fn).bind(*args, **kwargs)
+    except (TypeError, ValueError):  # It has no signature, or one that is not its own.
+        return tuple(args)
+    bound.apply_defaults()
+    return bound.args
+
+
+def _is_array(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype != jax.dtypes.float0 and leaf.dtype.kind not in "OUSMm"
+    return is_tracer(leaf) or isinstance(leaf, jax.Array | jax.Ref)
+
+
+def _variables(result: Any) -> list[Any]:
+    found = []
+    for tracer in filter(is_tracer, jax.tree.leaves(result)):
+        with suppress(Unrecordable):
+            found.append(source_of(tracer))
+    return [source.value for source in found if source.is_staged]
+
+
+def _tracers_in(roots: Sequence[Any]) -> list[Any]:
+    """The tracers that some functions and objects hold, nearest first."""
+    found, seen = list(roots), set(map(id, roots))
+    for item in found:
+        if isinstance(item, FunctionType):
+            held = [*(item.__closure__ or ()), item.__defaults__, item.__kwdefaults__]
+        elif is_tracer(item) or isinstance(item, type | ModuleType | jax.Array | np.ndarray):
+            held = []
+        else:
+            held = gc.get_referents(item)
+        for value in held[: _OBJECTS_SEARCHED - len(found)]:
+            if gc.is_tracked(value) and id(value) not in seen:
+                seen.add(id(value))
+                found.append(value)
+    return list(filter(is_tracer, found))
+
+
+def _size(tap: Call | Enclosure) -> int:
+    return sum(getattr(source.value, "nbytes", 0) for source in tap.sources)
+
+
+def _copy(source: Source) -> Source:
+    """The user may delete, donate or write into the array. A copy compiles nothing."""
+    if isinstance(source.value, np.ndarray):
+        return replace(source, value=source.value.copy())
+    if not isinstance(source.value, jax.Array):
+        return source
+    with internals.outside_traces(), jax.transfer_guard("allow"):
+        return replace(source, value=jax.device_put(source.value, may_alias=False))

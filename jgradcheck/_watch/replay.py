@@ -1,0 +1,211 @@
+"""Run a captured program again, to bring out the arguments that its rules got."""
+
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jgradcheck._program.fingerprint import jit_briefly
+from jgradcheck._program.isolate import of_primitive, with_constants_as_inputs
+from jgradcheck._program.primitives import platform_branch
+from jgradcheck._program.record import record
+from jgradcheck._program.suspects import is_key, restored
+from jgradcheck._program.tap import recorded
+from jgradcheck._program.unsharded import NO_MESH, Unsharded
+from jgradcheck._program.walk import (
+    CONTROL_FLOW,
+    Site,
+    is_float,
+    is_jaxpr,
+    opened,
+    propagate,
+    scan_carries,
+)
+from jgradcheck._watch.internals import Source
+from jgradcheck._watch.ledger import Capture
+from jgradcheck._watch.taps import Anchored, Call, Enclosure
+
+_ENDS = (0, -1)  # Of a batch, and of a loop's trips.
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The concrete arguments of one call.
+
+    Attributes:
+        leaves: Those of `call.tree`.
+        differentiated: The positions among them that the user's autodiff followed.
+        closure: By its id, the value of each tracer that the rule closes over.
+    """
+
+    call: Call
+    leaves: list[Any]
+    differentiated: frozenset[int]
+    closure: dict[int, Any]
+
+
+def samples(capture: Capture) -> Iterator[Sample]:
+    """For each chosen call that ran: its first and its last arguments, in a batch or a loop."""
+    tap = capture.tap
+    inputs = [_on_one_device(source.value) for source in tap.sources]
+    if isinstance(tap, Call):
+        followed = [source.differentiated for source in tap.sources]
+        pairs = list(zip(inputs, tap.sources, strict=True))
+        ends = [[_lane(_bits(x), s, end) for x, s in pairs] for end in _ENDS]
+        yield from _distinct(tap, ends, followed)
+        return
+    replay = _Replay(capture)
+    recorded(jit_briefly(partial(replay.fire, tap)), inputs, [])
+    for call, ends in replay.seen.items():
+        yield from _distinct(call, ends, replay.followed[call])
+
+
+def _on_one_device(value: Any) -> Any:
+    if not isinstance(value, jax.Array) or len(value.sharding.device_set) == 1:
+        return value
+    return jax.device_put(value, jax.local_devices()[0])
+
+
+def _bits(value: Any) -> Any:
+    return jax.random.key_data(value) if is_key(getattr(value, "dtype", float)) else value
+
+
+def _lane(value: Any, source: Source, end: int) -> Any:
+    for axis in source.lanes:
+        value = jax.lax.index_in_dim(value, end, axis, keepdims=False)
+    return value
+
+
+def _distinct(call: Call, ends: list[list[Any]], followed: list[bool]) -> Iterator[Sample]:
+    first, last = ([np.asarray(x) for x in values] for values in ends)
+    is_same = all(a.tobytes() == b.tobytes() for a, b in zip(first, last, strict=True))
+    positions = [k for k, leaf in enumerate(call.leaves) if isinstance(leaf, Source)]
+    differentiated = frozenset(k for k, flag in zip(positions, followed, strict=False) if flag)
+    for values in [first] if is_same else [first, last]:
+        arrays = list(map(_as_typed, restored(call.sources, values, []), call.sources))
+        arguments = dict(zip(positions, arrays, strict=False))
+        closed = zip(call.closure, arrays[len(positions) :], strict=True)
+        leaves = [arguments.get(k, leaf) for k, leaf in enumerate(call.leaves)]
+        yield Sample(call, leaves, differentiated, {id(t): value for (t, _), value in closed})
+
+
+def _as_typed(array: Any, source: Source) -> Any:
+    """NumPy arrays stay so, as a rule may need. So do weak scalars, which widen no other array."""
+    if isinstance(source.value, np.ndarray | np.generic) and not source.lanes:
+        return source.value
+    is_weak_scalar = source.aval.weak_type and not source.aval.shape
+    return jax.device_put(array.item()) if is_weak_scalar else array
+
+
+class _Replay(Unsharded):
+    """Runs the jaxprs of an enclosure, and fires each tap at the end of the one that holds it."""
+
+    def __init__(self, capture: Capture) -> None:
+        super().__init__(capture.x64)
+        self.seen: dict[Call, list[list[Any]]] = {}
+        self.followed: dict[Call, list[bool]] = {}
+        self._chosen = capture.calls
+        self._taps: Sequence[Anchored] = []
+        self._values: ChainMap[Any, Any] = ChainMap()
+        self._moving: set[Any] = set()
+        self._end: int | None = None
+
+    def run(self, jaxpr: Any, inputs: Sequence[Any], parent: Site | None) -> list[Any]:
+        body, outer = opened(jaxpr), self._values
+        given = [*getattr(jaxpr, "consts", ()), *inputs]
+        self._values = outer.new_child(
+            dict(zip([*body.constvars, *body.invars], given, strict=True))
+        )
+        try:
+            results = super().run(jaxpr, inputs, parent)
+            for anchored in self._taps:
+                if not anchored.anchors.isdisjoint(self._values.maps[0]):
+                    self._fire_if_in_scope(anchored.tap)
+            return results
+        finally:
+            self._values = outer
+
+    def apply(self, site: Site, operands: list[Any]) -> Sequence[Any]:
+        if site.name == "io_callback":  # It runs again only if a rule's arguments need its results.
+            shapes = [
+                jax.ShapeDtypeStruct(a.shape, a.dtype) for a in site.eqn.params["result_avals"]
+            ]
+            results = jax.pure_callback(site.eqn.params["callback"], shapes, *operands)
+        elif site.name in CONTROL_FLOW:
+            with jax.sharding.use_abstract_mesh(NO_MESH):
+                results = self._control_flow(site, operands)
+        else:
+            results = super().apply(site, operands)
+        self._values.update(zip(site.eqn.outvars, results, strict=True))
+        return results
+
+    def _control_flow(self, site: Site, operands: list[Any]) -> Sequence[Any]:
+        """Through JAX's public functions, so that a tap in a body can read outer variables."""
+        params = site.eqn.params
+        if site.name == "while":
+            return self.loop(site, operands)[1]
+        if (branch := platform_branch(site.eqn, jax.default_backend())) is not None:
+            return self.run(branch, operands[1:], site)
+        if site.name == "cond":
+            branches = [partial(self.run, branch, parent=site) for branch in params["branches"]]
+            return jax.lax.switch(operands[0], branches, operands[1:])
+        start, stop = scan_carries(site.eqn)
+
+        def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+            results = self.run(params["jaxpr"], [*operands[:start], *carry, *xs], site)
+            return results[: stop - start], results[stop - start :]
+
+        carry, xs = operands[start:stop], operands[stop:]
+        carry, ys = jax.lax.scan(step, carry, xs, params["length"], params["reverse"])
+        return [*carry, *ys]
+
+    def _fire_if_in_scope(self, tap: Call | Enclosure) -> None:
+        is_chosen = any(call in self._chosen for call, _ in tap.calls())
+        if is_chosen and all(s.value in self._values for s in tap.sources if s.is_staged):
+            self.fire(tap, [self._values[s.value] if s.is_staged else s.value for s in tap.sources])
+
+    def fire(self, tap: Call | Enclosure, values: Sequence[Any]) -> None:
+        """Record a call's arguments, or run an enclosure: for the first lane and for the last."""
+        chosen_end = self._end
+        is_batched = any(source.lanes for source in tap.sources)
+        for end in _ENDS if is_batched and chosen_end is None else [chosen_end]:
+            self._end = end
+            lanes = [_lane(x, s, end or 0) for x, s in zip(values, tap.sources, strict=True)]
+            followed = [
+                s.differentiated or (s.is_staged and s.value in self._moving) for s in tap.sources
+            ]
+            if isinstance(tap, Call):
+                self.followed[tap] = followed
+                record(partial(self._keep, tap), list(map(_bits, lanes)))
+            else:
+                self._enter(tap, lanes, followed)
+        self._end = chosen_end
+
+    def _keep(self, call: Call, values: list[Any]) -> None:
+        self.seen.setdefault(call, [values, values])[1] = values
+
+    def _enter(self, enclosure: Enclosure, inputs: list[Any], followed: list[bool]) -> None:
+        jaxpr = _as_jaxpr(enclosure)
+
+        def note_moving(site: Site, masks: list[int]) -> list[int] | None:
+            pairs = zip(site.eqn.invars, masks, strict=True)
+            self._moving.update(var for var, mask in pairs if mask and is_float(var.aval))
+            return [0] if site.name == "stop_gradient" else None
+
+        propagate(jaxpr, list(map(int, followed)), note_moving)
+        outer, self._taps = self._taps, enclosure.taps
+        self.run(jaxpr, inputs, None)
+        self._taps = outer
+
+
+def _as_jaxpr(enclosure: Enclosure) -> Any:
+    """One whose inputs are those of the enclosure."""
+    if is_jaxpr(enclosure.operation):
+        return with_constants_as_inputs(opened(enclosure.operation))
+    operands = [source.aval for source in enclosure.sources]
+    primitive, params = enclosure.operation
+    return of_primitive(primitive, params, operands, enclosure.results)

@@ -1,0 +1,128 @@
+"""Which code is watched, and which of its rules differ on purpose. No package is imported."""
+
+import os
+import sys
+import sysconfig
+import tomllib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+
+_OURS = Path(__file__).resolve().parents[1]
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
+_EXAMPLE = 'Write, for example: intended = ["reverse_gradient"]'
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The files to watch.
+
+    Attributes:
+        names: The packages, as they were named. With none, it is all but the installed libraries.
+        roots: Their folders and files.
+    """
+
+    names: tuple[str, ...]
+    roots: tuple[Path, ...]
+
+    @staticmethod
+    def of(packages: Sequence[str], folders: Sequence[Path] = ()) -> "Scope":
+        """Packages are looked for on `sys.path`, and then in `folders` and the current one."""
+        for name in packages:
+            if not isinstance(name, str):
+                raise TypeError(
+                    f'Name each package by a string, such as "my_package", not {name!r:.60}.'
+                )
+        names = tuple(dict.fromkeys(packages))
+        places = [str(place) for f in (*folders, Path.cwd()) for place in (f, f / "src")]
+        return Scope(names, tuple(root for name in names for root in _locate(name, places)))
+
+    def holds(self, file: str) -> bool:
+        return _holds(self, file)
+
+    def files(self) -> list[str]:
+        """Those in which to look for rules that were never called."""
+        if not self.names:
+            loaded = (
+                vars(m).get("__file__")
+                for m in list(sys.modules.values())
+                if hasattr(m, "__dict__")
+            )
+            files = {file for file in loaded if isinstance(file, str) and file.endswith(".py")}
+            return sorted(os.path.realpath(file) for file in files if self.holds(file))
+        found = (
+            file
+            for root in self.roots
+            for file in (root.rglob("*.py") if root.is_dir() else [root])
+        )
+        return sorted({str(file) for file in found if self.holds(str(file))})
+
+
+@cache
+def _holds(scope: Scope, file: str) -> bool:
+    path = Path(file).resolve()
+    if scope.names:  # A folder may hold a virtual environment, whose libraries are not its own.
+        inside = (path.relative_to(root) for root in scope.roots if path.is_relative_to(root))
+        return not file.startswith("<") and any(not _is_installed(rest) for rest in inside)
+    is_library = path.is_relative_to(_OURS) or path.is_relative_to(_STANDARD_LIBRARY)
+    return not (is_library or _is_installed(path) or file.startswith(("<frozen", "<unknown")))
+
+
+def _is_installed(path: Path) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+
+
+def _locate(name: str, places: Sequence[str]) -> list[Path]:
+    if roots := [Path(root).resolve() for root in _module_paths(name, places)]:
+        return roots
+    if name and (Path(name).is_dir() or (name.endswith(".py") and Path(name).is_file())):
+        return [Path(name).resolve()]
+    raise ValueError(
+        f"There is no package {name!r} to watch. Name it as you would import it, or give the path "
+        "of its folder."
+    )
+
+
+def _module_paths(name: str, places: Sequence[str]) -> Iterator[str]:
+    top, *rest = name.split(".")
+    if not all(part.isidentifier() for part in (top, *rest)):
+        return
+    if file := getattr(sys.modules.get(name), "__file__", None):  # `__main__` has no spec.
+        yield from getattr(sys.modules[name], "__path__", [file])
+        return
+    if top == "__main__":
+        return
+    # A mere folder of the same name, such as a checkout's, counts as a package without a file.
+    specs = list(filter(None, [find_spec(top), PathFinder.find_spec(top, places)]))
+    spec = min(specs, key=lambda spec: not spec.has_location, default=None)
+    for part in rest:
+        folders = list(spec.submodule_search_locations or []) if spec else []
+        spec = PathFinder.find_spec(part, folders)
+    if spec is not None:
+        yield from spec.submodule_search_locations or [spec.origin or ""] * spec.has_location
+
+
+def declared_intended(start: Path) -> tuple[str, ...]:
+    """`intended` of `[tool.jgradcheck]`, in the nearest `pyproject.toml` from `start` upwards."""
+    candidates = (folder / "pyproject.toml" for folder in (start, *start.parents))
+    if (path := next(filter(Path.is_file, candidates), None)) is None:
+        return ()
+    try:
+        tool = tomllib.loads(path.read_text(encoding="utf-8-sig")).get("tool", {})
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid TOML in UTF-8: {error}.") from None
+    table = tool.get("jgradcheck", {}) if isinstance(tool, dict) else {}
+    if not isinstance(table, dict):
+        raise ValueError(f"In {path}, `tool.jgradcheck` must be a table: [tool.jgradcheck].")
+    if unknown := [key for key in table if key != "intended"]:
+        raise ValueError(f"In {path}, [tool.jgradcheck] has no key `{unknown[0]}`. {_EXAMPLE}")
+    intended = table.get("intended", [])
+    if not isinstance(intended, list) or not all(isinstance(name, str) for name in intended):
+        raise ValueError(
+            f"In {path}, `intended` of [tool.jgradcheck] must be a list of names, not "
+            f"{intended!r}. {_EXAMPLE}"
+        )
+    return tuple(intended)

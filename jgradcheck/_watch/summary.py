@@ -1,0 +1,159 @@
+"""One report from the findings of all processes, with each rule in it once."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from jgradcheck._judge import of_watch, of_watched_rule
+from jgradcheck._report.results import Report, RuleResult, Verdict
+from jgradcheck._watch import limits
+from jgradcheck._watch.definitions import Definition, definitions
+from jgradcheck._watch.findings import CalledRule, Findings, Outcome
+
+_NEVER_RAN = "only while being traced, or in a branch that was not taken, so it got no values"
+
+
+@dataclass(frozen=True)
+class Heading:
+    """What a report needs beside the findings.
+
+    Attributes:
+        subject: What was watched.
+        replay: The command that shows a test's fault again, given the test.
+        lost: Notes on findings that are missing.
+    """
+
+    subject: str
+    intended: Sequence[str]
+    seed: int
+    replay: Callable[[str], str]
+    lost: Sequence[str] = ()
+
+
+def summarised(found: Sequence[Findings], heading: Heading) -> Report:
+    same_rule = defaultdict(list)
+    for rule in (rule for findings in found for rule in findings.rules):
+        same_rule[rule.file, rule.line, rule.name, rule.derivative].append(rule)
+    rows = [_called(parts, heading) for _, parts in sorted(same_rule.items())]
+    notes = list(heading.lost)
+    rows += [_uncalled(definition, heading) for definition in _never_called(found, rows, notes)]
+    names = {row.name for row in rows if row.intended}
+    notes += [
+        f"`intended` item {item!r} matches no rule."
+        for item in heading.intended
+        if item not in names and item.rpartition(".")[2] not in names
+    ]
+    if not any(row.calls for row in rows):
+        notes.append(f"No custom rule of {heading.subject} was called.")
+
+    checked = [(row, row.report) for row in rows if row.report is not None]
+    reports = _reports(o for rules in same_rule.values() for rule in rules for o in rule.outcomes)
+    wrong = [report for row, report in checked if row.verdict is Verdict.FAIL]
+    culprits = {(c.name, c.file, c.line): c for report in wrong for c in report.culprits}
+    return Report(
+        kind="watch",
+        function=heading.subject,
+        verdict=of_watch(rows, complete=not heading.lost),
+        leaves=tuple(
+            replace(leaf, path=f"{row.name}: {leaf.path}")
+            for row, report in checked
+            if report.verdict is row.verdict
+            for leaf in report.leaves
+        ),
+        culprits=tuple(culprits.values()),
+        rules=tuple(rows),
+        notes=tuple(notes),
+        evaluations=sum(report.evaluations for report in reports),
+        seed=heading.seed,
+        backend=reports[0].backend if reports else "cpu",
+        route="each rule alone",
+    )
+
+
+def _called(parts: Sequence[CalledRule], heading: Heading) -> RuleResult:
+    rule = min(parts, key=lambda part: part.test)
+    outcomes = sorted((o for part in parts for o in part.outcomes), key=lambda o: o.test)
+    verdicts = defaultdict(list)
+    for outcome in outcomes:
+        verdicts[outcome.signature].append(outcome.verdict)
+    verdict = of_watched_rule(verdicts.values())
+    row = RuleResult(
+        name=rule.name,
+        kind=rule.kind,
+        file=rule.file,
+        line=rule.line,
+        call_site=rule.call_site or None,
+        verdict=verdict,
+        error=math.nan,
+        sensitivity=math.inf,
+        calls=sum(part.calls for part in parts),
+        test=rule.test,
+        intended=rule.intended,
+    )
+    if not outcomes:
+        trouble = next((part.trouble for part in parts if part.trouble), _NEVER_RAN)
+        return row if rule.intended else replace(row, detail=f"It was called, but {trouble}.")
+
+    def tells(outcome: Outcome) -> bool:
+        is_settled = verdict is Verdict.INCONCLUSIVE and Verdict.PASS in verdicts[outcome.signature]
+        return outcome.verdict is verdict and not is_settled
+
+    telling = list(filter(tells, outcomes))
+    shown = telling[0]
+    leaves = [leaf for report in _reports(telling) for leaf in report.leaves]
+    sentences = [shown.detail]
+    if any(part.overflowed for part in parts):
+        sentences.append(
+            f"Only its first {limits.SIGNATURES} sets of shapes and dtypes were checked."
+        )
+    return replace(
+        row,
+        error=max((x.error for x in leaves if not math.isnan(x.error)), default=math.nan),
+        sensitivity=max(
+            (x.sensitivity for x in leaves if x.sensitivity < math.inf), default=math.inf
+        ),
+        test=shown.test,
+        signatures=tuple(verdicts),
+        detail=" ".join(filter(None, sentences)),
+        replay=heading.replay(shown.test) if verdict is Verdict.FAIL else "",
+        report=shown.report,
+    )
+
+
+def _reports(outcomes: Iterable[Outcome]) -> list[Report]:
+    return [outcome.report for outcome in outcomes if outcome.report is not None]
+
+
+def _never_called(
+    found: Sequence[Findings], called: Sequence[RuleResult], notes: list[str]
+) -> Iterator[Definition]:
+    touched = {place for findings in found for place in findings.touched}
+    names = {row.name for row in called}
+    for file in sorted({file for findings in found for file in findings.files}):
+        try:
+            defined = definitions(file)
+        except (OSError, SyntaxError, ValueError) as error:
+            notes.append(f"{file} could not be searched for rules: {error}.")
+            continue
+        for each in defined:
+            # A rule that is made of functions from other files can be told only by its name.
+            by_name = not each.lines and each.wraps in names
+            if not by_name and touched.isdisjoint((file, line) for line in each.lines):
+                yield each
+
+
+def _uncalled(definition: Definition, heading: Heading) -> RuleResult:
+    items = {item.rpartition(".")[2] for item in heading.intended}
+    return RuleResult(
+        name=definition.name,
+        kind=definition.kind,
+        file=definition.file,
+        line=definition.line,
+        call_site=None,
+        verdict=of_watched_rule([]),
+        error=math.nan,
+        sensitivity=math.inf,
+        calls=0,
+        intended=definition.name in items,
+    )

@@ -1,0 +1,121 @@
+"""Notes on calls whose arguments have no values yet, because they are being traced.
+
+A tap is anchored on variables of the jaxpr that the call lies in. When that jaxpr is run, as the
+body of a `jit` or a loop, the run is itself tapped, one level further out. At the top the inputs
+are concrete, and a replay from those can bring every value out.
+"""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from jgradcheck._program.walk import CUSTOM_RULES, bodies, opened
+from jgradcheck._watch.identity import Identity
+from jgradcheck._watch.internals import Source
+
+# The oldest are forgotten. A model has some hundred rule calls in one trace.
+_ANCHORS_KEPT = 4096
+# JAX traces the bodies of these while it binds them, so their runs are not seen.
+_TRACED_IN_PLACE = {*CUSTOM_RULES, "shard_map", "closed_call", "call", "xla_pmap"}
+
+serials = itertools.count()
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A call of a rule.
+
+    Attributes:
+        tree: The structure of its positional arguments.
+        leaves: Those of the arguments, with a `Source` for each array.
+        closure: The tracers that the rule's functions close over, each with its source.
+        signature: The shapes and dtypes of the arrays.
+        settings: The other leaves that are numbers or text.
+    """
+
+    identity: Identity
+    rule: Any
+    tree: Any
+    leaves: Sequence[Any]
+    closure: Sequence[tuple[Any, Source]]
+    signature: str
+    settings: tuple[Any, ...]
+    serial: int = field(default_factory=lambda: next(serials))
+
+    @property
+    def sources(self) -> list[Source]:
+        arguments = [leaf for leaf in self.leaves if isinstance(leaf, Source)]
+        return arguments + [source for _, source in self.closure]
+
+    def calls(self, differentiated: bool = False) -> Iterator[tuple["Call", bool]]:
+        yield self, differentiated or any(source.differentiated for source in self.sources)
+
+
+@dataclass(frozen=True, eq=False)
+class Enclosure:
+    """A run of jaxprs that hold taps.
+
+    Attributes:
+        operation: A jaxpr, or a primitive with its parameters.
+        sources: Those of its inputs.
+        taps: Those that are anchored in it.
+        results: The abstract values of its results, once it has run.
+    """
+
+    operation: Any
+    sources: Sequence[Source]
+    taps: Sequence["Anchored"]
+    results: Sequence[Any] = ()
+
+    def calls(self, differentiated: bool = False) -> Iterator[tuple[Call, bool]]:
+        """Each call inside, and whether autodiff is at work on it or around it."""
+        differentiated |= any(source.differentiated for source in self.sources)
+        for anchored in self.taps:
+            yield from anchored.tap.calls(differentiated)
+
+
+@dataclass(frozen=True, eq=False)
+class Anchored:
+    """A tap, and the variables that tell which jaxpr it lies in."""
+
+    tap: Call | Enclosure
+    anchors: frozenset[Any]
+
+
+class Anchors:
+    """Finds the taps in a jaxpr."""
+
+    def __init__(self) -> None:
+        self._taps: OrderedDict[Any, list[Anchored]] = OrderedDict()
+        self._without: WeakKeyDictionary[Any, None] = WeakKeyDictionary()
+
+    def __bool__(self) -> bool:
+        return bool(self._taps)
+
+    def add(self, tap: Call | Enclosure, variables: Iterable[Any]) -> None:
+        anchored = Anchored(tap, frozenset(variables))
+        for var in anchored.anchors:
+            self._taps.setdefault(var, []).append(anchored)
+        while len(self._taps) > _ANCHORS_KEPT:
+            self._taps.popitem(last=False)
+
+    def within(self, jaxpr: Any) -> list[Anchored]:
+        jaxpr = opened(jaxpr)
+        if jaxpr in self._without:
+            return []
+        found = [tap for var in _defined_in(jaxpr) for tap in self._taps.get(var, ())]
+        for eqn in jaxpr.eqns:
+            if eqn.primitive.name in _TRACED_IN_PLACE:
+                found += [tap for body in bodies(eqn) for tap in self.within(body)]
+        if not found:  # Its trace has ended, so it will never have any.
+            self._without[jaxpr] = None
+        return list(dict.fromkeys(found))
+
+
+def _defined_in(jaxpr: Any) -> Iterator[Any]:
+    yield from (*jaxpr.constvars, *jaxpr.invars)
+    for eqn in jaxpr.eqns:
+        yield from eqn.outvars

@@ -1,0 +1,92 @@
+"""The part of the pytest plugin behind `--gradcheck-watch`."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+import pytest
+
+from jgradcheck._report import storage
+from jgradcheck._report.results import Report, Verdict
+from jgradcheck._watch.findings import Findings
+from jgradcheck._watch.scope import Scope, declared_intended
+from jgradcheck._watch.session import Session
+from jgradcheck.testing._recorder import Recorder, as_argument
+
+_OUTPUT = "jgradcheck_findings"
+_CUT_SHORT = (
+    pytest.ExitCode.INTERRUPTED,
+    pytest.ExitCode.INTERNAL_ERROR,
+    pytest.ExitCode.USAGE_ERROR,
+)
+
+
+class Watcher:
+    """Records in each process that runs tests, and reports in the one that the user started."""
+
+    def __init__(self, config: pytest.Config, recorder: Recorder | None) -> None:
+        self._config, self._recorder = config, recorder
+        tested = (config.invocation_params.dir / arg.partition("::")[0] for arg in config.args)
+        folders = [config.rootpath, *(f for path in tested for f in (path, path.parent))]
+        try:
+            scope = Scope.of(config.getoption("gradcheck_watch"), folders)
+            intended = declared_intended(config.rootpath)
+        except (OSError, ValueError) as error:
+            raise pytest.UsageError(f"--gradcheck-watch: {error}") from None
+        explore, seed = config.getoption("gradcheck_explore"), config.getoption("gradcheck_seed")
+        self._session = Session(scope, intended, explore=explore, seed=seed or 0)
+        self._found: list[Findings] = []
+        self._lost: list[str] = []
+        self._report: Report | None = None
+        self._session.start()
+        config.add_cleanup(self._session.stop)
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Iterator[None]:
+        self._session.test = item.nodeid
+        yield
+        self._session.test = ""
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
+        """Called by pytest-xdist when a worker has finished, or has died."""
+        if text := getattr(node, "workeroutput", {}).get(_OUTPUT):
+            self._found.append(storage.loads_record(text, Findings))
+        elif error:
+            self._lost.append(f"The worker {node.gateway.id} died, and its rules are missing.")
+
+    @pytest.hookimpl(tryfirst=True)  # Before the report's file is written.
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self._session.stop()
+        if session.exitstatus in _CUT_SHORT and not (session.shouldfail or session.shouldstop):
+            return
+        findings = self._session.findings()
+        if (output := getattr(self._config, "workeroutput", None)) is not None:
+            output[_OUTPUT] = storage.dumps_record(findings)
+            return
+        self._report = self._session.report([*self._found, findings], self._replay, self._lost)
+        if self._recorder:
+            self._recorder.keep(shlex.join(self._flags()), self._report)
+        is_wrong = self._report.verdict is Verdict.FAIL
+        if is_wrong and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self._report is not None:
+            is_wrong = self._report.verdict is Verdict.FAIL
+            terminalreporter.write_sep("=", "gradcheck watch" + ": FAILED" * is_wrong, red=is_wrong)
+            terminalreporter.write_line(str(self._report))
+
+    def _flags(self) -> list[str]:
+        return [f"--gradcheck-watch={name}" for name in self._session.scope.names]
+
+    def _replay(self, test: str) -> str:
+        config, session = self._config, self._session
+        path = config.rootpath / test.partition("::")[0]
+        tests = [as_argument(config, path, test)] if test else config.args
+        command = ["pytest", *tests, *self._flags()]
+        command += ["--gradcheck-explore"] * session.explore
+        command += [f"--gradcheck-seed={session.seed}"] * bool(session.seed)
+        return shlex.join(command)
