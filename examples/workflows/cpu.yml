@@ -1,4 +1,5 @@
-# Gradient checks on a hosted CPU runner. Copy this to .github/workflows/.
+# Gradient checks on a hosted CPU runner. Copy this to .github/workflows/,
+# and put the name of your package in place of my_package.
 # It passes actionlint, but has not been run on GitHub.
 #
 # Set the repository variable JGRADCHECK_SOURCE to what pip should install jgradcheck from:
@@ -27,7 +28,9 @@ jobs:
           JGRADCHECK_SOURCE: ${{ vars.JGRADCHECK_SOURCE }}
         run: python -m pip install pytest pytest-xdist "${JGRADCHECK_SOURCE:?}" .
       - name: Test
-        run: python -m pytest -n auto --gradcheck-backend=cpu --gradcheck-report=gradients.html
+        run: >-
+          python -m pytest -n auto --gradcheck-backend=cpu
+          --gradcheck-watch=my_package --gradcheck-report=gradients.html
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:

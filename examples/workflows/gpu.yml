@@ -1,4 +1,5 @@
-# Gradient checks on your own GPU runner. Copy this to .github/workflows/.
+# Gradient checks on your own GPU runner. Copy this to .github/workflows/,
+# and put the name of your package in place of my_package.
 # It passes actionlint, but has not been run on GitHub or on a GPU.
 #
 # Set two repository variables:
@@ -35,7 +36,9 @@ jobs:
           "$RUNNER_TEMP/venv/bin/pip" install "jax[cuda12]" pytest "${JGRADCHECK_SOURCE:?}" .
       - name: Test
         # One process, since each JAX process reserves most of the GPU's memory.
-        run: python -m pytest --gradcheck-backend=gpu --gradcheck-report=gradients.html
+        run: >-
+          python -m pytest --gradcheck-backend=gpu
+          --gradcheck-watch=my_package --gradcheck-report=gradients.html
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:

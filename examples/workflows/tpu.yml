@@ -1,4 +1,5 @@
-# Gradient checks on your own TPU runner. Copy this to .github/workflows/.
+# Gradient checks on your own TPU runner. Copy this to .github/workflows/,
+# and put the name of your package in place of my_package.
 # It passes actionlint, but has not been run on GitHub or on a TPU.
 #
 # Set two repository variables:
@@ -36,7 +37,9 @@ jobs:
       - name: Test
         # One process, since a TPU serves one at a time. Leave JAX_PLATFORMS unset, so that
         # the host CPU stays available for float64.
-        run: python -m pytest --gradcheck-backend=tpu --gradcheck-report=gradients.html
+        run: >-
+          python -m pytest --gradcheck-backend=tpu
+          --gradcheck-watch=my_package --gradcheck-report=gradients.html
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:

@@ -1,0 +1,101 @@
+"""What recording costs: a test suite with and without `--gradcheck-watch`, the checks left out.
+
+    python benchmarks/watch.py [--repeats N] [--package NAME PYTEST_ARGUMENTS...]
+
+Without `--package`, the suite is a small one of its own, in which nearly all the work is calls of
+rules: eager, differentiated, and in scanned and jitted training steps.
+"""
+
+import argparse
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+RULES = """
+import jax
+import jax.numpy as jnp
+
+@jax.custom_vjp
+def squash(x):
+    return jnp.tanh(x)
+
+squash.defvjp(lambda x: (jnp.tanh(x), x), lambda x, g: (g / jnp.cosh(x) ** 2,))
+
+@jax.custom_jvp
+def softplus(x):
+    return jnp.logaddexp(x, 0)
+
+softplus.defjvps(lambda t, _, x: t * jax.nn.sigmoid(x))
+"""
+
+TESTS = """
+import jax
+import jax.numpy as jnp
+import pytest
+from layers import softplus, squash
+
+def loss(ws, x):
+    return jax.lax.scan(lambda x, w: (softplus(squash(x @ w)), None), x, ws)[0].sum()
+
+@pytest.mark.parametrize("width", range(2, 14))
+class TestLayers:
+    def test_eager(self, width):
+        x = jnp.linspace(-1, 1, width)
+        for _ in range(300):
+            x = softplus(squash(x))
+
+    def test_eager_gradient(self, width):
+        x = jnp.linspace(-1, 1, width)
+        for _ in range(30):
+            x -= jax.grad(lambda x: softplus(squash(x)).sum())(x)
+
+    def test_training(self, width):
+        step = jax.jit(lambda ws, x: ws - jax.grad(loss)(ws, x) / 100)
+        ws, x = jnp.ones((4, width, width)) / width, jnp.ones(width)
+        for _ in range(300):
+            ws = step(ws, x)
+"""
+
+# A plugin that times the tests alone: the checks are made after its hook.
+TIMER = """
+import time
+import pytest
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtestloop():
+    start = time.perf_counter()
+    yield
+    print(f"\\ntests took {time.perf_counter() - start}")
+"""
+
+
+def run(arguments, folder):
+    """The seconds of the tests, those of the whole run, and pytest's tally."""
+    prelude = f"import sys, pytest; sys.path.insert(0, {str(folder)!r}); pytest.main()"
+    command = [sys.executable, "-c", prelude, "-q", "-p", "timer", *arguments]
+    output = subprocess.run(command, capture_output=True, text=True).stdout
+    tally, whole = re.findall(r"^(.*) in ([\d.]+)s", output, re.MULTILINE)[-1]
+    return float(re.search(r"tests took (.*)", output)[1]), float(whole), tally
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--package", nargs=argparse.REMAINDER)
+    flags = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for file, source in {"layers": RULES, "test_layers": TESTS, "timer": TIMER}.items():
+            (folder / f"{file}.py").write_text(source)
+        package, *arguments = flags.package or ["layers", str(folder)]
+        options = [], [f"--gradcheck-watch={package}"]
+        runs = [[run([*arguments, *x], folder) for x in options] for _ in range(flags.repeats)]
+    for label, results in zip(("plain", "watched"), zip(*runs, strict=True), strict=True):
+        tests, whole, tallies = zip(*results, strict=True)
+        tests, whole = statistics.median(tests), statistics.median(whole)
+        print(f"{label}: tests {tests:.1f} s, whole run {whole:.1f} s; {tallies[0]}")
+    ratio = statistics.median(watched[0] / plain[0] for plain, watched in runs)
+    print(f"Recording makes the tests {ratio:.2f} times as long.")
