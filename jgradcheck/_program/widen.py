@@ -53,11 +53,9 @@ class Widened(Interpreter):
             return super().apply(site, operands)
         params = site.eqn.params
         grid = params["grid_mapping"]
-        grid = replace(
-            grid,
-            block_mappings=tuple(map(self._block, grid.block_mappings)),
-            scratch_avals=tuple(map(self.aval, grid.scratch_avals)),
-        )
+        grid = replace(grid, block_mappings=tuple(map(self._block, grid.block_mappings)))
+        if hasattr(grid, "scratch_avals"):  # In JAX 0.7 only the body has them.
+            grid = replace(grid, scratch_avals=tuple(map(self.aval, grid.scratch_avals)))
         with grid.trace_env():
             body = self.parameter(site, "jaxpr", params["jaxpr"])
         changed = {"jaxpr": body, "grid_mapping": grid, "interpret": True}
