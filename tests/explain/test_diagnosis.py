@@ -36,7 +36,8 @@ def test_one_entry_among_four_million():
     broken = tampered(lambda x: jnp.square(x).sum(), lambda g: g.at[1234, 567].multiply(1.5))
     report = check(broken, normal(2000, 2000))
     assert (report.leaves[0].index, report.leaves[0].extent) == ((1234, 567), "one entry")
-    assert report.evaluations <= 400
+    # With JAX 0.7 the first differences are less clear, and the judge asks for more directions.
+    assert report.evaluations <= (400 if jax.__version_info__ >= (0, 8) else 600)
 
 
 @pytest.mark.parametrize("shape", [(5, 4), (40, 30)])
