@@ -66,19 +66,22 @@ import pytest
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtestloop():
-    start = time.perf_counter()
+    start = time.process_time()
     yield
-    print(f"\\ntests took {time.perf_counter() - start}")
+    print(f"\\ntests took {time.process_time() - start}")
 """
 
 
 def run(arguments, folder):
-    """The seconds of the tests, those of the whole run, and pytest's tally."""
+    """The processor's seconds in the tests, the whole run's on the clock, and what it printed."""
     prelude = f"import sys, pytest; sys.path.insert(0, {str(folder)!r}); pytest.main()"
     command = [sys.executable, "-c", prelude, "-q", "-p", "timer", *arguments]
     output = subprocess.run(command, capture_output=True, text=True).stdout
     tally, whole = re.findall(r"^(.*) in ([\d.]+)s", output, re.MULTILINE)[-1]
-    return float(re.search(r"tests took (.*)", output)[1]), float(whole), tally
+    table = "".join(
+        re.findall(r"\n\d+ custom rules? in .*(?=\n[^\n]* in [\d.]+s)", output, re.DOTALL)
+    )
+    return float(re.search(r"tests took (.*)", output)[1]), float(whole), f"{tally}{table}"
 
 
 if __name__ == "__main__":
@@ -96,6 +99,8 @@ if __name__ == "__main__":
     for label, results in zip(("plain", "watched"), zip(*runs, strict=True), strict=True):
         tests, whole, tallies = zip(*results, strict=True)
         tests, whole = statistics.median(tests), statistics.median(whole)
-        print(f"{label}: tests {tests:.1f} s, whole run {whole:.1f} s; {tallies[0]}")
+        print(
+            f"{label}: tests {tests:.1f} s of processor time, whole run {whole:.1f} s; {tallies[0]}"
+        )
     ratio = statistics.median(watched[0] / plain[0] for plain, watched in runs)
     print(f"Recording makes the tests {ratio:.2f} times as long.")

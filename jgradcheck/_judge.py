@@ -174,7 +174,7 @@ def of_watched_call(checked: Verdict, *, in_doubt: bool) -> Verdict:
 
 
 def of_watched_rule(by_signature: Iterable[Sequence[Verdict]]) -> Verdict:
-    """Tests like zeros and ties. A call at such a kink leaves another's pass standing."""
+    """Each set of shapes and dtypes needs a pass. One undecided call leaves another's standing."""
     decided = ([v for v in calls if v is not Verdict.INCONCLUSIVE] for calls in by_signature)
     return overall(map(overall, decided))
 

@@ -4,6 +4,7 @@ import math
 import subprocess
 import sys
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import pytest
 from evidence import EXACT, FLOAT32_PATH, decide, slope
@@ -731,6 +732,23 @@ def test_nothing_checked_is_no_pass():
     assert _judge.overall([Verdict.PASS, Verdict.FAIL, Verdict.INCONCLUSIVE]) == "fail"
 
 
+def test_the_verdicts_of_a_watch():
+    passed, failed, undecided = Verdict
+    assert [_judge.of_watched_call(failed, in_doubt=x) for x in (False, True)] == [
+        failed,
+        undecided,
+    ]
+    assert _judge.of_watched_rule([[undecided, passed], [passed]]) is passed
+    assert _judge.of_watched_rule([[undecided], [passed]]) is undecided
+    assert _judge.of_watched_rule([[passed, failed], [undecided]]) is failed
+    meant = SimpleNamespace(verdict=undecided, calls=1, intended=True)
+    uncalled = SimpleNamespace(verdict=undecided, calls=0, intended=False)
+    wrong = SimpleNamespace(verdict=failed, calls=1, intended=False)
+    assert _judge.of_watch([meant, uncalled], complete=True) is passed
+    assert _judge.of_watch([meant], complete=False) is undecided
+    assert _judge.of_watch([meant, wrong], complete=True) is failed
+
+
 def test_every_condition_in_the_judge_is_guarded_by_a_test():
     tests = [
         test_allowances,
@@ -742,6 +760,7 @@ def test_every_condition_in_the_judge_is_guarded_by_a_test():
         test_a_loss_to_rounding_is_a_find_only_where_rounding_counts,
         test_only_a_branch_between_two_sides_of_one_function_is_bridged,
         test_nothing_checked_is_no_pass,
+        test_the_verdicts_of_a_watch,
         *(case.check for case in CASES.values()),
     ]
 

@@ -12,6 +12,7 @@ class Outcome:
     Attributes:
         signature: The shapes and dtypes of its arrays.
         detail: Why it is undecided, or what was left out.
+        has_derivative: False at a kink or a jump, and outside the function's domain.
         report: None if no check could be made.
     """
 
@@ -19,6 +20,7 @@ class Outcome:
     test: str
     verdict: Verdict
     detail: str = ""
+    has_derivative: bool = True
     report: Report | None = None
 
 

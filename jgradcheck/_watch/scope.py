@@ -64,11 +64,17 @@ class Scope:
 @cache
 def _holds(scope: Scope, file: str) -> bool:
     path = Path(file).resolve()
-    if scope.names:  # A folder may hold a virtual environment, whose libraries are not its own.
+    if scope.names:
         inside = (path.relative_to(root) for root in scope.roots if path.is_relative_to(root))
-        return not file.startswith("<") and any(not _is_installed(rest) for rest in inside)
+        return not file.startswith("<") and any(map(_is_part, inside))
     is_library = path.is_relative_to(_OURS) or path.is_relative_to(_STANDARD_LIBRARY)
     return not (is_library or _is_installed(path) or file.startswith(("<frozen", "<unknown")))
+
+
+def _is_part(inside: Path) -> bool:
+    """A package's folder may also hold its tests, with their toy rules, or an environment."""
+    is_test = inside.name.startswith("test_") or inside.name.endswith("_test.py")
+    return not is_test and not _is_installed(inside)
 
 
 def _is_installed(path: Path) -> bool:

@@ -11,7 +11,10 @@ from jgradcheck._watch import limits
 from jgradcheck._watch.definitions import Definition, definitions
 from jgradcheck._watch.findings import CalledRule, Findings, Outcome
 
-_NEVER_RAN = "only while being traced, or in a branch that was not taken, so it got no values"
+_NEVER_RAN = (
+    "it got no values: it was only traced, or lay in a branch that was not taken, in a kernel, or "
+    "in a library's own primitive"
+)
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,8 @@ def summarised(found: Sequence[Findings], heading: Heading) -> Report:
 def _called(parts: Sequence[CalledRule], heading: Heading) -> RuleResult:
     rule = min(parts, key=lambda part: part.test)
     outcomes = sorted((o for part in parts for o in part.outcomes), key=lambda o: o.test)
+    # As in a search, the points without a derivative are skipped.
+    outcomes = [outcome for outcome in outcomes if outcome.has_derivative] or outcomes
     verdicts = defaultdict(list)
     for outcome in outcomes:
         verdicts[outcome.signature].append(outcome.verdict)

@@ -288,6 +288,27 @@ def test_a_rule_for_symmetric_matrices_raises_no_alarm(factor, verdict):
     assert rule.verdict == verdict
 
 
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "inconclusive"), (2, "fail")])
+def test_an_output_without_a_derivative_raises_no_alarm(factor, verdict):
+    @jax.custom_vjp
+    def solve(x):
+        return jnp.sin(x), {"residual": x.sum()}
+
+    solve.defvjp(lambda x: (solve(x), x), lambda x, g: (factor * g[0] * jnp.cos(x),))
+    (rule,) = watched(lambda: solve(X))
+    assert (rule.verdict, "output[1]['residual']" in rule.detail) == (verdict, factor == 1)
+
+
+def test_a_call_at_a_kink_is_skipped_unless_it_is_the_only_one():
+    @jax.custom_jvp
+    def size(x):
+        return jnp.abs(x)
+
+    size.defjvps(lambda t, _, x: t * jnp.sign(x))
+    (alone,), (beside,) = watched(lambda: size(0.0)), watched(lambda: (size(0.0), size(X)))
+    assert (alone.verdict, beside.verdict) == ("inconclusive", "pass")
+
+
 def test_exploring_finds_what_the_recorded_arguments_miss():
     @jax.custom_jvp
     def lurking(x):

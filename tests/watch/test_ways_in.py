@@ -159,6 +159,7 @@ def test_a_scope_holds_its_own_files(project):
     for name in ("shop", "shop.rules", "shop/rules.py"):
         assert Scope.of([name]).files()[-1] == str(project.path / "shop" / "rules.py")
     assert not Scope.of(["shop"]).holds(str(project.path / "shopping.py"))
+    assert not Scope.of(["shop"]).holds(str(project.path / "shop" / "rules_test.py"))
     everything = Scope.of([])
     assert everything.holds("test_shop.py")
     assert not any(everything.holds(module.__file__) for module in (os, pytest))

@@ -1,0 +1,127 @@
+"""A recorded call of a rule, as something that `check` can take."""
+
+import inspect
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import wraps
+from typing import Any
+
+import jax
+
+from jgradcheck._explore import reproduce
+from jgradcheck._explore.trial import Trial
+from jgradcheck._options import Options
+from jgradcheck._problem.arguments import Arguments, argument_of, is_floating, parameter_names
+from jgradcheck._problem.problem import Problem
+from jgradcheck._program.source import labelled
+from jgradcheck._program.walk import union
+from jgradcheck._report.results import Cause, Report, Witness
+from jgradcheck._run import report_on
+from jgradcheck._watch import internals
+from jgradcheck._watch.replay import Sample
+
+# Of the arguments that `eqx.filter_custom_vjp` gives its rule, only this one has a gradient.
+_EQUINOX_ARGUMENT = "diff_array_vjp_arg"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A sample as a call of `check`.
+
+    Attributes:
+        paths: The floating-point operands, without those that the rule declares as settings.
+        differentiated: Those that the user's autodiff followed.
+    """
+
+    sample: Sample
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    paths: dict[str, Any]
+    differentiated: list[str]
+
+    @staticmethod
+    def of(sample: Sample) -> "Subject":
+        rule, args = sample.call.rule, sample.call.tree.unflatten(sample.leaves)
+        fn: Any = labelled(lambda *xs: rule(*xs), sample.call.identity.function)
+        names = parameter_names(rule.fun, len(args))
+        kind = inspect.Parameter.POSITIONAL_ONLY
+        named = [inspect.Parameter(name, kind) for name in names if name.isidentifier()]
+        fn.__signature__ = inspect.Signature(named)
+        moving = [name for k, name in enumerate(names) if k not in rule.nondiff_argnums]
+        moving = [_EQUINOX_ARGUMENT] if _EQUINOX_ARGUMENT in moving else moving
+        try:
+            split = Arguments.split(fn, args, lambda path: argument_of(path) in moving)
+        except ValueError:
+            raise internals.Unrecordable("none of its operands is a float") from None
+        paths = {split.all_paths[k]: split.leaves[k] for k in split.chosen}
+        followed = [split.all_paths[k] for k in split.chosen if k in sample.differentiated]
+        return Subject(sample, fn, args, paths, followed)
+
+    def choices(self) -> list[list[str]]:
+        """Sets of operands to try: all, those that were differentiated, and else each argument."""
+        arguments = dict.fromkeys(map(argument_of, self.paths))
+        each = [[path for path in self.paths if argument_of(path) == name] for name in arguments]
+        sets = [list(self.paths), *([self.differentiated] if self.differentiated else each)]
+        return [paths for k, paths in enumerate(sets) if paths not in sets[:k]]
+
+    def check(self, options: Options) -> Report:
+        problem = Problem.of(self.fn, self.args, options, every_float=True)
+        report = report_on(self.fn, problem, options, "check")
+        # A watch has its own way to declare a rule.
+        return replace(report, notes=tuple(x for x in report.notes if "intended=" not in x))
+
+    def without_derivative(self, report: Report) -> list[str]:
+        """The operands, such as labels or a scale, whose zero gradient nobody asked for."""
+        zero = (leaf.path for leaf in report.leaves if leaf.cause is Cause.ZERO)
+        return [path for path in zero if path not in self.differentiated]
+
+    def may_be_forgotten(self, path: str) -> bool:
+        """Without autodiff at work, nothing tells an array of data from one of parameters."""
+        return not self.differentiated and getattr(self.paths[path], "ndim", 0) > 0
+
+    def dropped_outputs(self, options: Options) -> dict[int, str]:
+        """Among the floating-point outputs: those with no derivative, if others have one."""
+        problem, (mode,) = Problem.of(self.fn, self.args, options, every_float=True), options.modes
+        if problem.program is None:
+            return {}
+        paths, first_seed = problem.outputs.paths, len(problem.xs)
+        derivatives = problem.traces(mode).derivative.dependencies[len(paths) :]
+        if mode == "rev":
+            has_one = [union(derivatives) >> (first_seed + k) & 1 for k in range(len(paths))]
+        else:
+            has_one = [mask >> first_seed for mask in derivatives]
+        return {k: path for k, path in enumerate(paths) if not has_one[k] and any(has_one)}
+
+    def without_outputs(self, dropped: Collection[int]) -> "Subject":
+        @wraps(self.fn)
+        def rest(*args: Any) -> list[Any]:
+            outputs = filter(is_floating, jax.tree.leaves(self.fn(*args)))
+            return [y for k, y in enumerate(outputs) if k not in dropped]
+
+        return replace(self, fn=rest)
+
+    def passes_if_symmetric(self, options: Options) -> bool:
+        def is_symmetric(x: Any) -> bool:
+            is_square = getattr(x, "ndim", 0) >= 2 and x.shape[-1] == x.shape[-2] > 1
+            return is_square and bool(jax.numpy.allclose(x, x.mT.conj()))
+
+        checked: Any = options.wrt
+        symmetric = {path: "hermitian" for path in checked if is_symmetric(self.paths[path])}
+        return bool(symmetric) and self.check(replace(options, constrain=symmetric)).ok
+
+    def with_witness(self, report: Report, options: Options) -> Report:
+        """With code that shows the fault again, where the rule can be called as it stands."""
+        call = self.sample.call
+        if report.witness is not None:
+            return report
+        if call.identity.is_wrapped or call.closure:
+            return report
+        is_default = options.wrt == Arguments.split(self.fn, self.args).paths
+        plain = replace(options, wrt=None if is_default else options.wrt)
+        code = reproduce.code(Trial(self.fn, self.args, plain), self.fn, plain)
+        if "report.witness" in code:  # The arguments are too long to print, or to store.
+            return report
+        summary = "the arguments that the rule was called with"
+        return replace(
+            report, witness=Witness(args=self.args, context=None, summary=summary, code=code)
+        )
