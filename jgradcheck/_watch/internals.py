@@ -171,7 +171,8 @@ def source_of(array: Any) -> Source:
             array = array.val.val if isinstance(array.val, core.Literal) else array.val
         else:
             raise Unrecordable(f"only under a transformation that hides its arguments ({kind})")
-    plain = core.ShapedArray(aval.shape, aval.dtype, aval.weak_type)
+    is_plain = aval.sharding.mesh.empty
+    plain = aval if is_plain else core.ShapedArray(aval.shape, aval.dtype, aval.weak_type)
     return Source(array, plain, tuple(lanes), differentiated)
 
 

@@ -1,13 +1,10 @@
 """Listens to JAX, and keeps the arguments of some calls of the rules that are watched."""
 
-import gc
-import inspect
-import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from types import FunctionType, ModuleType
+from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,18 +12,15 @@ import jax
 import numpy as np
 
 from jgradcheck._program.authors import registered_by
-from jgradcheck._program.source import Line
 from jgradcheck._program.walk import jaxprs_in
 from jgradcheck._runtime.x64 import x64_enabled
 from jgradcheck._watch import internals, limits
+from jgradcheck._watch.callers import Watched, calling_frame, tracers_in
 from jgradcheck._watch.identity import Identity
 from jgradcheck._watch.internals import Run, Source, Unrecordable, is_tracer, source_of
 from jgradcheck._watch.ledger import Account, Capture, Ledger
 from jgradcheck._watch.scope import Scope
 from jgradcheck._watch.taps import Anchored, Anchors, Call, Enclosure, serials
-
-_OBJECTS_SEARCHED = 512  # For tracers, in a rule's closures. A layer's own state takes far fewer.
-_FRAMES_SEARCHED = 16  # From a call up to the user's line, through our hooks and one wrapper.
 
 
 class Recorder:
@@ -35,15 +29,15 @@ class Recorder:
     def __init__(self, scope: Scope, running_test: Callable[[], str]) -> None:
         self.ledger, self._test = Ledger(), running_test
         self._scope, self._anchors = scope, Anchors()
-        self._known: WeakKeyDictionary[Any, tuple[Any, Identity | None]] = WeakKeyDictionary()
+        self._known: WeakKeyDictionary[Any, tuple[int, Watched | None]] = WeakKeyDictionary()
         self._thread = threading.local()
 
     def rule(self, rule: Any, args: Sequence[Any], kwargs: Mapping[str, Any], run: Run) -> Any:
         call = account = None
         try:
-            identity = self._watched(rule)
-            if identity and (account := self._count(rule, identity)):
-                call = self._call(rule, identity, account, args, kwargs)
+            watched = self._watched(rule)
+            if watched and (account := self._count(watched)):
+                call = self._call(rule, watched.identity, account, watched.positional(args, kwargs))
         except Exception as error:
             _note(account, error)
         return self._tapping(call, run) if call else run()
@@ -55,7 +49,7 @@ class Recorder:
     def jaxpr(self, jaxpr: Any, inputs: Sequence[Any], run: Run) -> Any:
         return self._enclosing(jaxpr, [jaxpr], inputs, run) if self._anchors else run()
 
-    def _watched(self, rule: Any) -> Identity | None:
+    def _watched(self, rule: Any) -> Watched | None:
         derivative, known = registered_by(rule), self._known.get(rule)
         if derivative is None:  # JAX is about to complain.
             return None
@@ -64,32 +58,29 @@ class Recorder:
             lines = [*identity.lines, *identity.given]
             self.ledger.touched.update(x.file_and_line for x in lines if self._scope.holds(x.file))
             is_watched = any(self._scope.holds(line.file) for line in identity.lines)
-            known = self._known[rule] = id(derivative), identity if is_watched else None
+            watched = Watched(rule, identity) if is_watched else None
+            known = self._known[rule] = id(derivative), watched
         return known[1]
 
-    def _count(self, rule: Any, identity: Identity) -> Account | None:
+    def _count(self, watched: Watched) -> Account | None:
         """None for a call from the rule's own derivative, which repeats the one that led to it."""
-        caller = next(
-            (x for x in _callers() if not x[0].in_library or self._scope.holds(x[0].file)), None
-        )
-        forward = getattr(getattr(rule, "fwd", None), "__code__", None)
-        own = [(forward.co_filename, forward.co_firstlineno)] if forward else []
-        own += [identity.derivative.file_and_line] if identity.derivative else []
-        if caller and (caller[0].file, caller[1]) in own and identity in self.ledger.accounts:
+        caller, account = calling_frame(self._scope), self.ledger.accounts.get(watched.identity)
+        if account is None:
+            call_site = f"{caller.f_code.co_filename}:{caller.f_lineno}" if caller else ""
+            account = self.ledger.accounts[watched.identity] = Account(call_site, self._test())
+        elif caller and watched.is_own(caller.f_code):
             return None
-        call_site = str(caller[0]) if caller else ""
-        account = self.ledger.accounts.setdefault(identity, Account(call_site, self._test()))
         account.calls += 1
         return account
 
     def _call(
-        self, rule: Any, identity: Identity, account: Account, args: Any, kwargs: Any
+        self, rule: Any, identity: Identity, account: Account, args: Sequence[Any]
     ) -> Call | None:
         """None if the rule has samples enough of this kind."""
-        leaves, tree = jax.tree.flatten(_positional(rule.fun, args, kwargs))
+        leaves, tree = jax.tree.flatten(args)
         leaves = [source_of(leaf) if _is_array(leaf) else leaf for leaf in leaves]
         sources = [leaf for leaf in leaves if isinstance(leaf, Source)]
-        signature = ", ".join(source.aval.str_short().lstrip("~") for source in sources)
+        signature = ", ".join(_type_name(x.aval.dtype, x.aval.shape) for x in sources)
         settings = tuple(leaf for leaf in leaves if isinstance(leaf, int | str))
         # Around a trace, autodiff may yet be applied.
         is_staged = any(source.is_staged for source in sources)
@@ -97,7 +88,7 @@ class Recorder:
         if not any(account.wants(signature, settings, self._test(), use) for use in uses):
             return None
         functions = [rule.fun, getattr(rule, "fwd", None), registered_by(rule)]
-        tracers = _tracers_in([*functions, *(x for x in leaves if not isinstance(x, Source))])
+        tracers = tracers_in([*functions, *(x for x in leaves if not isinstance(x, Source))])
         if tracers and internals.checks_for_leaks():
             raise Unrecordable("it closes over traced values, and JAX was checking for leaks")
         closure = [(tracer, source_of(tracer)) for tracer in tracers]
@@ -185,24 +176,9 @@ def _note(account: Account | None, error: Exception) -> None:
         account.trouble = str(error) if isinstance(error, Unrecordable) else unexpected
 
 
-def _callers() -> Iterator[tuple[Line, int]]:
-    """The lines that led here, each with the first line of its function."""
-    frame: Any = sys._getframe(3)
-    for _ in range(_FRAMES_SEARCHED):
-        if frame is not None:
-            code = frame.f_code
-            yield Line(code.co_name, code.co_filename, frame.f_lineno), code.co_firstlineno
-            frame = frame.f_back
-
-
-def _positional(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, ...]:
-    """As JAX hands them to the rule: by position, and with the defaults."""
-    try:
-        bound = inspect.signature(fn).bind(*args, **kwargs)
-    except (TypeError, ValueError):  # It has no signature, or one that is not its own.
-        return tuple(args)
-    bound.apply_defaults()
-    return bound.args
+@lru_cache(maxsize=1024)
+def _type_name(dtype: Any, shape: tuple[int, ...]) -> str:
+    return f"{dtype}[{','.join(map(str, shape))}]"
 
 
 def _is_array(leaf: Any) -> bool:
@@ -217,23 +193,6 @@ def _variables(result: Any) -> list[Any]:
         with suppress(Unrecordable):
             found.append(source_of(tracer))
     return [source.value for source in found if source.is_staged]
-
-
-def _tracers_in(roots: Sequence[Any]) -> list[Any]:
-    """The tracers that some functions and objects hold, nearest first."""
-    found, seen = list(roots), set(map(id, roots))
-    for item in found:
-        if isinstance(item, FunctionType):
-            held = [*(item.__closure__ or ()), item.__defaults__, item.__kwdefaults__]
-        elif is_tracer(item) or isinstance(item, type | ModuleType | jax.Array | np.ndarray):
-            held = []
-        else:
-            held = gc.get_referents(item)
-        for value in held[: _OBJECTS_SEARCHED - len(found)]:
-            if gc.is_tracked(value) and id(value) not in seen:
-                seen.add(id(value))
-                found.append(value)
-    return list(filter(is_tracer, found))
 
 
 def _size(tap: Call | Enclosure) -> int:

@@ -16,7 +16,7 @@ _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _EXAMPLE = 'Write, for example: intended = ["reverse_gradient"]'
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Scope:
     """The files to watch.
 

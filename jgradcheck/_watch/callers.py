@@ -1,0 +1,77 @@
+"""The Python side of a rule's call: who made it, with which arguments, and over what it closes."""
+
+import gc
+import inspect
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+
+from jgradcheck._program.source import Line
+from jgradcheck._watch.identity import Identity
+from jgradcheck._watch.internals import is_tracer
+from jgradcheck._watch.scope import Scope
+
+_OBJECTS_SEARCHED = 512  # For tracers, in a rule's closures. A layer's own state takes far fewer.
+_FRAMES_SEARCHED = 16  # From a call up to the user's line, through our hooks and one wrapper.
+
+
+class Watched:
+    """What is worked out once for a rule's object, which may be called in a tight loop."""
+
+    def __init__(self, rule: Any, identity: Identity) -> None:
+        self.identity, self._signature = identity, None
+        with suppress(TypeError, ValueError):  # Compiled functions have none.
+            self._signature = inspect.signature(rule.fun)
+        forward = getattr(getattr(rule, "fwd", None), "__code__", None)
+        self._own = [(forward.co_filename, forward.co_firstlineno)] if forward else []
+        self._own += [identity.derivative.file_and_line] if identity.derivative else []
+
+    def is_own(self, code: CodeType) -> bool:
+        """Whether some code is the rule's forward, backward or JVP function."""
+        return (code.co_filename, code.co_firstlineno) in self._own
+
+    def positional(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+        """The arguments as JAX hands them to the rule: by position, and with the defaults."""
+        if self._signature is None or (not kwargs and len(args) >= len(self._signature.parameters)):
+            return tuple(args)
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return bound.args
+
+
+def calling_frame(scope: Scope) -> FrameType | None:
+    """The nearest frame that is not a library's, unless that library is watched."""
+    frame: FrameType | None = sys._getframe(1)
+    for _ in range(_FRAMES_SEARCHED):
+        if frame is None or _is_users(scope, frame.f_code.co_filename):
+            return frame
+        frame = frame.f_back
+    return None
+
+
+@cache
+def _is_users(scope: Scope, file: str) -> bool:
+    return not Line("", file, 0).in_library or scope.holds(file)
+
+
+def tracers_in(roots: Sequence[Any]) -> list[Any]:
+    """The tracers that some functions and objects hold, nearest first."""
+    found, seen = list(roots), set(map(id, roots))
+    for item in found:
+        if isinstance(item, FunctionType):
+            held = [*(item.__closure__ or ()), item.__defaults__, item.__kwdefaults__]
+        elif is_tracer(item) or isinstance(item, type | ModuleType | jax.Array | np.ndarray):
+            held = []
+        else:
+            held = gc.get_referents(item)
+        for value in held[: _OBJECTS_SEARCHED - len(found)]:
+            if gc.is_tracked(value) and id(value) not in seen:
+                seen.add(id(value))
+                found.append(value)
+    return list(filter(is_tracer, found))
