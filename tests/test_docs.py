@@ -46,6 +46,7 @@ def test_page(page, pytester, capsys):
     assert [line for line in headlines if line.startswith("Gradient") and line not in printed] == []
 
 
+@pytest.mark.slow
 def test_the_main_example(capsys):
     example = ROOT / "examples" / "check_a_model.py"
     require_imports_of(example.read_text())

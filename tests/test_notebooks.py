@@ -18,6 +18,7 @@ STORIES = {
 
 
 @pytest.mark.parametrize("path", sorted(COLAB.glob("*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_notebook_shows_what_it_says(path, tmp_path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND", raising=False)
     notebook = nbformat.read(path, as_version=4)

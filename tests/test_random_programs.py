@@ -24,6 +24,7 @@ def assert_both_twins_are_judged_rightly(recipe):
 
 
 @pytest.mark.parametrize("seed", range(10), ids=lambda seed: f"{seed}-{KINDS[seed % len(KINDS)]}")
+@pytest.mark.slow
 def test_random_programs(seed):
     assert_both_twins_are_judged_rightly(Recipe.draw(seed))
 

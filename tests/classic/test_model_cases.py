@@ -109,6 +109,7 @@ def test_l11_speech_decoder(stage):
 
 
 @each(ELMAN | LANGUAGE | TRANSLATION | OTHERS)
+@pytest.mark.slow
 def test_the_models_pass_check_in_float32(build):
     loss, params = build()
     report = check(loss, params)

@@ -191,6 +191,7 @@ def test_sharded_arguments_stay_sharded(axis_type, factor, verdict, runs):
     assert {a.addressable_shards[0].data.shape for a in arrays if a.shape == w.shape} == {(4, 2)}
 
 
+@pytest.mark.slow
 def test_every_process_gets_the_same_report(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

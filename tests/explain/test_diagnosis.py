@@ -32,6 +32,7 @@ def test_a_pass_names_no_entry():
     assert {leaf.cause, leaf.index, leaf.extent, leaf.analytic, leaf.slopes} == {None}
 
 
+@pytest.mark.slow
 def test_one_entry_among_four_million():
     broken = tampered(lambda x: jnp.square(x).sum(), lambda g: g.at[1234, 567].multiply(1.5))
     report = check(broken, normal(2000, 2000))

@@ -198,6 +198,7 @@ def test_forward_mode_at_order_two():
     assert [leaf.order for leaf in report.leaves if leaf.verdict == "fail"] == [2]
 
 
+@pytest.mark.slow
 def test_a_function_that_cannot_be_traced():
     def build(broken):
         def tail(x):

@@ -49,6 +49,7 @@ def test_a_grey_gap_in_a_large_leaf_is_traced_to_its_rule(seed):
     size=st.sampled_from([0.01, 1, 3]),
     seed=st.integers(0, 1000),
 )
+@pytest.mark.slow
 def test_twice_the_stated_sensitivity_is_always_caught(name, dtype, sign, size, seed):
     op, shapes = OPS[name]
     with enable_x64(dtype == "float64"):

@@ -149,6 +149,7 @@ def test_an_ema_target_and_a_straight_through_stop_at_order_two():
     assert_twins(build, X, intended=["loss"], order=2)
 
 
+@pytest.mark.slow
 def test_a_sampler_is_trusted_by_its_name():
     def build(activation):
         return lambda x: jax.random.gamma(jax.random.key(0), 2 + activation(x)) * x

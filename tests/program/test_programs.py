@@ -128,6 +128,7 @@ def test_linen_attention_with_its_zero_key_bias():
     assert zero == ["p['params']['key']['bias']"]
 
 
+@pytest.mark.slow
 def test_nnx_module_with_state():
     nnx = require("flax.nnx")
     rngs = nnx.Rngs(0)
@@ -145,6 +146,7 @@ def test_equinox_module_with_function_leaves():
     assert report.leaves[0].path == "model.layers[0].weight"
 
 
+@pytest.mark.slow
 def test_diffrax():
     diffrax = require("diffrax")
 
@@ -160,6 +162,7 @@ def test_diffrax():
     assert_twins(make, 0.7, error=0.02)
 
 
+@pytest.mark.slow
 def test_optimistix_and_lineax():
     optx, lx = require("optimistix"), require("lineax")
 

@@ -84,6 +84,7 @@ def test_g3_the_inverse_restores_the_input(f, inverse_first):
         pytest.param(convolved, conv_variables, (16, 10, 4), [], id="convolution"),
     ],
 )
+@pytest.mark.slow
 def test_g4_rebuilding_agrees_with_ordinary_differentiation(f, variables, shape, side):
     def run(block):
         def loss(halves, side, fv, gv):
@@ -107,6 +108,7 @@ def gradients_both_ways(loss, *args):
 
 
 @pytest.mark.parametrize(("listed", "inverse"), [(False, False), (False, True), (True, True)])
+@pytest.mark.slow
 def test_closures_keys_and_unequal_halves_get_true_gradients(listed, inverse):
     def loss(point, key, ids, is_training):
         x1, x2, up, down, side = point
@@ -152,6 +154,7 @@ def test_a_narrower_branch_is_added_in_the_dtype_of_the_halves():
 
 
 @pytest.mark.parametrize("listed", [False, True], ids=["scanned", "unrolled"])
+@pytest.mark.slow
 def test_activation_memory_is_flat_in_depth(listed):
     half = jax.ShapeDtypeStruct((8192, 16), jnp.float32)
 

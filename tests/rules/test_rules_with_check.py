@@ -62,6 +62,7 @@ def broken_sin(x):
 broken_sin.defvjp(lambda x: (jnp.sin(x), x), lambda x, dy: (-jnp.cos(x) * dy,))
 
 
+@pytest.mark.slow
 def test_a_wrong_rule_inside_a_reversible_block_is_the_culprit():
     def block_with(g):
         return lambda w, x: rev_block(x, -x, project, g, 2, f_variables=jnp.stack([w, w.T]))
