@@ -62,15 +62,11 @@ def code(trial: Trial, fn: Callable[..., Any], user_options: Options) -> str:
         other = _name(user_options.surrogate, "surrogate") if user_options.surrogate else name
         call.append(f"surrogate={(script.surrogate or script.fn).format(output.format(other))}")
     call += _options(trial)
-    helpers = [_WITHOUT_AUX] * drops_aux + [script.helpers.format(args=listed)] * bool(
-        script.helpers
-    )
-    last = f"jgradcheck.check({', '.join(call)})"
-    body = (
-        "\n\n\n".join(["\n".join(values), *helpers, last])
-        if helpers
-        else "\n".join([*values, last])
-    )
+    helpers = [_WITHOUT_AUX] if drops_aux else []
+    if script.helpers:
+        helpers.append(script.helpers.format(args=listed))
+    gap = "\n\n\n" if helpers else "\n"
+    body = gap.join(["\n".join(values), *helpers, f"jgradcheck.check({', '.join(call)})"])
     imports = [line for use, line in _IMPORTS.items() if use in body]
     return "\n".join([*imports, "", body])
 

@@ -51,10 +51,8 @@ def watch(
     if not isinstance(explore, bool):
         raise TypeError(f"`explore` must be True or False, not {explore!r}.")
     names = (*declared_intended(Path.cwd()), *_names(options.intended))
-    session, watched = (
-        Session(Scope.of(packages), names, explore=explore, seed=int(seed)),
-        Watched(),
-    )
+    session = Session(Scope.of(packages), names, explore=explore, seed=int(seed))
+    watched = Watched()
     session.start()
     try:
         yield watched

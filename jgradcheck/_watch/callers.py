@@ -21,7 +21,7 @@ _OBJECTS_SEARCHED = 512  # For tracers, in a rule's closures. A layer's own stat
 _FRAMES_SEARCHED = 16  # From a call up to the user's line, through our hooks and one wrapper.
 
 
-class Watched:
+class KnownRule:
     """What is worked out once for a rule's object, which may be called in a tight loop."""
 
     def __init__(self, rule: Any, identity: Identity) -> None:

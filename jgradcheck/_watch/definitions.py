@@ -110,7 +110,8 @@ def _registered(rule: str, nodes: list[ast.AST], scopes: list[ast.AST]) -> Itera
             yield from _functions_in(node, scopes)
         elif isinstance(node, _Function):
             parts = (part for decorator in node.decorator_list for part in ast.walk(decorator))
-            yield from [_first_line(node)] * any(map(registers, parts))
+            if any(map(registers, parts)):
+                yield _first_line(node)
 
 
 def _functions_in(call: ast.Call, scopes: list[ast.AST]) -> Iterator[int]:
@@ -121,4 +122,5 @@ def _functions_in(call: ast.Call, scopes: list[ast.AST]) -> Iterator[int]:
         elif name := _last_name(node):
             around = (x for scope in scopes for x in _own_nodes(scope) if isinstance(x, _Function))
             named = next((function for function in around if function.name == name), None)
-            yield from [_first_line(named)] if named else []
+            if named:
+                yield _first_line(named)

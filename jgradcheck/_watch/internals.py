@@ -158,7 +158,7 @@ def source_of(array: Any) -> Source:
     """Look through the tracers around an array."""
     aval, lanes, differentiated = jax.typeof(array), list[int](), False
     if not isinstance(aval, core.ShapedArray):
-        raise Unrecordable("with a Ref or another value that is not an array")
+        raise Unrecordable("it got a Ref or another value that is not an array")
     while is_tracer(array):
         kind = type(array).__name__
         if kind in ("JVPTracer", "LinearizeTracer"):
@@ -170,7 +170,7 @@ def source_of(array: Any) -> Source:
         elif kind in ("DynamicJaxprTracer", "RematTracer"):
             array = array.val.val if isinstance(array.val, core.Literal) else array.val
         else:
-            raise Unrecordable(f"only under a transformation that hides its arguments ({kind})")
+            raise Unrecordable(f"a transformation hid its arguments ({kind})")
     is_plain = aval.sharding.mesh.empty
     plain = aval if is_plain else core.ShapedArray(aval.shape, aval.dtype, aval.weak_type)
     return Source(array, plain, tuple(lanes), differentiated)

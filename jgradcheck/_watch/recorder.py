@@ -15,7 +15,7 @@ from jgradcheck._program.authors import registered_by
 from jgradcheck._program.walk import jaxprs_in
 from jgradcheck._runtime.x64 import x64_enabled
 from jgradcheck._watch import internals, limits
-from jgradcheck._watch.callers import Watched, calling_frame, tracers_in
+from jgradcheck._watch.callers import KnownRule, calling_frame, tracers_in
 from jgradcheck._watch.identity import Identity
 from jgradcheck._watch.internals import Run, Source, Unrecordable, is_tracer, source_of
 from jgradcheck._watch.ledger import Account, Capture, Ledger
@@ -29,15 +29,15 @@ class Recorder:
     def __init__(self, scope: Scope, running_test: Callable[[], str]) -> None:
         self.ledger, self._test = Ledger(), running_test
         self._scope, self._anchors = scope, Anchors()
-        self._known: WeakKeyDictionary[Any, tuple[int, Watched | None]] = WeakKeyDictionary()
+        self._known: WeakKeyDictionary[Any, tuple[int, KnownRule | None]] = WeakKeyDictionary()
         self._thread = threading.local()
 
     def rule(self, rule: Any, args: Sequence[Any], kwargs: Mapping[str, Any], run: Run) -> Any:
         call = account = None
         try:
-            watched = self._watched(rule)
-            if watched and (account := self._count(watched)):
-                call = self._call(rule, watched.identity, account, watched.positional(args, kwargs))
+            known = self._if_watched(rule)
+            if known and (account := self._count(known)):
+                call = self._call(rule, known.identity, account, known.positional(args, kwargs))
         except Exception as error:
             _note(account, error)
         return self._tapping(call, run) if call else run()
@@ -49,26 +49,28 @@ class Recorder:
     def jaxpr(self, jaxpr: Any, inputs: Sequence[Any], run: Run) -> Any:
         return self._enclosing(jaxpr, [jaxpr], inputs, run) if self._anchors else run()
 
-    def _watched(self, rule: Any) -> Watched | None:
-        derivative, known = registered_by(rule), self._known.get(rule)
+    def _if_watched(self, rule: Any) -> KnownRule | None:
+        derivative = registered_by(rule)
         if derivative is None:  # JAX is about to complain.
             return None
-        if known is None or known[0] != id(derivative):
+        # A derivative can be registered again, which makes the object another rule.
+        derivative_id, known = self._known.get(rule, (None, None))
+        if derivative_id != id(derivative):
             identity = Identity.of(rule)
             lines = [*identity.lines, *identity.given]
             self.ledger.touched.update(x.file_and_line for x in lines if self._scope.holds(x.file))
             is_watched = any(self._scope.holds(line.file) for line in identity.lines)
-            watched = Watched(rule, identity) if is_watched else None
-            known = self._known[rule] = id(derivative), watched
-        return known[1]
+            known = KnownRule(rule, identity) if is_watched else None
+            self._known[rule] = id(derivative), known
+        return known
 
-    def _count(self, watched: Watched) -> Account | None:
+    def _count(self, known: KnownRule) -> Account | None:
         """None for a call from the rule's own derivative, which repeats the one that led to it."""
-        caller, account = calling_frame(self._scope), self.ledger.accounts.get(watched.identity)
+        caller, account = calling_frame(self._scope), self.ledger.accounts.get(known.identity)
         if account is None:
             call_site = f"{caller.f_code.co_filename}:{caller.f_lineno}" if caller else ""
-            account = self.ledger.accounts[watched.identity] = Account(call_site, self._test())
-        elif caller and watched.is_own(caller.f_code):
+            account = self.ledger.accounts[known.identity] = Account(call_site, self._test())
+        elif caller and known.is_own(caller.f_code):
             return None
         account.calls += 1
         return account

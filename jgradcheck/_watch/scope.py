@@ -107,8 +107,10 @@ def _module_paths(name: str, places: Sequence[str]) -> Iterator[str]:
     for part in rest:
         folders = list(spec.submodule_search_locations or []) if spec else []
         spec = PathFinder.find_spec(part, folders)
-    if spec is not None:
-        yield from spec.submodule_search_locations or [spec.origin or ""] * spec.has_location
+    if spec and spec.submodule_search_locations:
+        yield from spec.submodule_search_locations
+    elif spec and spec.has_location and spec.origin:
+        yield spec.origin
 
 
 def declared_intended(start: Path) -> tuple[str, ...]:

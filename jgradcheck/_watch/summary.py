@@ -96,9 +96,10 @@ def _called(parts: Sequence[CalledRule], heading: Heading) -> RuleResult:
         test=rule.test,
         intended=rule.intended,
     )
+    trouble = next((part.trouble for part in parts if part.trouble), "")
     if not outcomes:
-        trouble = next((part.trouble for part in parts if part.trouble), _NEVER_RAN)
-        return row if rule.intended else replace(row, detail=f"It was called, but {trouble}.")
+        detail = "" if rule.intended else f"It was called, but {trouble or _NEVER_RAN}."
+        return replace(row, detail=detail)
 
     def tells(outcome: Outcome) -> bool:
         is_settled = verdict is Verdict.INCONCLUSIVE and Verdict.PASS in verdicts[outcome.signature]
@@ -108,6 +109,8 @@ def _called(parts: Sequence[CalledRule], heading: Heading) -> RuleResult:
     shown = telling[0]
     leaves = [leaf for report in _reports(telling) for leaf in report.leaves]
     sentences = [shown.detail]
+    if trouble and verdict is not Verdict.FAIL:
+        sentences.append(f"Another call was not checked: {trouble}.")
     if any(part.overflowed for part in parts):
         sentences.append(
             f"Only its first {limits.SIGNATURES} sets of shapes and dtypes were checked."

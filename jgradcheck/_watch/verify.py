@@ -50,22 +50,20 @@ class Verifier:
                 with checking(), no_warnings(), enable_x64(capture.x64):
                     found = list(samples(replace(capture, calls=calls)))
             except Exception as error:
-                found, trouble = (
-                    [],
-                    f"the program around it could not be run again ({_brief(error)})",
-                )
+                trouble = f"the program around it could not be run again ({_brief(error)})"
                 for call in calls:
                     ledger.accounts[call.identity].trouble = trouble
-            for sample in (sample for sample in found if self._needs_more(sample.call.identity)):
+                continue
+            for sample in found:
+                if not self._needs_more(sample.call.identity):
+                    continue
                 with _as_recorded(capture, sample):
                     outcome = self._outcome(sample, capture.test)
                 self.outcomes.setdefault(sample.call.identity, []).append(outcome)
 
     def _needs_more(self, identity: Identity) -> bool:
-        outcomes, places = (
-            self.outcomes.get(identity, []),
-            [x.file_and_line for x in identity.lines],
-        )
+        outcomes = self.outcomes.get(identity, [])
+        places = [line.file_and_line for line in identity.lines]
         has_failed = any(outcome.verdict is Verdict.FAIL for outcome in outcomes)
         return not has_failed and not self._is_intended(identity.function.name, *places)
 
@@ -129,14 +127,11 @@ class Verifier:
         modes = ["rev"] if subject.sample.call.identity.kind == "custom_vjp" else ["rev", "fwd"]
         errors = []
         for paths in subject.choices():
+            left_out = [path for path in subject.paths if path not in paths]
             for mode in modes:
                 options = replace(self._options, wrt=paths, modes=(mode,))
                 try:
-                    return (
-                        options,
-                        subject.check(options),
-                        [p for p in subject.paths if p not in paths],
-                    )
+                    return options, subject.check(options), left_out
                 except Exception as error:
                     errors.append(error)
         raise errors[0]

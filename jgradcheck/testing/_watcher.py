@@ -76,7 +76,8 @@ class Watcher:
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._report is not None:
             is_wrong = self._report.verdict is Verdict.FAIL
-            terminalreporter.write_sep("=", "gradcheck watch" + ": FAILED" * is_wrong, red=is_wrong)
+            title = "gradcheck watch: FAILED" if is_wrong else "gradcheck watch"
+            terminalreporter.write_sep("=", title, red=is_wrong)
             terminalreporter.write_line(str(self._report))
 
     def _flags(self) -> list[str]:
@@ -87,6 +88,8 @@ class Watcher:
         path = config.rootpath / test.partition("::")[0]
         tests = [as_argument(config, path, test)] if test else config.args
         command = ["pytest", *tests, *self._flags()]
-        command += ["--gradcheck-explore"] * session.explore
-        command += [f"--gradcheck-seed={session.seed}"] * bool(session.seed)
+        if session.explore:
+            command.append("--gradcheck-explore")
+        if session.seed:
+            command.append(f"--gradcheck-seed={session.seed}")
         return shlex.join(command)

@@ -251,9 +251,8 @@ def test_a_rule_that_could_not_be_checked_says_why():
     with jgradcheck.watch(__file__) as watch:
         unfinished(X), jax.eval_shape(sine(), X)
     details = {rule.name: (rule.verdict, rule.detail) for rule in watch.report.rules if rule.calls}
-    assert (
-        watch.report.verdict == details["squash"][0] == details["unfinished"][0] == "inconclusive"
-    )
+    assert watch.report.verdict == "inconclusive"
+    assert details["squash"][0] == details["unfinished"][0] == "inconclusive"
     assert "got no values" in details["squash"][1]
     assert "NotImplementedError: to do" in details["unfinished"][1]
 
@@ -332,6 +331,9 @@ def test_memory_is_bounded(monkeypatch):
     monkeypatch.setattr(limits, "BYTES", 4)
     (found,) = watched(lambda: rule(X))
     assert (found.verdict, "did not fit" in found.detail) == ("inconclusive", True)
+    (found,) = watched(lambda: (rule(X[:1]), rule(X)))
+    assert (found.verdict, found.signatures) == ("pass", ("float32[1]",))
+    assert "Another call was not checked: its arrays did not fit" in found.detail
 
 
 def test_the_users_arrays_are_neither_kept_nor_read_later():
