@@ -19,12 +19,13 @@ def describe(
         view: Takes the differences.
         tested: Gives autodiff's answer.
         position: Among the leaf's reals.
-        step: The scale on which that entry moves.
+        step: How that entry moved when it was wrong.
         weights: Those under which the entry was wrong.
         output: The output to quote; None for the one that is most wrong.
     """
     entry = position // view.width
-    step = abs(float(step)) or 1.0
+    # A rule may be right for positive tangents alone.
+    sign, step = -1 if step < 0 else 1, abs(float(step)) or 1.0
     moves = [_unit(view, entry * view.width + k, step) for k in range(view.width)]
     values = [view.values(move, view.full) for move in moves]
     own = position % view.width
@@ -45,10 +46,11 @@ def describe(
         reals = [float(part) / step for part in parts]
         return complex(reals[0], -reals[1]) if len(reals) == 2 else reals[0]
 
+    analytic = [sign * tested.terms(sign * move, only).sum() / weight for move in moves]
     return output, {
         "index": tuple(int(i) for i in np.unravel_index(entry, view.x.shape)),
         "output": view.outputs.name(output),
-        "analytic": number([tested.terms(move, only).sum() / weight for move in moves]),
+        "analytic": number(analytic),
         "numeric": number([np.nan if s.undefined[0] or s.jump[0] else s.slope[0] for s in found]),
         "uncertainty": max(np.inf if s.undefined[0] else float(s.bar[0]) for s in found) / step,
         "slopes": tuple(number([side[k] for side in sides]) for k in (0, 1)),

@@ -123,6 +123,16 @@ def test_check_jvp_judges_the_function_that_it_is_given():
     assert caught.value.__notes__ == ["in my suite"]
 
 
+def test_a_rule_that_drops_the_tangents_sign_is_quoted_where_it_is_wrong():
+    def unsigned(args, tangents):
+        return jnp.sin(args[0]), jnp.cos(args[0]) * abs(tangents[0])
+
+    with pytest.raises(GradientError) as caught:
+        check_jvp(jnp.sin, unsigned, (X,))
+    (leaf,) = caught.value.report.leaves
+    assert leaf.analytic == pytest.approx(-leaf.numeric)
+
+
 @pytest.mark.parametrize(("value", "slope"), [(1, 2), (2, 1)])
 def test_check_vjp_judges_the_value_and_the_pullback(value, slope):
     def spoiled(x, y):
