@@ -15,7 +15,7 @@ from jgradcheck._options import Options
 from jgradcheck._problem.arguments import parameter_names
 from jgradcheck._problem.intended import name_of
 from jgradcheck._problem.vectors import to_host
-from jgradcheck._program.source import defined_at
+from jgradcheck._program.source import bound_name
 
 _MOST_ENTRIES = 256  # Of all that one value holds. More would bury the report.
 _WIDTH = 84
@@ -72,7 +72,7 @@ def code(trial: Trial, fn: Callable[..., Any], user_options: Options) -> str:
 
 
 def _name(fn: Callable[..., Any], otherwise: str) -> str:
-    return name if _is_free(name := defined_at(fn).name) else otherwise
+    return name if (name := bound_name(fn)) and _is_free(name) else otherwise
 
 
 def _is_free(name: str) -> bool:

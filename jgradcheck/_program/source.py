@@ -159,13 +159,26 @@ def described(debug_info: Any) -> Line:
 
 def defined_at(fn: Callable[..., Any]) -> Line:
     """Where a function, a partial or wrapper of one, or a callable object is defined."""
-    while inner := getattr(fn, "__wrapped__", None) or getattr(fn, "func", None):
-        fn = inner
+    fn = _innermost(fn)
     code = getattr(fn, "__code__", None) or getattr(type(fn).__call__, "__code__", None)
     name = getattr(fn, "__name__", type(fn).__name__)
     if code is None:
         return Line(name, "<unknown>", 0)
     return Line(name, code.co_filename, code.co_firstlineno)
+
+
+def bound_name(fn: Callable[..., Any]) -> str | None:
+    """The name by which code calls `fn`. After `f = jax.custom_vjp(g)` it is `f`, and not `g`."""
+    name, namespace = defined_at(fn).name, getattr(_innermost(fn), "__globals__", {})
+    if namespace.get(name, fn) is fn:
+        return name
+    return next((key for key, value in namespace.items() if value is fn), None)
+
+
+def _innermost(fn: Callable[..., Any]) -> Callable[..., Any]:
+    while inner := getattr(fn, "__wrapped__", None) or getattr(fn, "func", None):
+        fn = inner
+    return fn
 
 
 def labelled(wrapper: Callable[..., Any], line: Line) -> Callable[..., Any]:

@@ -3,21 +3,23 @@
 import gc
 import inspect
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import jax
 import numpy as np
 
+from jgradcheck._program.authors import registered_by
 from jgradcheck._program.source import Line
 from jgradcheck._watch.identity import Identity
 from jgradcheck._watch.internals import is_tracer
+from jgradcheck._watch.limits import OBJECTS_SEARCHED
 from jgradcheck._watch.scope import Scope
+from jgradcheck._watch.state import State
 
-_OBJECTS_SEARCHED = 512  # For tracers, in a rule's closures. A layer's own state takes far fewer.
 _FRAMES_SEARCHED = 16  # From a call up to the user's line, through our hooks and one wrapper.
 
 
@@ -26,11 +28,18 @@ class KnownRule:
 
     def __init__(self, rule: Any, identity: Identity) -> None:
         self.identity, self._signature = identity, None
+        self._settings: dict[str, Hashable] = {}
         with suppress(TypeError, ValueError):  # Compiled functions have none.
             self._signature = inspect.signature(rule.fun)
         forward = getattr(getattr(rule, "fwd", None), "__code__", None)
         self._own = [(forward.co_filename, forward.co_firstlineno)] if forward else []
         self._own += [identity.derivative.file_and_line] if identity.derivative else []
+
+    def settings(self, rule: Any, scope: Scope, test: str) -> Hashable:
+        """Those in its closures and globals, as they are at its first call in a test."""
+        if test not in self._settings:
+            self._settings = {test: state_of(functions_of(rule), scope).settings}
+        return self._settings[test]
 
     def is_own(self, code: CodeType) -> bool:
         """Whether some code is the rule's forward, backward or JVP function."""
@@ -43,6 +52,14 @@ class KnownRule:
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
         return bound.args
+
+
+def functions_of(rule: Any) -> list[Any]:
+    return [rule.fun, getattr(rule, "fwd", None), registered_by(rule)]
+
+
+def state_of(roots: Sequence[Any], scope: Scope) -> State:
+    return State(roots, partial(_is_users, scope))
 
 
 def calling_frame(scope: Scope) -> FrameType | None:
@@ -70,7 +87,7 @@ def tracers_in(roots: Sequence[Any]) -> list[Any]:
             held = []
         else:
             held = gc.get_referents(item)
-        for value in held[: _OBJECTS_SEARCHED - len(found)]:
+        for value in held[: OBJECTS_SEARCHED - len(found)]:
             if gc.is_tracked(value) and id(value) not in seen:
                 seen.add(id(value))
                 found.append(value)

@@ -86,7 +86,11 @@ def _kind(maker: ast.expr, kinds: dict[str, str]) -> str | None:
     if not isinstance(maker, ast.Call):
         return kinds.get(_last_name(maker))
     is_partial = _last_name(maker.func) == "partial" and maker.args
-    return _kind(maker.args[0] if is_partial else maker.func, kinds)
+    if is_partial:
+        return _kind(maker.args[0], kinds)
+    # One that has been given its function is a rule already, and is only being called.
+    makes_decorator = not maker.args or _last_name(maker.func) == "fn_with_custom_grad"
+    return _kind(maker.func, kinds) if makes_decorator else None
 
 
 def _last_name(node: ast.AST) -> str:

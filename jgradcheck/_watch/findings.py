@@ -32,7 +32,7 @@ class CalledRule:
         derivative: `file:line` of its backward or JVP function, if that is not JAX's.
         test: The one that called it first.
         trouble: Why the arguments of some call could not be recorded.
-        overflowed: Whether it had more signatures than are checked.
+        limits_met: A sentence for each limit that left some kind of call unchecked.
     """
 
     name: str
@@ -45,7 +45,7 @@ class CalledRule:
     calls: int
     intended: bool
     trouble: str
-    overflowed: bool
+    limits_met: tuple[str, ...]
     outcomes: tuple[Outcome, ...]
 
 

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from jgradcheck._watch import limits
 from jgradcheck._watch.identity import Identity
-from jgradcheck._watch.limits import SAMPLES, SAMPLES_PER_TEST, SIGNATURES
 from jgradcheck._watch.taps import Call, Enclosure
 
 
@@ -17,7 +17,8 @@ class Account:
         call_site: `file:line` of the first call.
         test: The test that made it.
         trouble: Why the arguments of some call could not be recorded.
-        overflowed: Whether it was called with more signatures than are checked.
+        limits_met: A sentence for each limit that left some kind of call unchecked.
+        settings: Those that have a sample.
         taken: For each signature, the test, settings and use of each sample.
     """
 
@@ -25,25 +26,33 @@ class Account:
     test: str
     calls: int = 0
     trouble: str = ""
-    overflowed: bool = False
+    limits_met: set[str] = field(default_factory=set)
+    settings: set[Any] = field(default_factory=set)
     taken: dict[str, Counter[tuple[str, Any, bool]]] = field(default_factory=dict)
 
     def wants(self, signature: str, settings: Any, test: str, differentiated: bool) -> bool:
         """Calls under autodiff have a share of their own, since they tell which operands count."""
         if signature not in self.taken:
-            has_room = len(self.taken) < SIGNATURES
-            self.overflowed |= not has_room
-            return has_room
+            return self._has_room(len(self.taken), limits.SIGNATURES, "shapes and dtypes")
         taken = self.taken[signature]
         alike = sum(count for (*_, use), count in taken.items() if use == differentiated)
-        has_enough_of_test = test and taken[test, settings, differentiated] >= SAMPLES_PER_TEST
-        return alike < SAMPLES and not has_enough_of_test
+        of_test = taken[test, settings, differentiated] if test else 0
+        if alike < limits.SAMPLES and of_test < limits.SAMPLES_PER_TEST:
+            return True
+        is_new = settings not in self.settings
+        return is_new and self._has_room(len(self.settings), limits.SETTINGS, "settings")
+
+    def _has_room(self, count: int, limit: int, what: str) -> bool:
+        if count >= limit:
+            self.limits_met.add(f"Only its first {limit} sets of {what} were checked.")
+        return count < limit
 
     def take(self, call: Call, test: str, differentiated: bool) -> bool:
         """Count a call as a sample, if one is wanted."""
         if not self.wants(call.signature, call.settings, test, differentiated):
             return False
         self.taken.setdefault(call.signature, Counter())[test, call.settings, differentiated] += 1
+        self.settings.add(call.settings)
         return True
 
 

@@ -15,11 +15,12 @@ from jgradcheck._program.authors import registered_by
 from jgradcheck._program.walk import jaxprs_in
 from jgradcheck._runtime.x64 import x64_enabled
 from jgradcheck._watch import internals, limits
-from jgradcheck._watch.callers import KnownRule, calling_frame, tracers_in
+from jgradcheck._watch.callers import KnownRule, calling_frame, functions_of, state_of, tracers_in
 from jgradcheck._watch.identity import Identity
 from jgradcheck._watch.internals import Run, Source, Unrecordable, is_tracer, source_of
 from jgradcheck._watch.ledger import Account, Capture, Ledger
 from jgradcheck._watch.scope import Scope
+from jgradcheck._watch.state import settings_among
 from jgradcheck._watch.taps import Anchored, Anchors, Call, Enclosure, serials
 
 
@@ -37,7 +38,7 @@ class Recorder:
         try:
             known = self._if_watched(rule)
             if known and (account := self._count(known)):
-                call = self._call(rule, known.identity, account, known.positional(args, kwargs))
+                call = self._call(rule, known, account, known.positional(args, kwargs))
         except Exception as error:
             _note(account, error)
         return self._tapping(call, run) if call else run()
@@ -76,25 +77,28 @@ class Recorder:
         return account
 
     def _call(
-        self, rule: Any, identity: Identity, account: Account, args: Sequence[Any]
+        self, rule: Any, known: KnownRule, account: Account, args: Sequence[Any]
     ) -> Call | None:
         """None if the rule has samples enough of this kind."""
         leaves, tree = jax.tree.flatten(args)
         leaves = [source_of(leaf) if _is_array(leaf) else leaf for leaf in leaves]
         sources = [leaf for leaf in leaves if isinstance(leaf, Source)]
         signature = ", ".join(_type_name(x.aval.dtype, x.aval.shape) for x in sources)
-        settings = tuple(leaf for leaf in leaves if isinstance(leaf, int | str))
+        # A float is a setting only where the rule declares it to be one.
+        given = [x for x in leaves if not isinstance(x, float)]
+        given += [args[k] for k in rule.nondiff_argnums]
+        settings = settings_among(given), known.settings(rule, self._scope, self._test())
         # Around a trace, autodiff may yet be applied.
         is_staged = any(source.is_staged for source in sources)
         uses = (True, False) if is_staged else (any(source.differentiated for source in sources),)
         if not any(account.wants(signature, settings, self._test(), use) for use in uses):
             return None
-        functions = [rule.fun, getattr(rule, "fwd", None), registered_by(rule)]
-        tracers = tracers_in([*functions, *(x for x in leaves if not isinstance(x, Source))])
-        if tracers and internals.checks_for_leaks():
+        roots = [*functions_of(rule), *(x for x in leaves if not isinstance(x, Source))]
+        tracers, state = tracers_in(roots), state_of(roots, self._scope)
+        if (tracers or state.holds_tracer) and internals.checks_for_leaks():
             raise Unrecordable("it closes over traced values, and JAX was checking for leaks")
         closure = [(tracer, source_of(tracer)) for tracer in tracers]
-        return Call(identity, rule, tree, leaves, closure, signature, settings)
+        return Call(known.identity, rule, tree, leaves, closure, state, signature, settings)
 
     def _enclosing(self, operation: Any, held: Sequence[Any], inputs: Any, run: Run) -> Any:
         # While JAX transforms a jaxpr it runs the parts again, and their taps are taken care of.

@@ -116,7 +116,7 @@ class Session:
             calls=account.calls,
             intended=self._is_intended(function.name, *places),
             trouble=account.trouble,
-            overflowed=account.overflowed,
+            limits_met=tuple(account.limits_met),
             outcomes=tuple(outcomes),
         )
 

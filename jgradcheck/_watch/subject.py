@@ -13,7 +13,7 @@ from jgradcheck._explore.trial import Trial
 from jgradcheck._options import Options
 from jgradcheck._problem.arguments import Arguments, argument_of, is_floating, parameter_names
 from jgradcheck._problem.problem import Problem
-from jgradcheck._program.source import labelled
+from jgradcheck._program.source import bound_name, labelled
 from jgradcheck._program.walk import union
 from jgradcheck._report.results import Cause, Report, Witness
 from jgradcheck._run import report_on
@@ -42,7 +42,10 @@ class Subject:
     @staticmethod
     def of(sample: Sample) -> "Subject":
         rule, args = sample.call.rule, sample.call.tree.unflatten(sample.leaves)
-        fn: Any = labelled(lambda *xs: rule(*xs), sample.call.identity.function)
+        line = sample.call.identity.function
+        if not sample.call.identity.is_wrapped:
+            line = replace(line, name=bound_name(rule) or line.name)
+        fn: Any = labelled(lambda *xs: rule(*xs), line)
         names = parameter_names(rule.fun, len(args))
         kind = inspect.Parameter.POSITIONAL_ONLY
         named = [inspect.Parameter(name, kind) for name in names if name.isidentifier()]

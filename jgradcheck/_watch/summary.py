@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from jgradcheck._judge import of_watch, of_watched_rule
 from jgradcheck._report.results import Report, RuleResult, Verdict
-from jgradcheck._watch import limits
 from jgradcheck._watch.definitions import Definition, definitions
 from jgradcheck._watch.findings import CalledRule, Findings, Outcome
 
@@ -111,10 +110,7 @@ def _called(parts: Sequence[CalledRule], heading: Heading) -> RuleResult:
     sentences = [shown.detail]
     if trouble and verdict is not Verdict.FAIL:
         sentences.append(f"Another call was not checked: {trouble}.")
-    if any(part.overflowed for part in parts):
-        sentences.append(
-            f"Only its first {limits.SIGNATURES} sets of shapes and dtypes were checked."
-        )
+    sentences += sorted({sentence for part in parts for sentence in part.limits_met})
     return replace(
         row,
         error=max((x.error for x in leaves if not math.isnan(x.error)), default=math.nan),

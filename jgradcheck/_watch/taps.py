@@ -7,7 +7,7 @@ are concrete, and a replay from those can bring every value out.
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 from jgradcheck._program.walk import CUSTOM_RULES, bodies, opened
 from jgradcheck._watch.identity import Identity
 from jgradcheck._watch.internals import Source
+from jgradcheck._watch.state import State
 
 # The oldest are forgotten. A model has some hundred rule calls in one trace.
 _ANCHORS_KEPT = 4096
@@ -32,8 +33,9 @@ class Call:
         tree: The structure of its positional arguments.
         leaves: Those of the arguments, with a `Source` for each array.
         closure: The tracers that the rule's functions close over, each with its source.
+        state: The Python variables that they read.
         signature: The shapes and dtypes of the arrays.
-        settings: The other leaves that are numbers or text.
+        settings: The flags, numbers, words and functions among the other leaves and the state.
     """
 
     identity: Identity
@@ -41,8 +43,9 @@ class Call:
     tree: Any
     leaves: Sequence[Any]
     closure: Sequence[tuple[Any, Source]]
+    state: State
     signature: str
-    settings: tuple[Any, ...]
+    settings: Hashable
     serial: int = field(default_factory=lambda: next(serials))
 
     @property

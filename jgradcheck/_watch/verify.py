@@ -1,5 +1,6 @@
 """Check the samples of each rule that was recorded."""
 
+import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -157,6 +158,7 @@ def _as_recorded(capture: Capture, sample: Sample) -> Iterator[None]:
     with checking(), no_warnings(), enable_x64(capture.x64), ExitStack() as stack:
         if capture.mesh is not None:
             stack.enter_context(jax.set_mesh(capture.mesh))
+        stack.enter_context(sample.call.state.restored())
         stack.enter_context(internals.standing_in(sample.closure))
         yield
 
@@ -166,5 +168,6 @@ def _paths(report: Report) -> list[str]:
 
 
 def _brief(error: Exception) -> str:
-    text = str(error).strip().partition("\n")[0][:200].rstrip(".")
+    first_line = str(error).strip().partition("\n")[0].rstrip(".")
+    text = textwrap.shorten(first_line, 300)
     return text if isinstance(error, internals.Unrecordable) else f"{type(error).__name__}: {text}"

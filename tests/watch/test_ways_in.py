@@ -184,6 +184,7 @@ def backward(): ...
 if isinstance(a, jax.custom_jvp):
     @jgradcheck.fn_with_custom_grad(backward)
     def d(x): ...
+y = nn.custom_vjp(backward, forward_fn=f)(layer, x)
 """
     )
     found = {d.name: (d.kind, d.line, sorted(d.lines)) for d in definitions(str(file))}
@@ -192,4 +193,5 @@ if isinstance(a, jax.custom_jvp):
         "b": ("custom_vjp", 6, [6]),
         "c": ("custom_vjp", 11, [10, 12, 13]),
         "d": ("custom_vjp", 15, [15]),
+        "backward": ("custom_vjp", 17, [13]),
     }

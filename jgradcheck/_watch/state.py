@@ -1,0 +1,153 @@
+"""The Python variables that a rule reads, as they were when it was called.
+
+A rule is checked after the run. By then a test may have undone its `monkeypatch`, or a loop moved
+on, and the same functions would compute something else.
+"""
+
+import gc
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from enum import Enum
+from functools import lru_cache, partial
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+
+from jgradcheck._watch.internals import is_tracer
+from jgradcheck._watch.limits import OBJECTS_SEARCHED
+
+_UNSET = object()
+_CELL = "cell_contents"
+
+
+@dataclass(frozen=True)
+class _Variable:
+    """A name in a dictionary or a class, or a function's cell."""
+
+    holder: Any
+    name: str
+
+    def read(self) -> Any:
+        if isinstance(self.holder, CellType):
+            try:
+                return self.holder.cell_contents
+            except ValueError:  # It is empty.
+                return _UNSET
+        namespace = vars(self.holder) if isinstance(self.holder, type) else self.holder
+        return namespace.get(self.name, _UNSET)
+
+    def write(self, value: Any) -> None:
+        if self.read() is value:
+            return
+        is_dict = isinstance(self.holder, dict)
+        if value is _UNSET:
+            (dict.pop if is_dict else delattr)(self.holder, self.name)
+        else:
+            (dict.__setitem__ if is_dict else setattr)(self.holder, self.name, value)
+
+
+class State:
+    """What some functions reach by name: in closures, globals, attributes and dictionaries.
+
+    Only code for which `is_users` holds is read for names. Values are kept by reference.
+    """
+
+    def __init__(self, roots: Iterable[Any], is_users: Callable[[str], bool]) -> None:
+        self._is_users = is_users
+        self._objects = {id(root): root for root in roots}
+        self._values: dict[tuple[int, str], tuple[_Variable, Any]] = {}
+        self._names: dict[str, None] = {}
+        known = -1
+        while known < len(self._names):  # A method may name more of an object that is done.
+            known, pending = len(self._names), list(self._objects.values())
+            for item in pending:
+                for value in self._held_by(item):
+                    if id(value) not in self._objects and len(pending) < OBJECTS_SEARCHED:
+                        self._objects[id(value)] = value
+                        pending.append(value)
+
+    @property
+    def holds_tracer(self) -> bool:
+        return any(map(is_tracer, self._objects.values()))
+
+    @property
+    def settings(self) -> Hashable:
+        """Tells apart the rules that one factory makes, and one rule under different flags."""
+        functions = (x for x in self._objects.values() if isinstance(x, FunctionType))
+        return settings_among([*functions, *(value for _, value in self._values.values())])
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """For the length of the block, each variable has the value that it had."""
+        with ExitStack() as stack:
+            for variable, value in self._values.values():
+                stack.callback(variable.write, variable.read())
+                variable.write(value)
+            yield
+
+    def _held_by(self, item: Any) -> list[Any]:
+        kind = type(item)
+        if is_tracer(item) or issubclass(kind, jax.Array | np.ndarray):
+            return []
+        if kind is FunctionType:
+            return self._held_by_function(item)
+        if issubclass(kind, tuple | list):
+            return list(item[:OBJECTS_SEARCHED])
+        if issubclass(kind, dict):
+            return self._named(item, item)
+        if issubclass(kind, ModuleType):
+            is_users = self._is_users(vars(item).get("__file__") or "<frozen")
+            return self._named(vars(item), vars(item)) if is_users else []
+        if issubclass(kind, type):
+            return [value for base in item.__mro__ for value in self._named(base, vars(base))]
+        if kind is MethodType:
+            return [item.__func__, item.__self__]
+        if kind is partial:
+            return [item.func, *item.args, *item.keywords.values()]
+        return self._held_by_instance(item)
+
+    def _held_by_function(self, function: FunctionType) -> list[Any]:
+        cells = [_Variable(cell, _CELL) for cell in function.__closure__ or ()]
+        if not self._is_users(function.__code__.co_filename):
+            # A library's wrapper may hold the user's function.
+            return [value for cell in cells if callable(value := cell.read())]
+        names = _names_in(function.__code__)
+        self._names |= dict.fromkeys(names)
+        named = [_Variable(function.__globals__, x) for x in names if x in function.__globals__]
+        return [*map(self._noted, [*cells, *named]), *(function.__defaults__ or ())]
+
+    def _held_by_instance(self, item: Any) -> list[Any]:
+        attributes = {}
+        with suppress(AttributeError):  # In this way no `__getattr__` of the user's runs.
+            attributes = object.__getattribute__(item, "__dict__")
+        # An attribute that is set later would hide the class's.
+        held = [type(item), *self._named(attributes, {*attributes, *vars(type(item))})]
+        if callable(item) or type(item) is property:  # It may wrap the user's function.
+            inner = [vars(type(item)).get("__call__"), *attributes.values()]
+            held += filter(callable, [*inner, *gc.get_referents(item)])
+        return held
+
+    def _named(self, holder: Any, present: Any) -> list[Any]:
+        return [self._noted(_Variable(holder, name)) for name in self._names if name in present]
+
+    def _noted(self, variable: _Variable) -> Any:
+        value = variable.read()
+        self._values[id(variable.holder), variable.name] = variable, value
+        return value
+
+
+def settings_among(values: Iterable[Any]) -> Hashable:
+    """The flags, numbers, words and functions among some values."""
+    kinds = int, float, str, Enum, FunctionType
+    chosen = (value for value in values if issubclass(type(value), kinds))
+    return tuple(id(x.__code__) if type(x) is FunctionType else x for x in chosen)
+
+
+@lru_cache(maxsize=1024)
+def _names_in(code: CodeType) -> tuple[str, ...]:
+    """Those of globals and attributes, and the strings that may be keys."""
+    inner = (x for each in code.co_consts if isinstance(each, CodeType) for x in _names_in(each))
+    return *code.co_names, *(each for each in code.co_consts if isinstance(each, str)), *inner
