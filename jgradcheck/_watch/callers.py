@@ -31,8 +31,10 @@ class KnownRule:
         self._settings: dict[str, Hashable] = {}
         with suppress(TypeError, ValueError):  # Compiled functions have none.
             self._signature = inspect.signature(rule.fun)
-        forward = getattr(getattr(rule, "fwd", None), "__code__", None)
-        self._own = [(forward.co_filename, forward.co_firstlineno)] if forward else []
+        jvp = getattr(getattr(rule, "jvp", None), "__code__", None)
+        self.written_jvp = jvp if jvp and "defjvps" in jvp.co_qualname else None
+        codes = getattr(getattr(rule, "fwd", None), "__code__", None), self.written_jvp
+        self._own = [(code.co_filename, code.co_firstlineno) for code in codes if code]
         self._own += [identity.derivative.file_and_line] if identity.derivative else []
 
     def settings(self, rule: Any, scope: Scope, test: str) -> Hashable:
@@ -62,11 +64,13 @@ def state_of(roots: Sequence[Any], scope: Scope) -> State:
     return State(roots, partial(_is_users, scope))
 
 
-def calling_frame(scope: Scope) -> FrameType | None:
-    """The nearest frame that is not a library's, unless that library is watched."""
+def calling_frame(scope: Scope, known: KnownRule) -> FrameType | None:
+    """The nearest frame of watched or the user's code, or of the JVP that `defjvps` writes."""
     frame: FrameType | None = sys._getframe(1)
     for _ in range(_FRAMES_SEARCHED):
         if frame is None or _is_users(scope, frame.f_code.co_filename):
+            return frame
+        if frame.f_code is known.written_jvp:
             return frame
         frame = frame.f_back
     return None

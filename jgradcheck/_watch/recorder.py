@@ -67,7 +67,8 @@ class Recorder:
 
     def _count(self, known: KnownRule) -> Account | None:
         """None for a call from the rule's own derivative, which repeats the one that led to it."""
-        caller, account = calling_frame(self._scope), self.ledger.accounts.get(known.identity)
+        caller = calling_frame(self._scope, known)
+        account = self.ledger.accounts.get(known.identity)
         if account is None:
             call_site = f"{caller.f_code.co_filename}:{caller.f_lineno}" if caller else ""
             account = self.ledger.accounts[known.identity] = Account(call_site, self._test())

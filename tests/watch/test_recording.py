@@ -207,6 +207,13 @@ def test_every_kind_of_rule_is_seen_when_it_is_only_evaluated(make, factor, verd
     assert (rule.name, rule.verdict, rule.file) == ("mine", verdict, __file__), rule.detail
 
 
+def test_the_call_that_defjvps_makes_of_its_own_rule_is_not_another():
+    rule = jax.custom_jvp(lambda x: jnp.sin(x))
+    rule.defjvps(lambda t, _, x: t * jnp.cos(x))
+    (found,) = watched(lambda: jax.grad(total(rule))(X))
+    assert (found.verdict, found.calls, found.detail) == ("pass", 1, "")
+
+
 def test_a_rule_is_checked_in_the_precision_that_it_was_called_in():
     def run():
         with enable_x64(True):
