@@ -254,7 +254,10 @@ def test_no_false_alarm(name):
 def test_a_fast_wave_is_no_staircase():
     assert check(jax.scipy.special.fresnel, jnp.array([2125.9, 0.5])).verdict != "fail"
     if hasattr(jax.scipy.special, "sici"):
-        assert check(jax.scipy.special.sici, jnp.array([-5e7])).verdict != "fail"
+        # JAX's own rule goes through sinc(x / pi), which in JAX 0.12 is 0 here, and so is wrong.
+        sici = jax.custom_jvp(lambda x: jax.scipy.special.sici(x))
+        sici.defjvps(lambda t, _, x: (t * jnp.sin(x) / x, t * jnp.cos(x) / x))
+        assert check(sici, jnp.array([-5e7])).verdict != "fail"
 
 
 def test_a_series_that_stops_at_once_is_no_fault_beside_a_quantiser():
