@@ -2,6 +2,7 @@ import gc
 import os
 
 import jax
+import pytest
 
 # JAX's caches fill the heap as the tests go on, and Python's default would search it all the time.
 gc.set_threshold(50_000, 20, 50)
@@ -13,3 +14,9 @@ jax.config.update("jax_num_cpu_devices", 8)
 # have dropped it, and XLA aborts on a flag that it does not know.
 if jax.__version__.startswith("0.10."):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
+
+@pytest.fixture
+def keep_compiled_code(monkeypatch):
+    """For watches of new functions: other tests should not have to compile theirs again."""
+    monkeypatch.setattr("jax.clear_caches", lambda: None)

@@ -68,9 +68,9 @@ def calling_frame(scope: Scope, known: KnownRule) -> FrameType | None:
     """The nearest frame of watched or the user's code, or of the JVP that `defjvps` writes."""
     frame: FrameType | None = sys._getframe(1)
     for _ in range(_FRAMES_SEARCHED):
-        if frame is None or _is_users(scope, frame.f_code.co_filename):
-            return frame
-        if frame.f_code is known.written_jvp:
+        if frame is None:
+            break
+        if frame.f_code is known.written_jvp or _is_users(scope, frame.f_code.co_filename):
             return frame
         frame = frame.f_back
     return None

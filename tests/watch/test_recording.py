@@ -26,11 +26,7 @@ X = np.array([0.3, 0.7, 1.1], np.float32)
 BATCH = np.stack([X, X + 1, X + 2, X + 3])
 TWINS = pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (2, "fail")])
 
-
-@pytest.fixture(autouse=True)
-def _keep_compiled_code(monkeypatch):
-    """Every function here is new, and the other tests should not have to compile theirs again."""
-    monkeypatch.setattr(jax, "clear_caches", lambda: None)
+pytestmark = pytest.mark.usefixtures("keep_compiled_code")
 
 
 def sine(factor=1):

@@ -27,10 +27,7 @@ class Defaults:
 
 LAYER = Defaults()
 
-
-@pytest.fixture(autouse=True)
-def _keep_compiled_code(monkeypatch):
-    monkeypatch.setattr(jax, "clear_caches", lambda: None)
+pytestmark = pytest.mark.usefixtures("keep_compiled_code")
 
 
 def sine(factor):
