@@ -7,7 +7,7 @@ from typing import Any
 from jgradcheck._explore.search import search_around
 from jgradcheck._options import VARIATIONS, Declaration, Options, SearchOptions, Wrt
 from jgradcheck._problem.problem import Problem
-from jgradcheck._program.source import defined_at
+from jgradcheck._program.core.source import defined_at
 from jgradcheck._report.errors import require_pass
 from jgradcheck._report.listeners import publish
 from jgradcheck._report.results import Report

@@ -5,17 +5,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from jgradcheck._evidence import Evidence, Need
 from jgradcheck._explain import culprits, notes, rules
 from jgradcheck._explain.leaf import leaf_results, skipped_result
-from jgradcheck._findings import Decision
-from jgradcheck._judge import judge, overall
+from jgradcheck._judge.evidence import Evidence, Need
+from jgradcheck._judge.findings import Decision
+from jgradcheck._judge.verdict import judge, overall
 from jgradcheck._measure.leaf import Measurer
 from jgradcheck._measure.rules import Inspector, innermost, shown
 from jgradcheck._measure.stage import Judged, Stage, stages
 from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem
-from jgradcheck._program.source import defined_at
+from jgradcheck._program.core.source import defined_at
 from jgradcheck._report.results import Culprit, LeafResult, Report, RuleResult, Verdict
 from jgradcheck._runtime.progress import Meter, progress_bar
 

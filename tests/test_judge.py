@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from mutants import mutants
 
 from jgradcheck import Cause, Verdict, _judge
-from jgradcheck._evidence import (
+from jgradcheck._explore.screening import Crossing
+from jgradcheck._judge.evidence import (
     Arithmetic,
     Effort,
     EntryGap,
@@ -26,9 +27,8 @@ from jgradcheck._evidence import (
     Rounding,
     Route,
 )
-from jgradcheck._findings import Agreement, Decision, Doubt, Fault, Finding, Together
-from jgradcheck._numerics.path import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from jgradcheck._numerics.screening import Crossing
+from jgradcheck._judge.findings import Agreement, Decision, Doubt, Fault, Finding, Together
+from jgradcheck._numerics.dataflow import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 
 OWN, WIDENED, RETRACED, MAGNIFIED = Route
 VERDICTS = {Agreement: "pass", Fault: "fail", Doubt: "inconclusive"}
@@ -422,7 +422,7 @@ case(
 )
 
 # Kernels that cannot be widened.
-KERNEL = routes(widened=HALF) | {"backward_islands": BFLOAT16, "around_rules": SOUND_RULE}
+KERNEL = routes(widened=HALF) | {"opaque_in_derivative": BFLOAT16, "around_rules": SOUND_RULE}
 LOST_IN_KERNEL = KERNEL | {"differences": BLURRED}
 case("a wrong kernel that the whole hides", Fault.WRONG_RULE, KERNEL, rules(WRONG_RULE))
 case("a sound kernel in a resolved whole", PASS, KERNEL, rules(SOUND_RULE))
@@ -467,7 +467,7 @@ for unlike in [
     {"traced": False},
     {"rule": False},
     {"surrogate": True},
-    {"backward_islands": FLOAT64},
+    {"opaque_in_derivative": FLOAT64},
 ]:
     case(f"no parts if {unlike}", Doubt.UNRESOLVED, LOST_IN_KERNEL, rules(SOUND_RULE), unlike)
 

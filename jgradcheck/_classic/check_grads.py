@@ -10,7 +10,7 @@ import jax
 import jgradcheck
 from jgradcheck._classic.tolerances import Tolerance, Tolerances, require_size
 from jgradcheck._options import MODES
-from jgradcheck._program.source import defined_at, labelled
+from jgradcheck._program.core.source import defined_at, labelled
 from jgradcheck._report.errors import GradientError
 from jgradcheck._report.results import Report, Verdict
 

@@ -12,7 +12,7 @@ from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evaluate.memory import TooLargeError
 from jgradcheck._evaluate.routes import Routes, has_same_values
 from jgradcheck._evaluate.sweep import columns
-from jgradcheck._numerics.path import FLOAT64
+from jgradcheck._numerics.dataflow import FLOAT64
 from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem
 from jgradcheck._problem.vectors import to_vector
@@ -65,7 +65,7 @@ def _sweep(
 def _wide_forms(routes: Routes) -> Iterator[Evaluator]:
     """The float64 evaluators, best first."""
     widened = routes.widened
-    partly_narrow = widened is None or any(path.islands > FLOAT64 for path in widened.paths)
+    partly_narrow = widened is None or any(path.opaque > FLOAT64 for path in widened.flows)
     # Called anew in float64, it may be another function: its random bits differ.
     if partly_narrow and routes.retraced and has_same_values(routes.retraced, routes.own):
         yield routes.retraced

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from jgradcheck._evaluate.evaluator import Evaluator, Setting
-from jgradcheck._numerics.path import FLOAT64, Path
+from jgradcheck._numerics.dataflow import FLOAT64, Dataflow
 from jgradcheck._problem.vectors import to_vector
-from jgradcheck._program.path import narrowest_cast, roundoff
-from jgradcheck._program.stepwise import LoopLimiter
-from jgradcheck._program.trace import Flat, differentiate
+from jgradcheck._program.analyses.dataflow import narrowest_cast
+from jgradcheck._program.core.dtypes import roundoff
+from jgradcheck._program.core.trace import Flat, differentiate
+from jgradcheck._program.interpreters.stepwise import LoopLimiter
 from jgradcheck._runtime.deadline import Deadline
 from jgradcheck._runtime.scope import interruptible
 
@@ -24,7 +25,7 @@ class Eager(Evaluator):
         paths = []
         for x in setting.xs:
             working = max(roundoff(x.dtype), narrowest)
-            paths.append(Path(working, working, FLOAT64, FLOAT64, foreign=True, stepped=True))
+            paths.append(Dataflow(working, working, FLOAT64, FLOAT64, foreign=True, stepped=True))
         super().__init__(setting, paths, widened=widened, device=device)
         self._fn, self._target = fn, target
         self._deadline, self._limiter = Deadline(), LoopLimiter()

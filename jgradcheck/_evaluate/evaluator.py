@@ -12,8 +12,8 @@ import numpy as np
 
 from jgradcheck._evaluate.leaves import Direction, Leaves
 from jgradcheck._numerics.comparison import Distance, norm
+from jgradcheck._numerics.dataflow import FLOAT64, Dataflow
 from jgradcheck._numerics.directions import median, relative_scale, signed
-from jgradcheck._numerics.path import FLOAT64, Path
 from jgradcheck._problem.vectors import Layout, to_host, to_vector
 from jgradcheck._runtime.progress import Meter
 from jgradcheck._runtime.scope import interruptible
@@ -50,8 +50,8 @@ class Evaluator(ABC):
         leaves: The arrays that it runs on. Evaluators of one precision may share them.
     """
 
-    def __init__(self, setting: Setting, paths: Sequence[Path], *, widened: bool, device: Any):
-        self.setting, self.paths, self.widened, self.device = setting, paths, widened, device
+    def __init__(self, setting: Setting, paths: Sequence[Dataflow], *, widened: bool, device: Any):
+        self.setting, self.flows, self.widened, self.device = setting, paths, widened, device
         self.xs, self.outputs, self.weights = setting.xs, setting.outputs, setting.weights
         self.meter, self.reverse = setting.meter, setting.mode == "rev"
         self.leaves = Leaves(setting.xs, setting.seed, widened=widened, device=device)
@@ -77,11 +77,11 @@ class Evaluator(ABC):
 
     def noise(self, leaf: int) -> float:
         """The unit roundoff of the values along this leaf."""
-        return self.paths[leaf].islands if self.widened else self.paths[leaf].working
+        return self.flows[leaf].opaque if self.widened else self.flows[leaf].working
 
     def derivative_noise(self, leaf: int) -> float:
-        path = self.paths[leaf]
-        return path.backward_islands if self.widened else max(path.working, FLOAT64)
+        path = self.flows[leaf]
+        return path.opaque_in_derivative if self.widened else max(path.working, FLOAT64)
 
     def along(self, leaf: int, direction: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """The outputs at `x + step * direction`, one row for each step. NaN outside the domain."""
@@ -254,7 +254,7 @@ class Evaluator(ABC):
         One-sided slopes miss a kink that is odd, like a median's, or that opens only when several
         entries move together. Autodiff itself shows those, in a few runs for all leaves.
         """
-        watched = {leaf for leaf, path in enumerate(self.paths) if path.piecewise}
+        watched = {leaf for leaf, path in enumerate(self.flows) if path.piecewise}
         if self.setting.linear or not self.widened or not watched:
             return set()
         if self.reverse and self._is_clear_of_ties():

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jgradcheck._evaluate import memory
-from jgradcheck._program.fingerprint import jit_once
+from jgradcheck._program.core.fingerprint import jit_once
 from jgradcheck._runtime.scope import interruptible
 
 # (shared arguments, one row of each batched argument) -> outputs

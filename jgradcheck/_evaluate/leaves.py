@@ -13,8 +13,8 @@ from jgradcheck._evaluate import leafwise
 from jgradcheck._numerics.comparison import Distance
 from jgradcheck._numerics.directions import signed
 from jgradcheck._problem.vectors import from_vector, place, to_host, to_vector
-from jgradcheck._program.hosted import off_the_mesh
-from jgradcheck._program.widen import wide
+from jgradcheck._program.interpreters.widen import wide
+from jgradcheck._program.transforms.hosted import off_the_mesh
 from jgradcheck._runtime.x64 import enable_x64, x64_enabled
 
 _SQUARABLE = 1e-140  # The squares of smaller numbers, and of their gaps, leave float64's range.

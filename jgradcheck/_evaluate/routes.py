@@ -13,16 +13,17 @@ from jgradcheck._evaluate.eager import Eager
 from jgradcheck._evaluate.evaluator import Evaluator, Setting
 from jgradcheck._evaluate.memory import TooLargeError, is_exhaustion
 from jgradcheck._evaluate.staged import Staged
-from jgradcheck._judge import agreement
+from jgradcheck._judge.tolerance import same_function_rtol
 from jgradcheck._numerics.comparison import close
+from jgradcheck._numerics.dataflow import BFLOAT16, FLOAT64
 from jgradcheck._numerics.directions import signed
-from jgradcheck._numerics.path import BFLOAT16, FLOAT64
 from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem, Traces
-from jgradcheck._program.interpret import Interpreter
-from jgradcheck._program.path import has_solver, keeps_rounded_constants
-from jgradcheck._program.tap import trip_limit
-from jgradcheck._program.widen import Rounded, Widened, wide
+from jgradcheck._program.analyses.dataflow import keeps_rounded_constants
+from jgradcheck._program.core.features import has_solver
+from jgradcheck._program.interpreters.interpret import Interpreter
+from jgradcheck._program.interpreters.tap import trip_limit
+from jgradcheck._program.interpreters.widen import Rounded, Widened, wide
 from jgradcheck._runtime.progress import Meter
 from jgradcheck._runtime.scope import no_warnings
 from jgradcheck._runtime.x64 import enable_x64, x64_enabled
@@ -112,7 +113,9 @@ class Routes:
         """
         if self.traces is None or self.mode != "rev" or self._has_solver:
             return
-        if not any(path.foreign or path.backward_islands > FLOAT64 for path in self.traces.paths):
+        if not any(
+            path.foreign or path.opaque_in_derivative > FLOAT64 for path in self.traces.flows
+        ):
             own = Staged(self._setting, self.traces, Interpreter(self.x64))
             try:
                 lowered = own.lowered_gradient()
@@ -163,8 +166,8 @@ class Routes:
         own = self.own
         if self.traces is None:
             return None
-        has_islands = any(path.backward_islands > FLOAT64 for path in own.paths)
-        if has_islands and all(path.only_kernels for path in own.paths):
+        has_islands = any(path.opaque_in_derivative > FLOAT64 for path in own.flows)
+        if has_islands and all(path.only_kernels for path in own.flows):
             opened = _attempt(self._widen_kernels)
             if isinstance(opened, Evaluator) and has_same_values(opened, own):
                 return opened
@@ -182,8 +185,10 @@ class Routes:
 
     def _widen_kernels(self) -> Evaluator:
         assert self.traces is not None
-        paths = [replace(p, islands=FLOAT64, backward_islands=FLOAT64) for p in self.traces.paths]
-        traces = replace(self.traces, paths=paths)
+        paths = [
+            replace(p, opaque=FLOAT64, opaque_in_derivative=FLOAT64) for p in self.traces.flows
+        ]
+        traces = replace(self.traces, flows=paths)
         interpreter = Widened(self.x64, self._trip_limit, kernels=True)
         return self._in_float64(traces, interpreter)
 
@@ -205,9 +210,9 @@ class Routes:
             xs = [jax.typeof(x).update(dtype=wide(x.dtype)) for x in self.problem.xs]
             traces = self.problem.traces(self.mode, xs)
         if keeps_rounded_constants(self.traces.primal, traces.primal):
-            pairs = zip(traces.paths, self.traces.paths, strict=True)
+            pairs = zip(traces.flows, self.traces.flows, strict=True)
             paths = [replace(new, constants=old.constants) for new, old in pairs]
-            traces = replace(traces, paths=paths)
+            traces = replace(traces, flows=paths)
         return self._in_float64(traces, Widened(True, self._trip_limit))
 
     @cached_property
@@ -229,7 +234,7 @@ class Routes:
 def has_same_values(evaluator: Evaluator, own: Evaluator) -> bool:
     """Whether an evaluator computes what the user's function does, to within ordinary rounding."""
     theirs, ours = evaluator.values, own.at_point.values()
-    relative = agreement(max(path.working for path in own.paths))
+    relative = same_function_rtol(max(path.working for path in own.flows))
     return all(close(theirs[span], ours[span], relative) for span in own.outputs.spans)
 
 

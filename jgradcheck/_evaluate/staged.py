@@ -12,15 +12,16 @@ from jgradcheck._evaluate.evaluator import NUDGE, Evaluator, Setting
 from jgradcheck._evaluate.kernel import Kernel, Single
 from jgradcheck._evaluate.leafwise import checksum, direction_dtype
 from jgradcheck._numerics.comparison import finite_sizes
-from jgradcheck._numerics.path import FLOAT64
+from jgradcheck._numerics.dataflow import FLOAT64
 from jgradcheck._problem.problem import Traces
 from jgradcheck._problem.vectors import to_host
-from jgradcheck._program.branches import branches
-from jgradcheck._program.fingerprint import jit_once
-from jgradcheck._program.interpret import Interpreter
-from jgradcheck._program.path import footprint, is_batchable
-from jgradcheck._program.trace import Program, evaluate
-from jgradcheck._program.widen import EXAGGERATION, Dithered, Perturbed, Widened
+from jgradcheck._program.analyses.cost import footprint
+from jgradcheck._program.core.features import is_batchable
+from jgradcheck._program.core.fingerprint import jit_once
+from jgradcheck._program.core.trace import Program, evaluate
+from jgradcheck._program.interpreters.branches import branches
+from jgradcheck._program.interpreters.interpret import Interpreter
+from jgradcheck._program.interpreters.widen import EXAGGERATION, Dithered, Perturbed, Widened
 
 _BATCH = 8  # One short ladder, both sides.
 # Below this many computed entries in all its runs, optimising a program costs more than it saves.
@@ -37,7 +38,7 @@ class Staged(Evaluator):
         self, setting: Setting, traces: Traces, interpreter: Interpreter, device: Any = None
     ) -> None:
         widened = isinstance(interpreter, Widened)
-        super().__init__(setting, traces.paths, widened=widened, device=device)
+        super().__init__(setting, traces.flows, widened=widened, device=device)
         self.traces, self.interpreter = traces, interpreter
         self.runs_on = device or setting.xs[0].addressable_shards[0].device
         self._consts: dict[Program, list[Any]] = {}
@@ -185,7 +186,7 @@ class Staged(Evaluator):
         Branches are cheaper to compute than gradients, but only a large input repays compiling.
         """
         interpreter, program = self.interpreter, self.traces.derivative
-        opaque = any(path.foreign or path.backward_islands > FLOAT64 for path in self.paths)
+        opaque = any(path.foreign or path.opaque_in_derivative > FLOAT64 for path in self.flows)
         if opaque or not self.large or not isinstance(interpreter, Widened):
             return False
         run = jit_once(

@@ -12,12 +12,12 @@ from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evaluate.kernel import Kernel
 from jgradcheck._evaluate.staged import Staged
 from jgradcheck._problem.vectors import to_host, width
-from jgradcheck._program.cost import compilation_cost
-from jgradcheck._program.interpret import Interpreter
-from jgradcheck._program.patch import Patch, Patched
-from jgradcheck._program.path import footprint, is_batchable
-from jgradcheck._program.trace import Program
-from jgradcheck._program.widen import Widened
+from jgradcheck._program.analyses.cost import compilation_cost, footprint
+from jgradcheck._program.core.features import is_batchable
+from jgradcheck._program.core.trace import Program
+from jgradcheck._program.interpreters.interpret import Interpreter
+from jgradcheck._program.interpreters.patch import Patch, Patched
+from jgradcheck._program.interpreters.widen import Widened
 
 _CPU_BATCH = 512  # A smaller batch pays more for dispatch, and a larger one leaves the cache.
 _ACCELERATOR_BATCH = 4096  # Enough to keep a large GPU busy with a small model.

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jgradcheck._explain import patterns
-from jgradcheck._findings import GAPS
+from jgradcheck._judge.findings import GAPS
 from jgradcheck._measure.rules import Inspection, Inspector
 from jgradcheck._measure.search import Search
 from jgradcheck._measure.stage import Judged, Stage

@@ -10,17 +10,19 @@ import jax
 
 from jgradcheck._explain import rules
 from jgradcheck._explain.losses import imprecise_rules, out_of_range
-from jgradcheck._findings import GAPS, LOSSES, Fault
+from jgradcheck._judge.findings import GAPS, LOSSES, Fault
 from jgradcheck._measure.rules import Inspection, Inspector, by_definition, innermost, outermost
 from jgradcheck._measure.stage import Judged, Stage
 from jgradcheck._problem.intended import Departure
-from jgradcheck._program import forensics, source, variants
-from jgradcheck._program.authors import registered_by
-from jgradcheck._program.cut import can_cut
-from jgradcheck._program.forensics import Place
-from jgradcheck._program.suspects import Suspect, is_composite, is_rule, reached
-from jgradcheck._program.trace import Flat
-from jgradcheck._program.walk import Site, union
+from jgradcheck._program.analyses import forensics
+from jgradcheck._program.analyses.authors import registered_by
+from jgradcheck._program.analyses.forensics import Place
+from jgradcheck._program.analyses.suspects import Suspect, is_composite, is_rule, reached
+from jgradcheck._program.core import source
+from jgradcheck._program.core.trace import Flat
+from jgradcheck._program.core.walk import Site, union
+from jgradcheck._program.transforms import variants
+from jgradcheck._program.transforms.cut import can_cut
 from jgradcheck._report.results import Culprit, Verdict
 
 T = TypeVar("T")
@@ -101,7 +103,7 @@ class _Inquiry:
         yield from self._imprecise_rules()
         # The user's own rules and opaque kernels come first, since libraries' are rarely at fault.
         on_path = [s for s in self.inspector.rules if union(s.masks) & _mask(self._wrong())]
-        likely = [s for s in on_path if not s.definition.installed or s.opaque]
+        likely = [s for s in on_path if not s.definition.installed or s.irreplaceable]
         faulty = self._faulty(likely, on_path)
         base = self.stage.base
         if base.surrogate is not None:
@@ -230,7 +232,9 @@ class _Inquiry:
 
     def _wrong_in_place(self, suspects: Sequence[Suspect]) -> Iterator[Culprit]:
         """A rule that clips is right alone, and wrong for the cotangent that it really gets."""
-        calls = by_definition([suspect for suspect in outermost(suspects) if not suspect.opaque])
+        calls = by_definition(
+            [suspect for suspect in outermost(suspects) if not suspect.irreplaceable]
+        )
         groups = {group[0]: {suspect.site for suspect in group} for group in calls}
         needed, mended = self._mended_by_removing(groups)
         yield from (rules.named(suspect, _IN_PLACE.format(suspect.kind)) for suspect in needed)
@@ -277,7 +281,7 @@ class _Inquiry:
         if not leaves:
             return [], []
         own, xs = self.stage.routes.own, self.stage.base.xs
-        *_, near = own.neighbours(_TIE_BREAK * max(path.working for path in own.paths), 3)
+        *_, near = own.neighbours(_TIE_BREAK * max(path.working for path in own.flows), 3)
         return forensics.ties(self.program, leaves, xs, near[: len(xs)]), leaves
 
 

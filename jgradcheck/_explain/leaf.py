@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from jgradcheck._evaluate.leafwise import LARGE
-from jgradcheck._evidence import Effort
 from jgradcheck._explain import extent, patterns, rules
 from jgradcheck._explain.entry import describe
 from jgradcheck._explain.sentences import MOVE, SENTENCES
-from jgradcheck._findings import GAPS, Doubt, Fault
-from jgradcheck._judge import SKIPPED
+from jgradcheck._judge.evidence import Effort
+from jgradcheck._judge.findings import GAPS, Doubt, Fault
+from jgradcheck._judge.verdict import SKIPPED
 from jgradcheck._measure.rules import Inspector
 from jgradcheck._measure.search import Search, bisect
 from jgradcheck._measure.stage import Judged

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from jgradcheck._explain import rules
-from jgradcheck._judge import LARGELY, MARGIN
+from jgradcheck._judge.thresholds import MIN_ERROR_OF_LOST_ENTRY, NOISE_SAFETY_FACTOR
 from jgradcheck._measure.precision import Precision
 from jgradcheck._measure.rules import Inspector, by_definition, innermost
 from jgradcheck._measure.stage import Judged, Stage
-from jgradcheck._program import forensics
-from jgradcheck._program.forensics import Place
-from jgradcheck._program.suspects import Suspect
-from jgradcheck._program.walk import union
+from jgradcheck._program.analyses import forensics
+from jgradcheck._program.analyses.forensics import Place
+from jgradcheck._program.analyses.suspects import Suspect
+from jgradcheck._program.core.walk import union
 from jgradcheck._report.phrases import ratio
 
 
@@ -26,14 +26,17 @@ def imprecise_rules(judged: Judged, inspector: Inspector) -> Iterator[tuple[Susp
     precision = Precision(routes.own, routes.widened, judged.leaf)
     loss = f"off by {ratio(error)}" if error < math.inf else "not finite"
 
-    if plain is not None and MARGIN * (plain_error := precision.error_of(plain.own)) < error:
+    if (
+        plain is not None
+        and NOISE_SAFETY_FACTOR * (plain_error := precision.error_of(plain.own)) < error
+    ):
         # A rule is to blame if the loss remains with all the others taken out.
-        groups = by_definition([suspect for suspect in on_path if not suspect.opaque])
+        groups = by_definition([suspect for suspect in on_path if not suspect.irreplaceable])
         for group in groups:
             kept = {suspect.site for suspect in group}
             removed = [s for s in stage.removable_rules if kept.isdisjoint([s, *s.ancestors()])]
             alone = stage.without(removed) if len(groups) > 1 else routes
-            if alone is not None and MARGIN * precision.error_of(alone.own) >= error:
+            if alone is not None and NOISE_SAFETY_FACTOR * precision.error_of(alone.own) >= error:
                 why = (
                     f"With its {group[0].kind} rule the gradient is {loss} in your dtypes. Plain "
                     f"autodiff of the same function is off by {ratio(plain_error)}."
@@ -78,4 +81,8 @@ def out_of_range(stage: Stage, leaves: Sequence[int], *, finite: bool) -> list[P
         seeds = own.leaves.spread(moves, [x.dtype for x in own.xs])
         outputs = list(range(count, 2 * count))
     flow = traces.derivative, [*own.xs, *seeds], len(seeds), outputs
-    return forensics.lossy_operations(*flow, LARGELY) if finite else forensics.births(*flow)
+    return (
+        forensics.lossy_operations(*flow, MIN_ERROR_OF_LOST_ENTRY)
+        if finite
+        else forensics.births(*flow)
+    )

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from jgradcheck._explain.conventions import convention
-from jgradcheck._findings import LOSSES, Fault
+from jgradcheck._judge.findings import LOSSES, Fault
 from jgradcheck._measure.rules import Inspection, Inspector, innermost
 from jgradcheck._problem.intended import Departure
-from jgradcheck._program.authors import batching_rules
-from jgradcheck._program.suspects import Suspect
-from jgradcheck._program.walk import Site
+from jgradcheck._program.analyses.authors import batching_rules
+from jgradcheck._program.analyses.suspects import Suspect
+from jgradcheck._program.core.walk import Site
 from jgradcheck._report.phrases import ratio
 from jgradcheck._report.results import Culprit, RuleResult, Verdict
 

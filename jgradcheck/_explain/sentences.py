@@ -1,6 +1,6 @@
 """For each reason of the judge: the cause that a report gives, and what it says to try."""
 
-from jgradcheck._findings import Agreement, Doubt, Fault, Reason
+from jgradcheck._judge.findings import Agreement, Doubt, Fault, Reason
 from jgradcheck._report.results import Cause
 
 MOVE = "Check at a point a little way off, or leave this leaf out with `wrt`."

@@ -7,13 +7,13 @@ from itertools import islice
 from jgradcheck._explore import describe
 from jgradcheck._explore.plan import COMPILED
 from jgradcheck._explore.screen import Screen
+from jgradcheck._explore.screening import Sign
 from jgradcheck._explore.searcher import Searcher
 from jgradcheck._explore.shapes import PAST_A_BLOCK, Axis, Resize, Shapes, parts
 from jgradcheck._explore.simplify import Lead, rounded
 from jgradcheck._explore.space import Point, row, stacked
 from jgradcheck._explore.subject import Subject
 from jgradcheck._explore.trial import Find, Trial
-from jgradcheck._numerics.screening import Sign
 
 _SHORT_LENGTHS = range(1, 10)  # Enough to tell parity from a block of 4 or 8.
 _TRACES_PER_SHAPE = 8  # Most changes of shape do not trace, and finding that out is cheap.

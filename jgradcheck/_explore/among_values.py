@@ -12,6 +12,7 @@ from jgradcheck._explore import coverage, describe, narrow
 from jgradcheck._explore.candidates import special_points
 from jgradcheck._explore.plan import COMPILED
 from jgradcheck._explore.screen import Screen
+from jgradcheck._explore.screening import Sign
 from jgradcheck._explore.searcher import Searcher
 from jgradcheck._explore.shapes import Shapes
 from jgradcheck._explore.simplify import Lead, simplified
@@ -19,7 +20,6 @@ from jgradcheck._explore.space import Point, Points, joined, row, stacked
 from jgradcheck._explore.subject import Subject
 from jgradcheck._explore.thresholds import Thresholds
 from jgradcheck._explore.trial import Find, Trial
-from jgradcheck._numerics.screening import Sign
 from jgradcheck._report.results import Verdict
 
 T = TypeVar("T")

@@ -11,18 +11,18 @@ import numpy as np
 
 from jgradcheck._evaluate.routes import FIRST_WEIGHT
 from jgradcheck._explore.screen import Screen
+from jgradcheck._explore.screening import Sign
 from jgradcheck._explore.space import Point, Space, row, stacked
 from jgradcheck._explore.subject import random_like
 from jgradcheck._explore.trial import Function, Script, Trial, without_aux
-from jgradcheck._judge import agreement
+from jgradcheck._judge.tolerance import same_function_rtol
 from jgradcheck._numerics.comparison import close
-from jgradcheck._numerics.screening import Sign
 from jgradcheck._problem.arguments import argument_of, is_floating
 from jgradcheck._problem.problem import Problem
 from jgradcheck._problem.vectors import to_vector
-from jgradcheck._program.fingerprint import jit_briefly
-from jgradcheck._program.path import has_short_range
-from jgradcheck._program.trace import differentiate
+from jgradcheck._program.core.features import has_short_range
+from jgradcheck._program.core.fingerprint import jit_briefly
+from jgradcheck._program.core.trace import differentiate
 
 _LOSS_SCALE = 2.0**16  # The usual one, and also about the inverse of the tokens in a large batch.
 # It reaches a rule as just under 1. A narrow sum of such terms stalls as soon as one of ones.
@@ -289,6 +289,6 @@ def _with_seeds(problem: Problem, mode: str) -> list[Any]:
 
 def _are_close(screen: Screen, ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
     assert screen.traces is not None
-    relative = agreement(max(path.working for path in screen.traces.paths))
+    relative = same_function_rtol(max(path.working for path in screen.traces.flows))
     pairs = zip(ours, theirs, strict=True)
     return all(close(to_vector(a), to_vector(b), relative) for a, b in pairs)

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 from jax.extend import core
 
-from jgradcheck._program import margins, source
-from jgradcheck._program.suspects import Suspect, is_rule, reached
-from jgradcheck._program.trace import Program
-from jgradcheck._program.walk import Site
+from jgradcheck._program.analyses.suspects import Suspect, is_rule, reached
+from jgradcheck._program.core import source
+from jgradcheck._program.core.trace import Program
+from jgradcheck._program.core.walk import Site
+from jgradcheck._program.interpreters import margins
 
 _SYMBOLS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 # For which signs of its margin each is true. A selection is true where it takes its first operand.

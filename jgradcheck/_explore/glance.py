@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jgradcheck._explore.screening import STEPS, Readings
 from jgradcheck._explore.space import Points
-from jgradcheck._numerics.screening import STEPS, Readings
-from jgradcheck._program.trace import Flat
-from jgradcheck._program.widen import wide
+from jgradcheck._program.core.trace import Flat
+from jgradcheck._program.interpreters.widen import wide
 
 # The step along each of two directions. The point itself is computed just as its neighbours are.
 _BOTH_SIDES = np.concatenate([STEPS, -STEPS])

@@ -11,15 +11,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from jgradcheck._explore.policy import BRIDGE_RTOL, is_bridged
 from jgradcheck._explore.screen import Screen
+from jgradcheck._explore.screening import Crossing
 from jgradcheck._explore.space import Point, stacked
 from jgradcheck._explore.thresholds import Thresholds
 from jgradcheck._explore.trial import Script, Trial, without_aux
-from jgradcheck._judge import BRIDGE_RTOL, is_bridged
-from jgradcheck._numerics.screening import Crossing
 from jgradcheck._problem.arguments import is_floating
-from jgradcheck._program import margins
-from jgradcheck._program.forensics import Place
+from jgradcheck._program.analyses.forensics import Place
+from jgradcheck._program.interpreters import margins
 from jgradcheck._report.results import Culprit
 
 # How far from the point an edge is looked for, relative to entries of 1 or more. A branch that is

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from jgradcheck._explore.glance import EVALUATIONS_PER_POINT
 from jgradcheck._explore.subject import Subject
-from jgradcheck._program.path import footprint, is_batchable
+from jgradcheck._program.analyses.cost import footprint
+from jgradcheck._program.core.features import is_batchable
 
 COMPILED = 256  # A shape or context has to be compiled, which takes as long as this many points.
 _USUAL_POINTS = 4096

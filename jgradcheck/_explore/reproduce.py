@@ -15,7 +15,7 @@ from jgradcheck._options import Options
 from jgradcheck._problem.arguments import parameter_names
 from jgradcheck._problem.intended import name_of
 from jgradcheck._problem.vectors import to_host
-from jgradcheck._program.source import bound_name
+from jgradcheck._program.core.source import bound_name
 
 _MOST_ENTRIES = 256  # Of all that one value holds. More would bury the report.
 _WIDTH = 84

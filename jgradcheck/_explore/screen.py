@@ -20,19 +20,27 @@ from jgradcheck._explore.glance import (
     readings,
     slope_terms,
 )
+from jgradcheck._explore.screening import Limits, Readings, Sign, Sorted, sort
 from jgradcheck._explore.space import Point, Points, differs, row
 from jgradcheck._explore.subject import Subject, random_like
-from jgradcheck._judge import HARMLESS, MARGIN, ROUNDINGS, USEFUL, tolerance_for, value_tolerance
+from jgradcheck._judge.thresholds import (
+    MAX_FREE_ROUNDING,
+    MAX_ROUNDINGS_PER_PASS,
+    MAX_SENSITIVITY_FOR_PASS,
+    NOISE_SAFETY_FACTOR,
+)
+from jgradcheck._judge.tolerance import tolerance_for, value_tolerance
+from jgradcheck._numerics.dataflow import BFLOAT16, FLOAT64, Dataflow
 from jgradcheck._numerics.directions import median
-from jgradcheck._numerics.path import BFLOAT16, FLOAT64, Path
-from jgradcheck._numerics.screening import Limits, Readings, Sign, Sorted, sort
 from jgradcheck._problem.vectors import to_host
-from jgradcheck._program.hosted import off_the_mesh
-from jgradcheck._program.interpret import Interpreter
-from jgradcheck._program.path import footprint, is_batchable, roundoff
-from jgradcheck._program.stepwise import LoopLimiter
-from jgradcheck._program.trace import Program
-from jgradcheck._program.widen import Dithered, Widened, wide
+from jgradcheck._program.analyses.cost import footprint
+from jgradcheck._program.core.dtypes import roundoff
+from jgradcheck._program.core.features import is_batchable
+from jgradcheck._program.core.trace import Program
+from jgradcheck._program.interpreters.interpret import Interpreter
+from jgradcheck._program.interpreters.stepwise import LoopLimiter
+from jgradcheck._program.interpreters.widen import Dithered, Widened, wide
+from jgradcheck._program.transforms.hosted import off_the_mesh
 from jgradcheck._runtime.deadline import Deadline
 from jgradcheck._runtime.scope import interruptible, no_warnings
 from jgradcheck._runtime.x64 import enable_x64, x64_enabled
@@ -120,15 +128,15 @@ class Screen:
         return Readings(*map(np.concatenate, columns))
 
     @cached_property
-    def _paths(self) -> list[Path]:
+    def _paths(self) -> list[Dataflow]:
         if self.traces:
-            return self.traces.paths
+            return self.traces.flows
         dtypes = (slot.dtype for slot in self.space.slots[: self.space.checked])
-        return [Path(u, u, FLOAT64, FLOAT64) for u in map(roundoff, dtypes)]
+        return [Dataflow(u, u, FLOAT64, FLOAT64) for u in map(roundoff, dtypes)]
 
     @property
     def _opens_kernels(self) -> bool:
-        narrow = any(path.backward_islands > FLOAT64 for path in self._paths)
+        narrow = any(path.opaque_in_derivative > FLOAT64 for path in self._paths)
         return narrow and all(path.only_kernels for path in self._paths)
 
     @cached_property
@@ -137,10 +145,10 @@ class Screen:
         at_example = self.read(example, self.directions(example), None)
         noises, gaps = [FLOAT64], []
         for slot, path in zip(self.space.slots, self._paths, strict=False):
-            islands = FLOAT64 if self._opens_kernels else path.backward_islands
-            noises.append(FLOAT64 if self._opens_kernels else path.islands)
+            islands = FLOAT64 if self._opens_kernels else path.opaque_in_derivative
+            noises.append(FLOAT64 if self._opens_kernels else path.opaque)
             gaps.append(tolerance_for(roundoff(slot.dtype), path, islands, options.rtol).relative)
-        usual = max(ROUNDINGS * path.working for path in self._paths)
+        usual = max(MAX_ROUNDINGS_PER_PASS * path.working for path in self._paths)
         return Limits(
             noise=max(noises),
             floor=float(np.fmin(at_example.magnitude[0], 1.0)),
@@ -148,7 +156,11 @@ class Screen:
             gap=min(gaps),
             forward_gap=np.inf if options.surrogate else value_tolerance(self._paths, options.rtol),
             rounding=options.max_rounding
-            or max(min(usual, USEFUL), HARMLESS, MARGIN * np.nan_to_num(at_example.rounding[0])),
+            or max(
+                min(usual, MAX_SENSITIVITY_FOR_PASS),
+                MAX_FREE_ROUNDING,
+                NOISE_SAFETY_FACTOR * np.nan_to_num(at_example.rounding[0]),
+            ),
         )
 
     # A function that can be traced.

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from jgradcheck._explore.plan import Plan
+from jgradcheck._explore.policy import is_find
 from jgradcheck._explore.screen import Screen
 from jgradcheck._explore.space import Point, Space
 from jgradcheck._explore.subject import Subject
 from jgradcheck._explore.trial import Trial
-from jgradcheck._judge import is_find, overall
+from jgradcheck._judge.verdict import overall
 from jgradcheck._options import SearchOptions
-from jgradcheck._program.indices import indexes_out_of_range
+from jgradcheck._program.analyses.indices import indexes_out_of_range
 from jgradcheck._report.results import Search, Verdict
 from jgradcheck._runtime.progress import Meter
 

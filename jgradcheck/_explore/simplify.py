@@ -7,8 +7,8 @@ from functools import cached_property, partial
 import numpy as np
 
 from jgradcheck._explore.screen import Screen
+from jgradcheck._explore.screening import Sign
 from jgradcheck._explore.space import Point, differs, row, stacked
-from jgradcheck._numerics.screening import Sign
 
 _FADED = 4  # A gap may shrink by this factor, and no more, or the judge might no longer see it.
 _MOST_ROUNDS = 24  # Each tries a batch of simpler points. Halving finds one entry in millions.

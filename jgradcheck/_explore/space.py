@@ -15,7 +15,7 @@ from jgradcheck._problem.arguments import Arguments, has_prefix, is_floating
 from jgradcheck._problem.constraints import Projection, projections
 from jgradcheck._problem.static import hold_settings
 from jgradcheck._problem.vectors import place, to_host
-from jgradcheck._program.widen import wide
+from jgradcheck._program.interpreters.widen import wide
 from jgradcheck._runtime.x64 import enable_x64
 
 # An array for each slot of a space. Floats are held in float64, at values that their dtypes have.

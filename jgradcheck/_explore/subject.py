@@ -13,9 +13,10 @@ from jgradcheck._problem import intended
 from jgradcheck._problem.constraints import constrained
 from jgradcheck._problem.problem import Traces
 from jgradcheck._problem.vectors import from_vector, width
-from jgradcheck._program.path import has_loop, paths
-from jgradcheck._program.tap import most_trips
-from jgradcheck._program.trace import Flat, Program, differentiate
+from jgradcheck._program.analyses.dataflow import dataflows
+from jgradcheck._program.core.features import has_loop
+from jgradcheck._program.core.trace import Flat, Program, differentiate
+from jgradcheck._program.interpreters.tap import most_trips
 
 # A candidate whose loops take far longer than the example's holds up its whole batch.
 _TRIP_FACTOR = 16
@@ -85,7 +86,7 @@ class Subject:
         except Exception:  # Its own faults have come up already, in the check of the example.
             return None
         primals = [primal] if target is primal else [primal, target]
-        found = paths(primals, derivative, self.count, jax.default_backend())
+        found = dataflows(primals, derivative, self.count, jax.default_backend())
         return Traces(primal, target, derivative, found)
 
     def trip_limit(self) -> int | None:

@@ -14,8 +14,8 @@ from jgradcheck._explore.candidates import DECADES
 from jgradcheck._explore.screen import Screen
 from jgradcheck._explore.space import Point, Points, joined, row
 from jgradcheck._numerics.directions import median
-from jgradcheck._program import margins
-from jgradcheck._program.walk import Site
+from jgradcheck._program.core.walk import Site
+from jgradcheck._program.interpreters import margins
 from jgradcheck._runtime.x64 import x64_enabled
 
 _SIZES = 10.0 ** np.arange(-2 * DECADES, DECADES + 0.1, 2 / 3)

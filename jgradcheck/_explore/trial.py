@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import wraps
 from typing import Any
 
-from jgradcheck._findings import Decision
+from jgradcheck._judge.findings import Decision
 from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem
 from jgradcheck._report.results import Culprit, Report

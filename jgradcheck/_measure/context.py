@@ -14,11 +14,11 @@ import numpy as np
 from jgradcheck._numerics import directions
 from jgradcheck._problem.problem import Problem
 from jgradcheck._problem.vectors import from_vector, place, to_host, to_vector, width
-from jgradcheck._program.cotangents import received
-from jgradcheck._program.isolate import isolated
-from jgradcheck._program.path import roundoff
-from jgradcheck._program.suspects import Suspect
-from jgradcheck._program.walk import is_float
+from jgradcheck._program.analyses.cotangents import received
+from jgradcheck._program.analyses.suspects import Suspect
+from jgradcheck._program.core.dtypes import roundoff
+from jgradcheck._program.core.isolate import isolated
+from jgradcheck._program.core.walk import is_float
 
 _DIRECTIONS = 4  # A real fault does not all but vanish along this many.
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from jgradcheck._evaluate.sweep import columns, tangents
-from jgradcheck._evidence import EntryGap
-from jgradcheck._judge import is_wrong_entry
+from jgradcheck._judge.evidence import EntryGap
+from jgradcheck._judge.verdict import is_wrong_entry
 from jgradcheck._measure.search import entry_alone
 from jgradcheck._measure.view import Location, View
 from jgradcheck._numerics.comparison import rms

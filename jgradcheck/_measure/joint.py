@@ -13,13 +13,18 @@ from jgradcheck._evaluate import leafwise
 from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evaluate.routes import Routes
 from jgradcheck._evaluate.staged import Staged
-from jgradcheck._evidence import Differences, Effort, Membership, Route
-from jgradcheck._findings import Together
-from jgradcheck._judge import COARSE_STEPS, MARGIN, USEFUL, judge_together
+from jgradcheck._judge.evidence import Differences, Effort, Membership, Route
+from jgradcheck._judge.findings import Together
+from jgradcheck._judge.thresholds import (
+    MAX_SENSITIVITY_FOR_PASS,
+    NOISE_SAFETY_FACTOR,
+    STAIRCASE_STEPS,
+)
+from jgradcheck._judge.verdict import judge_together
 from jgradcheck._measure.line import Line, narrowed, split
 from jgradcheck._measure.weighted_sum import ABSOLUTE, ALIGNED, NATURAL, SILENT, WeightedSum
 from jgradcheck._numerics.comparison import Comparison, finite_sizes, norm, one_sided
-from jgradcheck._numerics.path import FLOAT64
+from jgradcheck._numerics.dataflow import FLOAT64
 
 _EVALUATIONS_TO_SPLIT = 2.3  # For each leaf, where all of them differ.
 _EVALUATIONS_TO_FAIL = 100  # About what a leaf takes that fails alone.
@@ -42,14 +47,16 @@ class Settled:
             line.measure(effort)
         found = line.one_difference(leaf)
         if careful:
-            found = replace(found, bar=found.bar + MARGIN * line.total.jitter(leaf) * found.size)
+            found = replace(
+                found, bar=found.bar + NOISE_SAFETY_FACTOR * line.total.jitter(leaf) * found.size
+            )
         return Differences({"aligned": found}, tolerance, rough=not line.reading.has_good_step)
 
     def coarse_gaps(self, leaf: int) -> tuple[Comparison, ...]:
         """As for a leaf alone. Empty if a part of the set that holds the leaf shows no gap."""
         if leaf not in self._stairs:
             return ()
-        line, steps = self._unscaled, np.array(COARSE_STEPS)
+        line, steps = self._unscaled, np.array(STAIRCASE_STEPS)
         share, changes = line.share(leaf), line.changes([leaf], steps)
         return one_sided(share.analytic, share.size, steps, changes, line.total.noise)
 
@@ -61,11 +68,15 @@ class Settled:
     def _stairs(self) -> list[int]:
         """The leaves that may climb a staircase. Its gap has one sign on both sides of the point,
         so a central difference keeps it, while curvature drops out."""
-        line, step = self._unscaled, COARSE_STEPS[-1]
+        line, step = self._unscaled, STAIRCASE_STEPS[-1]
 
         def not_cleared(part: Sequence[int]) -> list[int]:
             gap = abs(line.central(part, step) - line.analytic(part)) - line.total.noise / step
-            return [leaf for leaf in part if not gap <= USEFUL / MARGIN * line.share(leaf).size]
+            return [
+                leaf
+                for leaf in part
+                if not gap <= MAX_SENSITIVITY_FOR_PASS / NOISE_SAFETY_FACTOR * line.share(leaf).size
+            ]
 
         stepped = [leaf for leaf in line.leaves if line.total.views[leaf].path.stepped]
         return narrowed(sorted(stepped, key=lambda leaf: line.share(leaf).size), not_cleared)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jgradcheck._evaluate.evaluator import Evaluator
-from jgradcheck._evidence import (
+from jgradcheck._judge.evidence import (
     Arithmetic,
     Differences,
     Effort,
@@ -24,8 +24,9 @@ from jgradcheck._evidence import (
     Rounding,
     Route,
 )
-from jgradcheck._findings import Decision, Finding
-from jgradcheck._judge import COARSE_STEPS, USEFUL, agreement
+from jgradcheck._judge.findings import Decision, Finding
+from jgradcheck._judge.thresholds import MAX_SENSITIVITY_FOR_PASS, STAIRCASE_STEPS
+from jgradcheck._judge.tolerance import same_function_rtol
 from jgradcheck._measure import entries, rough, search
 from jgradcheck._measure.joint import Settled
 from jgradcheck._measure.precision import Precision
@@ -35,10 +36,10 @@ from jgradcheck._measure.stage import Judged, Stage
 from jgradcheck._measure.view import Location, View
 from jgradcheck._measure.weighted_sum import SILENT
 from jgradcheck._numerics.comparison import Comparison, close, one_sided, size_of
-from jgradcheck._numerics.path import FLOAT64
-from jgradcheck._program import variants
-from jgradcheck._program.suspects import Suspect
-from jgradcheck._program.walk import union
+from jgradcheck._numerics.dataflow import FLOAT64
+from jgradcheck._program.analyses.suspects import Suspect
+from jgradcheck._program.core.walk import union
+from jgradcheck._program.transforms import variants
 from jgradcheck._report.results import Verdict
 
 
@@ -56,7 +57,7 @@ class Measurer:
     def facts(self) -> Facts:
         problem = self._stage.problem
         return Facts(
-            self._own.paths[self._leaf],
+            self._own.flows[self._leaf],
             empty=problem.xs[self._leaf].size == 0 or problem.outputs.size == 0,
             traced=self._routes.traces is not None,
             surrogate=problem.surrogate is not None,
@@ -141,7 +142,7 @@ class Measurer:
         leaf = self._leaf
         if (evaluator := self._stage.evaluator(route, leaf)) is None:
             return None
-        constants = evaluator.paths[leaf].constants
+        constants = evaluator.flows[leaf].constants
         return Arithmetic(evaluator.noise(leaf), evaluator.derivative_noise(leaf), constants)
 
     def same_values(self, route: Route) -> bool:
@@ -151,7 +152,7 @@ class Measurer:
         leaf, original = self._leaf, self._own
         if route is Route.MAGNIFIED:  # The user's own dtype may well lose so tiny a gradient.
             original = self._routes.widened or original
-        relative = agreement(self._own.paths[leaf].working)
+        relative = same_function_rtol(self._own.flows[leaf].working)
         evaluator = self._evaluator(route)
         if (found := evaluator.distance(leaf, original)) is not None:
             return found.is_within(relative)
@@ -216,7 +217,7 @@ class Measurer:
     def coarse_gaps(self, route: Route, effort: Effort) -> tuple[Comparison, ...]:
         if Effort.JOINT in effort:
             return self._settled.coarse_gaps(self._leaf)
-        probes, steps = self._probes_of(route, effort), np.array(COARSE_STEPS)
+        probes, steps = self._probes_of(route, effort), np.array(STAIRCASE_STEPS)
         view, weights = probes.view, probes.weights
         direction = view.draw(view.relative)
         terms = view.terms(direction, weights)
@@ -227,7 +228,7 @@ class Measurer:
     def slope_swing(self, route: Route) -> float:
         view = self._view(route, Effort.QUICK)
         direction, weights = view.draw(view.relative), view.evaluator.weights
-        swing = size_of(view.spread(direction, weights, COARSE_STEPS[0]))
+        swing = size_of(view.spread(direction, weights, STAIRCASE_STEPS[0]))
         return swing / (size_of(view.terms(direction, weights)) or 1.0)
 
     # Rules.
@@ -259,7 +260,7 @@ class Measurer:
 
     @cached_property
     def _opaque_rules(self) -> list[Suspect]:
-        return [suspect for suspect in self._rules if suspect.opaque]
+        return [suspect for suspect in self._rules if suspect.irreplaceable]
 
     def rules_alone(self, opaque: bool) -> tuple[PartResult, ...]:
         inspections = self._inspector.inspect(self._opaque_rules if opaque else self._rules)
@@ -319,7 +320,9 @@ class Measurer:
         if baseline is None or math.isinf(error := error_of(baseline)):
             return self._routes.rounded
         # Without its rule, a straight-through estimator has another gradient altogether.
-        other_gradient = error > USEFUL and (not plain.widened or error_of(plain.widened) > USEFUL)
+        other_gradient = error > MAX_SENSITIVITY_FOR_PASS and (
+            not plain.widened or error_of(plain.widened) > MAX_SENSITIVITY_FOR_PASS
+        )
         return self._routes.rounded if other_gradient else baseline
 
     def plain_rounding(self, route: Route) -> float | None:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jgradcheck._evidence import Effort, JointGap
-from jgradcheck._judge import MARGIN, least_telling_gap
+from jgradcheck._judge.evidence import Effort, JointGap
+from jgradcheck._judge.thresholds import NOISE_SAFETY_FACTOR
+from jgradcheck._judge.verdict import least_telling_gap
 from jgradcheck._measure.view import Location
 from jgradcheck._measure.weighted_sum import SILENT, Kind, Share, WeightedSum
 from jgradcheck._numerics.comparison import Comparison, norm
@@ -49,7 +50,9 @@ class Reading:
     @property
     def step_bar(self) -> float:
         """The error of a central difference at that step."""
-        return self.bar + MARGIN * abs(float(self.central[self.rung + 2] - self.slopes.slope[0]))
+        return self.bar + NOISE_SAFETY_FACTOR * abs(
+            float(self.central[self.rung + 2] - self.slopes.slope[0])
+        )
 
     @property
     def has_good_step(self) -> bool:

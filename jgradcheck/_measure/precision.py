@@ -8,12 +8,12 @@ import numpy as np
 
 from jgradcheck._evaluate import leafwise
 from jgradcheck._evaluate.evaluator import Evaluator
-from jgradcheck._evidence import Rounding
-from jgradcheck._judge import LARGELY, MARGIN
+from jgradcheck._judge.evidence import Rounding
+from jgradcheck._judge.thresholds import MIN_ERROR_OF_LOST_ENTRY, NOISE_SAFETY_FACTOR
 from jgradcheck._measure.view import Location
 from jgradcheck._numerics.comparison import finite_sizes, norm, rms
+from jgradcheck._numerics.dataflow import BFLOAT16
 from jgradcheck._numerics.ladder import changes
-from jgradcheck._numerics.path import BFLOAT16
 from jgradcheck._problem.vectors import to_vector
 
 # Each opposite pair of these flips about every branch that the real rounding can flip.
@@ -30,7 +30,7 @@ class Precision:
     def __init__(self, own: Evaluator, exact: Evaluator, leaf: int) -> None:
         self.own, self.exact, self.leaf = own, exact, leaf
         # Even where the path holds an 8-bit float, the samples must stay near the point.
-        self._step = _SAMPLE_ROUNDINGS * min(own.paths[leaf].working, BFLOAT16)
+        self._step = _SAMPLE_ROUNDINGS * min(own.flows[leaf].working, BFLOAT16)
 
     @cached_property
     def _scale(self) -> np.ndarray:
@@ -67,9 +67,17 @@ class Precision:
             return Rounding(_relative(self._gap, self._true), self._lost.any().item(), overflows)
         x, real, true = own.xs[leaf], own.at_point.array(leaf), exact.at_point.array(leaf)
         (effects,) = exact.leaves.sums(leafwise.effects, true, x, exact.leaves.typical(leaf))
-        least = [LARGELY * size / x.size**0.5 for size in (found.size, effects**0.5)]
+        least = [
+            MIN_ERROR_OF_LOST_ENTRY * size / x.size**0.5 for size in (found.size, effects**0.5)
+        ]
         (lost,) = exact.leaves.sums(
-            leafwise.outstanding, real, true, x, exact.leaves.typical(leaf), LARGELY, least
+            leafwise.outstanding,
+            real,
+            true,
+            x,
+            exact.leaves.typical(leaf),
+            MIN_ERROR_OF_LOST_ENTRY,
+            least,
         )
         return Rounding(found.gap / (found.size or np.inf), lost > 0, overflows)
 
@@ -79,10 +87,11 @@ class Precision:
         gap, scale = self._gap, np.broadcast_to(self._scale, self._gap.shape)
         blocks = (slice(start, start + _BLOCK) for start in range(0, gap.size, _BLOCK))
         if not any(
-            _stands_out(gap[b], LARGELY * abs(self._true[b]), scale[b]).any() for b in blocks
+            _stands_out(gap[b], MIN_ERROR_OF_LOST_ENTRY * abs(self._true[b]), scale[b]).any()
+            for b in blocks
         ):
             return np.zeros(gap.size, bool)  # The usual case, in little memory.
-        return _stands_out(gap, LARGELY * abs(self._true), scale)
+        return _stands_out(gap, MIN_ERROR_OF_LOST_ENTRY * abs(self._true), scale)
 
     def lost_beyond(self, rounded: Evaluator) -> bool:
         """Whether entries are lost that `rounded` does not lose at any of a few points nearby."""
@@ -90,7 +99,7 @@ class Precision:
         for point in self.exact.neighbours(self._step, _SAMPLES):
             sample = self._distance(rounded.derivative(self.leaf, point), self._true)
             spread = np.maximum(spread, np.where(np.isfinite(sample), sample, self._gap))
-            lost = lost & _stands_out(self._gap, MARGIN * spread, self._scale)
+            lost = lost & _stands_out(self._gap, NOISE_SAFETY_FACTOR * spread, self._scale)
             if not lost.any():
                 return False
         self._lost = lost
@@ -140,7 +149,7 @@ class Precision:
     def location(self) -> Location:
         """The worst entry, among the lost ones if there are any."""
         own, gap = self.own, self._gap
-        affected = self._lost if self._lost.any() else gap >= rms(gap) / MARGIN
+        affected = self._lost if self._lost.any() else gap >= rms(gap) / NOISE_SAFETY_FACTOR
         worst = int(np.argmax(np.where(affected, gap * self._scale, -1)))
         direction = own.plain_direction(self.leaf)
         if not own.reverse:

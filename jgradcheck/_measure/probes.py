@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jgradcheck._evaluate.evaluator import NUDGE
-from jgradcheck._evidence import Differences, Effort
-from jgradcheck._judge import is_resolved
+from jgradcheck._judge.evidence import Differences, Effort
+from jgradcheck._judge.verdict import is_resolved
 from jgradcheck._measure.view import Location, View
 from jgradcheck._numerics import directions
 from jgradcheck._numerics.comparison import Comparison, averaged, compare, norm, pooled

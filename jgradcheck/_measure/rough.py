@@ -5,13 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from jgradcheck._evaluate.evaluator import NUDGE
-from jgradcheck._evidence import Roughness
-from jgradcheck._judge import USEFUL, is_plainly_wrong, is_wrong_entry
+from jgradcheck._judge.evidence import Roughness
+from jgradcheck._judge.thresholds import MAX_SENSITIVITY_FOR_PASS
+from jgradcheck._judge.verdict import is_plainly_wrong, is_wrong_entry
 from jgradcheck._measure.probes import Probes
 from jgradcheck._measure.search import rough_entry, widest_entry
 from jgradcheck._measure.view import WIDER_NUDGE, Location
 from jgradcheck._numerics.comparison import norm
-from jgradcheck._numerics.path import FLOAT16
+from jgradcheck._numerics.dataflow import FLOAT16
 from jgradcheck._report.results import Cause
 
 _MASKING_ROUNDS = 3  # Kinks that autodiff does not show are found and set aside one at a time.
@@ -24,7 +25,7 @@ def is_rough(probes: Probes) -> bool:
     if probes.view.noise < FLOAT16 or probe.slopes.undefined.any():
         return True
     # Half precision cannot tell a kink from one that is a step away, and a few always are.
-    return bool(probe.slopes.rough.mean() > USEFUL)
+    return bool(probe.slopes.rough.mean() > MAX_SENSITIVITY_FOR_PASS)
 
 
 def roughness(probes: Probes) -> tuple[Roughness, Location]:

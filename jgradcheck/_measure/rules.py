@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from jgradcheck._evidence import PartResult
-from jgradcheck._findings import GAPS, Decision, Fault
-from jgradcheck._judge import DILUTION, SKIPPED, as_gauge, clears_rule, is_gauge, overall
+from jgradcheck._judge.evidence import PartResult
+from jgradcheck._judge.findings import GAPS, Decision, Fault
+from jgradcheck._judge.thresholds import MAX_FAULT_DILUTION
+from jgradcheck._judge.verdict import SKIPPED, as_gauge, clears_rule, is_gauge, overall
 from jgradcheck._measure.context import as_used, in_context
 from jgradcheck._measure.stage import Judged, Stage, stages
 from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem
-from jgradcheck._program.suspects import Suspect, is_rule, operand_watcher, reached
-from jgradcheck._program.walk import union
+from jgradcheck._program.analyses.suspects import Suspect, is_rule, operand_watcher, reached
+from jgradcheck._program.core.walk import union
 from jgradcheck._report.results import Verdict
 from jgradcheck._runtime.progress import Meter
 
@@ -180,7 +181,7 @@ class Inspector:
         tied = in_context(self.problem, suspect, leaves, operands_at, self.options.seed)
         if tied is None:
             return None
-        rtol = min(error / DILUTION, _MOTION_ACCURACY)
+        rtol = min(error / MAX_FAULT_DILUTION, _MOTION_ACCURACY)
         again = self._check(suspect, tied, replace(self.options, rtol=rtol))
         if not clears_rule([judged.decision for judged in again], rtol):
             return None

@@ -5,8 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from jgradcheck._evidence import EntryGap
-from jgradcheck._judge import CLEAN, DILUTION, GREY, MARGIN
+from jgradcheck._judge.evidence import EntryGap
+from jgradcheck._judge.thresholds import (
+    MAX_FAULT_DILUTION,
+    MAX_NEGLIGIBLE_GAP,
+    NOISE_SAFETY_FACTOR,
+    SMALL_GAP_FACTOR,
+)
 from jgradcheck._measure.probes import Probes
 from jgradcheck._measure.view import Location, View
 from jgradcheck._numerics.comparison import Comparison, norm, size_of
@@ -48,16 +53,21 @@ class Search:
             rung = int(slopes.rung[0])
             self.steps = steps[rung:][:3]
             self.whole = view.comparison(direction, weights, slopes)
-            if self.whole.bar < CLEAN * self.whole.gap and slopes.converged[0]:
+            if self.whole.bar < MAX_NEGLIGIBLE_GAP * self.whole.gap and slopes.converged[0]:
                 break
         # A typical entry's share of the slope. An entry far below it is mostly cancellation.
         terms = view.terms(direction, weights)
         self.typical = float(np.sqrt(np.sum(terms**2) / max(np.count_nonzero(direction), 1)))
 
         central, bend = one_difference(self.steps[2], *changes.reshape(2, -1)[:, rung + 2])
-        self._one_step_bar = self.whole.bar + MARGIN * abs(central - self.whole.numeric)
+        self._one_step_bar = self.whole.bar + NOISE_SAFETY_FACTOR * abs(
+            central - self.whole.numeric
+        )
         entry_gap = self.whole.gap / max(int(np.count_nonzero(direction)), 1)
-        sharp = DILUTION * self._one_step_bar < entry_gap and DILUTION * bend < self.whole.gap
+        sharp = (
+            MAX_FAULT_DILUTION * self._one_step_bar < entry_gap
+            and MAX_FAULT_DILUTION * bend < self.whole.gap
+        )
         self._one_step = view.exact and sharp
 
     def compare(self, direction: np.ndarray) -> Comparison:
@@ -121,7 +131,7 @@ def lone_defect(probes: Probes) -> tuple[EntryGap, Location] | None:
     tolerance = probes.view.tolerance
     random = [probe for probe in probes.made if not probe.kind.startswith("aligned")]
     probe, found = probes.widest(random)
-    least = GREY * tolerance.relative * found.size / np.sqrt(probe.direction.size)
+    least = SMALL_GAP_FACTOR * tolerance.relative * found.size / np.sqrt(probe.direction.size)
     if found.gap <= found.bar + max(least, tolerance.constants * found.curvature):
         return None
     return widest_entry(probes.view, Location(probe.direction, probe.weights), least)

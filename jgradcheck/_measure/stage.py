@@ -10,19 +10,19 @@ import numpy as np
 from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evaluate.routes import Routes
 from jgradcheck._evaluate.staged import Staged
-from jgradcheck._evidence import Route
-from jgradcheck._findings import Decision
+from jgradcheck._judge.evidence import Route
+from jgradcheck._judge.findings import Decision
 from jgradcheck._measure import values
 from jgradcheck._measure.joint import Joint, Settled
 from jgradcheck._measure.values import Mismatch
 from jgradcheck._measure.view import Location
 from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem
-from jgradcheck._program import variants
-from jgradcheck._program.cost import affordable_evaluations
-from jgradcheck._program.primitives import is_opaque
-from jgradcheck._program.trace import Flat
-from jgradcheck._program.walk import CUSTOM_RULES, Site
+from jgradcheck._program.analyses.cost import affordable_evaluations
+from jgradcheck._program.core.primitives import is_irreplaceable
+from jgradcheck._program.core.trace import Flat
+from jgradcheck._program.core.walk import CUSTOM_RULES, Site
+from jgradcheck._program.transforms import variants
 from jgradcheck._runtime.progress import Meter
 
 T = TypeVar("T")
@@ -115,7 +115,7 @@ class Stage:
 
     @cached_property
     def _overrides(self) -> list[Site]:
-        return variants.overrides(self.base.program, is_opaque) if self.base.program else []
+        return variants.overrides(self.base.program, is_irreplaceable) if self.base.program else []
 
     @cached_property
     def removable_rules(self) -> list[Site]:

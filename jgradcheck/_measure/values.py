@@ -8,12 +8,13 @@ import numpy as np
 
 from jgradcheck._evaluate.evaluator import Derived, Evaluator
 from jgradcheck._evaluate.routes import Routes, has_same_values
-from jgradcheck._judge import MARGIN, agreement, value_tolerance
+from jgradcheck._judge.thresholds import NOISE_SAFETY_FACTOR
+from jgradcheck._judge.tolerance import same_function_rtol, value_tolerance
 from jgradcheck._numerics.comparison import close, distance, finite_sizes, rms
-from jgradcheck._numerics.path import FLOAT64
+from jgradcheck._numerics.dataflow import FLOAT64
 from jgradcheck._problem.problem import Problem
 from jgradcheck._problem.vectors import Layout
-from jgradcheck._program.trace import Program, evaluate
+from jgradcheck._program.core.trace import Program, evaluate
 
 _REPEATS = 3  # Runs that must agree. A random mask of a few entries may come up twice by chance.
 
@@ -30,7 +31,7 @@ class Mismatch:
 
 def is_repeatable(own: Evaluator) -> bool:
     """Whether foreign code gives the same answers twice. A scatter's order of sums may vary."""
-    if not any(path.foreign for path in own.paths):
+    if not any(path.foreign for path in own.flows):
         return True
 
     def results(run: Derived) -> list[np.ndarray]:
@@ -38,7 +39,7 @@ def is_repeatable(own: Evaluator) -> bool:
             return [run.values(), np.concatenate([run.gradient(i) for i in range(len(own.xs))])]
         return [run.values(), run.tangent()]
 
-    relative, first = agreement(_narrowest(own)), results(own.at_point)
+    relative, first = same_function_rtol(_narrowest(own)), results(own.at_point)
     repeats = (zip(results(own.run()), first, strict=True) for _ in range(_REPEATS - 1))
     return all(close(a, b, relative) for pairs in repeats for a, b in pairs)
 
@@ -50,7 +51,7 @@ def traces_alike(problem: Problem, own: Evaluator) -> bool:
     second = Program.trace(problem.fn, xs)
     runs = (jax.jit(partial(evaluate, p.jaxpr))([*p.consts, *xs]) for p in (first, second))
     once, again = map(problem.outputs.pack, runs)
-    return close(once, again, agreement(_narrowest(own)))
+    return close(once, again, same_function_rtol(_narrowest(own)))
 
 
 def same_values(evaluator: Evaluator, own: Evaluator) -> bool:
@@ -64,7 +65,7 @@ def forward_mismatch(routes: Routes, rtol: float | None) -> Mismatch | None:
     own, evaluator = routes.own, routes.widened or routes.own
     plain = evaluator.plain_values() if routes.problem.surrogate else evaluator.base
     found = _mismatch(evaluator, evaluator.values, plain, rtol)
-    if found and evaluator is not own and any(path.islands > FLOAT64 for path in evaluator.paths):
+    if found and evaluator is not own and any(path.opaque > FLOAT64 for path in evaluator.flows):
         # Widening around an island can change the meaning, so the user's dtypes must confirm it.
         return _mismatch(own, own.values, own.plain_values(), None) and found
     return found
@@ -84,13 +85,13 @@ def reference_mismatch(routes: Routes, rtol: float | None) -> Mismatch | None:
 def _mismatch(
     evaluator: Evaluator, found: np.ndarray, expected: np.ndarray, rtol: float | None
 ) -> Mismatch | None:
-    layout, relative = evaluator.outputs, value_tolerance(evaluator.paths, rtol)
+    layout, relative = evaluator.outputs, value_tolerance(evaluator.flows, rtol)
     gap, size = distance(found, expected), _typical(expected, layout)
     if not (gap > relative * size).any():
         return None
     # An output that cancels has no size to go by, but it changes as much when the inputs round.
     # In a flat tail it does not, but it is as noisy as its intermediate results.
-    reach, here = MARGIN * evaluator.noise_floor(0), evaluator.values
+    reach, here = NOISE_SAFETY_FACTOR * evaluator.noise_floor(0), evaluator.values
     for point in evaluator.neighbours(2 * _narrowest(evaluator)):
         reach = np.maximum(reach, finite_sizes(evaluator.run(point).values() - here))
     excess = gap / (relative * size + _typical(reach, layout) + np.finfo(float).tiny)
@@ -102,7 +103,7 @@ def _mismatch(
 
 
 def _narrowest(evaluator: Evaluator) -> float:
-    return max(path.working for path in evaluator.paths)
+    return max(path.working for path in evaluator.flows)
 
 
 def _typical(values: np.ndarray, layout: Layout) -> np.ndarray:

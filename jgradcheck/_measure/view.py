@@ -6,15 +6,15 @@ from functools import cached_property
 import numpy as np
 
 from jgradcheck._evaluate.evaluator import NEIGHBOURS, NUDGE, Evaluator
-from jgradcheck._evidence import Effort
-from jgradcheck._judge import tolerance_for
+from jgradcheck._judge.evidence import Effort
+from jgradcheck._judge.tolerance import tolerance_for
 from jgradcheck._numerics import directions, ladder
 from jgradcheck._numerics.comparison import Comparison, compare, finite_sizes, norm
+from jgradcheck._numerics.dataflow import FLOAT64
 from jgradcheck._numerics.directions import part
 from jgradcheck._numerics.ladder import Slopes
-from jgradcheck._numerics.path import FLOAT64
 from jgradcheck._problem.vectors import width
-from jgradcheck._program.path import roundoff
+from jgradcheck._program.core.dtypes import roundoff
 
 WIDER_NUDGE = 64 * NUDGE  # A smooth derivative changes 64 times more; a jump changes no more.
 
@@ -50,7 +50,7 @@ class View:
 
     def __init__(self, evaluator: Evaluator, leaf: int, rtol: float | None, effort: Effort) -> None:
         self.evaluator, self.leaf, self.effort, self._rtol = evaluator, leaf, effort, rtol
-        self.x, self.path = evaluator.xs[leaf], evaluator.paths[leaf]
+        self.x, self.path = evaluator.xs[leaf], evaluator.flows[leaf]
         self.outputs, self.reverse = evaluator.outputs, evaluator.reverse
         self.noise = evaluator.noise(leaf)
         self.exact = self.noise <= FLOAT64

@@ -12,7 +12,7 @@ from jgradcheck._evaluate import leafwise
 from jgradcheck._evaluate.evaluator import Derived
 from jgradcheck._evaluate.leaves import Direction
 from jgradcheck._evaluate.staged import Staged
-from jgradcheck._evidence import Effort
+from jgradcheck._judge.evidence import Effort
 from jgradcheck._measure.view import View
 from jgradcheck._numerics import directions, ladder
 from jgradcheck._numerics.comparison import finite_sizes, norm

@@ -6,8 +6,8 @@ from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
+from jgradcheck._numerics.dataflow import Tolerance
 from jgradcheck._numerics.ladder import Slopes, changes
-from jgradcheck._numerics.path import Tolerance
 
 
 def norm(values: np.ndarray) -> float:

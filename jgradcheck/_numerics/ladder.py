@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from jgradcheck._numerics.path import FLOAT64
+from jgradcheck._numerics.dataflow import FLOAT64
 
 # A residual between rungs is one sample of the error, so a bar is this multiple of it.
 _SAFETY = 2.0

@@ -12,7 +12,8 @@ import numpy as np
 
 from jgradcheck._options import Wrt
 from jgradcheck._problem import unchecked
-from jgradcheck._program import sharding
+from jgradcheck._program.core import sharding
+from jgradcheck._runtime.errors import call_user
 
 _PATHS_SHOWN = 6  # Enough to show how paths are spelled.
 
@@ -184,7 +185,7 @@ class Arguments:
                 leaves[i] = _in_form_of(value, leaves[i])
             if not any(map(_is_abstract, values)):
                 leaves = list(map(_expendable, leaves))
-            return fn(*self.tree.unflatten(leaves))
+            return call_user(fn, *self.tree.unflatten(leaves))
 
         return FlatFunction(call, label, has_aux)
 

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgradcheck._judge import agreement
+from jgradcheck._judge.tolerance import same_function_rtol
 from jgradcheck._problem.arguments import has_prefix, listing
-from jgradcheck._program.path import roundoff
-from jgradcheck._program.trace import Flat
+from jgradcheck._program.core.dtypes import roundoff
+from jgradcheck._program.core.trace import Flat
 
 Projection = Callable[[Any], Any]
 
@@ -78,7 +78,7 @@ def _require_linear(project: Projection, x: jax.Array, path: str) -> None:
             f"`constrain` for {path} cannot be traced. Write the projection with jax.numpy."
         ) from error
     once, twice = (np.asarray(result, np.complex128) for result in results)
-    allowed = agreement(roundoff(x.dtype)) * np.linalg.norm(once)
+    allowed = same_function_rtol(roundoff(x.dtype)) * np.linalg.norm(once)
     if once.shape != x.shape or not np.linalg.norm(twice + 2 * once) < allowed:
         raise ValueError(
             f"`constrain` for {path} must map a direction of shape {x.shape} linearly to one of "

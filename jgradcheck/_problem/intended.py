@@ -12,12 +12,13 @@ import jax
 
 from jgradcheck._options import Declaration
 from jgradcheck._problem.arguments import listing
-from jgradcheck._program import source, variants
-from jgradcheck._program.authors import authors, decorated_in, registered_by
-from jgradcheck._program.cut import can_cut
-from jgradcheck._program.source import Line
-from jgradcheck._program.trace import Flat, Program
-from jgradcheck._program.walk import CUSTOM_RULES, Site, bodies, is_float, sites
+from jgradcheck._program.analyses.authors import authors, decorated_in, registered_by
+from jgradcheck._program.core import source
+from jgradcheck._program.core.source import Line
+from jgradcheck._program.core.trace import Flat, Program
+from jgradcheck._program.core.walk import CUSTOM_RULES, Site, bodies, is_float, sites
+from jgradcheck._program.transforms import variants
+from jgradcheck._program.transforms.cut import can_cut
 
 ALL_STOPS = "stop_gradient"
 

@@ -8,17 +8,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from jgradcheck._numerics.dataflow import Dataflow
 from jgradcheck._numerics.directions import signed
-from jgradcheck._numerics.path import Path
 from jgradcheck._options import Declaration, Options
 from jgradcheck._problem import intended
 from jgradcheck._problem.arguments import Arguments
 from jgradcheck._problem.constraints import constrained, projections
 from jgradcheck._problem.static import hold_settings
 from jgradcheck._problem.vectors import Layout, from_vector, place, to_host, width
-from jgradcheck._program.hosted import hosted
-from jgradcheck._program.path import paths
-from jgradcheck._program.trace import Flat, Program, differentiate, linearise
+from jgradcheck._program.analyses.dataflow import dataflows
+from jgradcheck._program.core.trace import Flat, Program, differentiate, linearise
+from jgradcheck._program.transforms.hosted import hosted
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,14 @@ class Traces:
     primal: Program
     target: Program  # The primal, or its surrogate.
     derivative: Program
-    paths: list[Path]
+    flows: list[Dataflow]
 
     def on_host(self, backend: str) -> "Traces":
         """The same programs, as they must be written to run on the host in `backend`'s place."""
         programs = self.primal, self.target, self.derivative
         rewritten = {program: hosted(program, backend) for program in set(programs)}
         primal, target, derivative = (rewritten[program] for program in programs)
-        return Traces(primal, target, derivative, self.paths)
+        return Traces(primal, target, derivative, self.flows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,7 +153,9 @@ class Problem:
         # The trace is what is differentiated, so randomness on the host is drawn only once.
         derivative = Program.trace(differentiate(primal, mode, len(xs)), [*xs, *seeds])
         primals = [primal] if target is primal else [primal, target]
-        return Traces(primal, target, derivative, paths(primals, derivative, len(xs), self.backend))
+        return Traces(
+            primal, target, derivative, dataflows(primals, derivative, len(xs), self.backend)
+        )
 
     def orders(self, options: Options) -> Iterator["Problem"]:
         """One problem for each order. A higher order checks the derivatives of the one below."""

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from jgradcheck._options import Options
 from jgradcheck._problem.arguments import Arguments
-from jgradcheck._program.forensics import stopped_by_libraries
-from jgradcheck._program.trace import Flat, Program
+from jgradcheck._program.analyses.forensics import stopped_by_libraries
+from jgradcheck._program.core.trace import Flat, Program
 from jgradcheck._runtime.scope import interruptible, no_warnings
 
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jgradcheck._program.widen import wide
+from jgradcheck._program.interpreters.widen import wide
 
 
 def width(dtype: Any) -> int:

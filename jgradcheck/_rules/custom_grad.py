@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jgradcheck._program.source import defined_at, labelled
-from jgradcheck._program.walk import is_float
+from jgradcheck._program.core.source import defined_at, labelled
+from jgradcheck._program.core.walk import is_float
 from jgradcheck._rules.slices import IndexedSlices, densify
 from jgradcheck._rules.staging import (
     Arrays,

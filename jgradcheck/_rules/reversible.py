@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jgradcheck._program.source import Line, labelled
-from jgradcheck._program.walk import is_float
+from jgradcheck._program.core.source import Line, labelled
+from jgradcheck._program.core.walk import is_float
 from jgradcheck._rules.staging import (
     Arrays,
     Gradients,

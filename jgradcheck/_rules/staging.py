@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgradcheck._program.walk import is_float
+from jgradcheck._program.core.walk import is_float
 
 Arrays = list[jax.Array]
 Gradients = list[jax.Array | None]

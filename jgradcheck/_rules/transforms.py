@@ -10,7 +10,7 @@ import numpy as np
 from jax.tree_util import GetAttrKey, SequenceKey, keystr
 from jax.typing import ArrayLike
 
-from jgradcheck._program.walk import is_float
+from jgradcheck._program.core.walk import is_float
 from jgradcheck._rules.slices import IndexedSlices, is_whole_gradient
 
 Pair = tuple[Any, Any]

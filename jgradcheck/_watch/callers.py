@@ -12,8 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jgradcheck._program.authors import registered_by
-from jgradcheck._program.source import Line
+from jgradcheck._program.analyses.authors import registered_by
+from jgradcheck._program.core.source import Line
 from jgradcheck._watch.identity import Identity
 from jgradcheck._watch.internals import is_tracer
 from jgradcheck._watch.limits import OBJECTS_SEARCHED

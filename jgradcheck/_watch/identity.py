@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from jgradcheck._program.authors import authors_of_object, registered_by
-from jgradcheck._program.source import Line, defined_at
+from jgradcheck._program.analyses.authors import authors_of_object, registered_by
+from jgradcheck._program.core.source import Line, defined_at
 
 
 @dataclass(frozen=True)

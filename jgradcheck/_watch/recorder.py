@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary
 import jax
 import numpy as np
 
-from jgradcheck._program.authors import registered_by
-from jgradcheck._program.walk import jaxprs_in
+from jgradcheck._program.analyses.authors import registered_by
+from jgradcheck._program.core.walk import jaxprs_in
 from jgradcheck._runtime.x64 import x64_enabled
 from jgradcheck._watch import internals, limits
 from jgradcheck._watch.callers import KnownRule, calling_frame, functions_of, state_of, tracers_in

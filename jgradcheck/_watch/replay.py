@@ -9,14 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jgradcheck._program.fingerprint import jit_briefly
-from jgradcheck._program.isolate import of_primitive, with_constants_as_inputs
-from jgradcheck._program.primitives import platform_branch
-from jgradcheck._program.record import record
-from jgradcheck._program.suspects import is_key, restored
-from jgradcheck._program.tap import recorded
-from jgradcheck._program.unsharded import NO_MESH, Unsharded
-from jgradcheck._program.walk import (
+from jgradcheck._program.analyses.suspects import is_key, restored
+from jgradcheck._program.core.fingerprint import jit_briefly
+from jgradcheck._program.core.isolate import of_primitive, with_constants_as_inputs
+from jgradcheck._program.core.primitives import platform_branch
+from jgradcheck._program.core.record import record
+from jgradcheck._program.core.walk import (
     CONTROL_FLOW,
     Site,
     is_float,
@@ -25,6 +23,8 @@ from jgradcheck._program.walk import (
     propagate,
     scan_carries,
 )
+from jgradcheck._program.interpreters.tap import recorded
+from jgradcheck._program.interpreters.unsharded import NO_MESH, Unsharded
 from jgradcheck._watch.internals import Source
 from jgradcheck._watch.ledger import Capture
 from jgradcheck._watch.taps import Anchored, Call, Enclosure

@@ -13,8 +13,8 @@ from jgradcheck._explore.trial import Trial
 from jgradcheck._options import Options
 from jgradcheck._problem.arguments import Arguments, argument_of, is_floating, parameter_names
 from jgradcheck._problem.problem import Problem
-from jgradcheck._program.source import bound_name, labelled
-from jgradcheck._program.walk import union
+from jgradcheck._program.core.source import bound_name, labelled
+from jgradcheck._program.core.walk import union
 from jgradcheck._report.results import Cause, Report, Witness
 from jgradcheck._run import report_on
 from jgradcheck._watch import internals

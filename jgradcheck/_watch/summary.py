@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from jgradcheck._judge import of_watch, of_watched_rule
 from jgradcheck._report.results import Report, RuleResult, Verdict
 from jgradcheck._watch.definitions import Definition, definitions
 from jgradcheck._watch.findings import CalledRule, Findings, Outcome
+from jgradcheck._watch.policy import of_watch, of_watched_rule
 
 _NEVER_RAN = (
     "it got no values: it was only traced, or lay in a branch that was not taken, in a kernel, or "

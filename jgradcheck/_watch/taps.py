@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from jgradcheck._program.walk import CUSTOM_RULES, bodies, opened
+from jgradcheck._program.core.walk import CUSTOM_RULES, bodies, opened
 from jgradcheck._watch.identity import Identity
 from jgradcheck._watch.internals import Source
 from jgradcheck._watch.state import State

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 
 from jgradcheck._explore.search import search_around
-from jgradcheck._judge import of_watched_call
 from jgradcheck._options import VARIATIONS, Options, SearchOptions
 from jgradcheck._problem.arguments import listing
 from jgradcheck._report import phrases
@@ -21,6 +20,7 @@ from jgradcheck._watch import internals
 from jgradcheck._watch.findings import Outcome
 from jgradcheck._watch.identity import Identity
 from jgradcheck._watch.ledger import Capture, Ledger
+from jgradcheck._watch.policy import of_watched_call
 from jgradcheck._watch.replay import Sample, samples
 from jgradcheck._watch.subject import Subject
 

@@ -14,8 +14,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jgradcheck._program.source import Line, defined_at, labelled
-from jgradcheck._program.walk import is_float
+from jgradcheck._program.core.source import Line, defined_at, labelled
+from jgradcheck._program.core.walk import is_float
 from jgradcheck.graph._accumulate import Convention
 from jgradcheck.graph._build import Step, build
 from jgradcheck.graph._draft import Values

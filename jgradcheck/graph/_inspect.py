@@ -5,8 +5,8 @@ from typing import Any
 
 from jgradcheck._options import Wrt
 from jgradcheck._problem.arguments import Arguments
-from jgradcheck._program.backward import Backward, Flow, Value, read_backward
-from jgradcheck._program.source import Line, defined_at
+from jgradcheck._program.analyses.backward import Backward, Flow, Value, read_backward
+from jgradcheck._program.core.source import Line, defined_at
 from jgradcheck.graph._inspection import (
     BackwardOperator,
     BackwardPass,

@@ -10,7 +10,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from twins import normal, on_host
 
 from jgradcheck import compute_numeric_gradient
-from jgradcheck._program.widen import Widened
+from jgradcheck._program.interpreters.widen import Widened
 from jgradcheck._runtime import progress as _progress
 from jgradcheck._runtime.x64 import enable_x64
 from jgradcheck.testing import assert_trees_close

@@ -15,9 +15,10 @@ from twins import names, normal, sine, with_slope
 from jgradcheck import audit, check, compute_gradient_error, explore
 from jgradcheck._evaluate import kernel, routes
 from jgradcheck._problem.problem import Problem
-from jgradcheck._program import fingerprint, hosted
-from jgradcheck._program.trace import Program
-from jgradcheck._program.walk import sites
+from jgradcheck._program.core import fingerprint
+from jgradcheck._program.core.trace import Program
+from jgradcheck._program.core.walk import sites
+from jgradcheck._program.transforms import hosted
 
 AUTO, EXPLICIT = jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit
 ON_THE_HOST = "float64 on the host cpu"

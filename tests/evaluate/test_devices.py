@@ -13,7 +13,7 @@ from twins import names, normal, sine
 
 from jgradcheck import Report, check
 from jgradcheck._evaluate import kernel, routes, staged
-from jgradcheck._program import primitives
+from jgradcheck._program.core import primitives
 from jgradcheck._runtime import progress as _progress
 
 

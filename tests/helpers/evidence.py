@@ -2,7 +2,7 @@
 
 from dataclasses import fields, replace
 
-from jgradcheck._evidence import (
+from jgradcheck._judge.evidence import (
     Arithmetic,
     Differences,
     Evidence,
@@ -13,13 +13,16 @@ from jgradcheck._evidence import (
     Rounding,
     Route,
 )
-from jgradcheck._judge import judge, tolerance_for
+from jgradcheck._judge.tolerance import tolerance_for
+from jgradcheck._judge.verdict import judge
 from jgradcheck._numerics.comparison import Comparison
-from jgradcheck._numerics.path import FLOAT32, FLOAT64, Path
+from jgradcheck._numerics.dataflow import FLOAT32, FLOAT64, Dataflow
 from jgradcheck._options import Options
 
 EXACT = Arithmetic(values=FLOAT64, derivative=FLOAT64, constants=FLOAT64)
-FLOAT32_PATH = Path(working=FLOAT32, constants=FLOAT64, islands=FLOAT64, backward_islands=FLOAT64)
+FLOAT32_PATH = Dataflow(
+    working=FLOAT32, constants=FLOAT64, opaque=FLOAT64, opaque_in_derivative=FLOAT64
+)
 
 # A sound float32 leaf with a slope of 1, whose trace can be widened.
 SOUND = {
@@ -57,7 +60,7 @@ def slope(gap=0.0, *, analytic=1.0, bar=1e-10, curvature=0.0):
 def decide(**given):
     """The decision on the sound leaf, changed by `given`, and the needs that led to it.
 
-    A keyword is a field of `Path`, `Facts` or `Options`, or else a measurement. That is its result,
+    A keyword is a field of `Dataflow`, `Facts` or `Options`, or else a measurement. That is its result,
     a dictionary of results by route, or a function of its arguments. For `differences` the result
     is the comparisons, or one for all directions, and `rough` and `incomplete` are keywords too.
     """
@@ -65,7 +68,7 @@ def decide(**given):
     def changes(kind):
         return {field.name: given[field.name] for field in fields(kind) if field.name in given}
 
-    path = replace(FLOAT32_PATH, **changes(Path))
+    path = replace(FLOAT32_PATH, **changes(Dataflow))
     options = Options(**{k: v for k, v in changes(Options).items() if k != "surrogate"})
     tolerance = tolerance_for(path.working, path, FLOAT64, options.rtol)
     results = SOUND | {"differences": slope()} | given

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jgradcheck._numerics.comparison import Comparison, norm
+from jgradcheck._numerics.dataflow import FLOAT64
 from jgradcheck._numerics.ladder import Conditions, climb, full_ladder
-from jgradcheck._numerics.path import FLOAT64
 
 STEPS = full_ladder(FLOAT64)
 

@@ -16,7 +16,7 @@ from jax.interpreters import ad, mlir
 from twins import names, normal, sine, with_backward, with_slope
 
 from jgradcheck import check, check_grads, explore
-from jgradcheck._program import known, primitives
+from jgradcheck._program.core import known, primitives
 
 TWINS = pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.03, "fail")])
 
@@ -78,9 +78,9 @@ def test_a_primitive_whose_lowering_narrows_is_not_taken_for_float64(factor, ver
 
 def test_a_primitive_that_a_later_jax_adds_is_an_island(monkeypatch):
     (eqn,) = jax.make_jaxpr(lax.sin)(1.0).eqns
-    assert not primitives.is_island(eqn)
+    assert not primitives.is_opaque(eqn)
     monkeypatch.setattr(known, "_NAMES", known._NAMES - {"sin"})
-    assert primitives.is_island(eqn)
+    assert primitives.is_opaque(eqn)
     assert [check(sine(factor), normal(7)).verdict for factor in (1, 1.03)] == ["pass", "fail"]
 
 

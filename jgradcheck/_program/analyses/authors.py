@@ -1,0 +1,184 @@
+"""The Python functions behind a custom rule: the one that is decorated, and its derivative.
+
+A jaxpr knows the functions that were handed to JAX. Where a library wraps its user's functions, as
+`eqx.filter_custom_vjp` does, those are the library's, and the user's are in their closures.
+"""
+
+import gc
+import inspect
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from types import CellType, FunctionType, MethodType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import jax
+from jax.extend import core, linear_util
+
+from jgradcheck._program.core import source
+from jgradcheck._program.core.source import Line, defined_at
+from jgradcheck._program.core.walk import Site
+
+# What wrappers call the functions that they are given.
+_DERIVATIVE_NAMES = re.compile("bwd|backward|jvp|grad")
+_FUNCTION_NAMES = re.compile("f|fn|fun|func")
+_LAYERS = 4  # Of objects and closures between a wrapper and what it was given. Equinox has two.
+
+# What JAX wraps a rule's functions in, each time that it transforms the rule.
+_PLUMBING = (tuple, list, dict, partial, CellType, MethodType, linear_util.WrappedFun)
+
+# Finding one may take a pass over all of Python's objects, and a solver calls a rule many times.
+_decorated_by: WeakKeyDictionary[Any, Line | None] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Authors:
+    """Where a rule is written.
+
+    Attributes:
+        function: The decorated function.
+        derivative: The backward or JVP function. None where JAX makes it from the decorated one.
+        registered: The backward or JVP function that JAX was given, which identifies the rule.
+    """
+
+    function: Line
+    derivative: Line | None
+    registered: Any
+
+
+def authors(site: Site) -> Authors:
+    eqn = site.eqn
+    wrapped = eqn.params.get("bwd") or eqn.params["jvp_jaxpr_fun"]
+    function, derivative = source.definition(site), source.described(wrapped.debug_info)
+    registered = _python_function(wrapped)
+    if registered is not None and derivative.in_library:
+        supplied = _supplied(registered, _DERIVATIVE_NAMES)
+        if function.in_library and (supplied or _is_custom_gradient(registered)):
+            if registered not in _decorated_by:
+                _decorated_by[registered] = _decorated(eqn, registered)
+            function = _decorated_by[registered] or supplied or function
+        derivative = supplied or derivative
+    return Authors(function, None if derivative.in_jax else derivative, registered)
+
+
+def authors_of_object(rule: Any) -> tuple[Line, Line | None]:
+    """The function and the derivative of a `custom_vjp` or `custom_jvp`, as `Authors` has them."""
+    registered = registered_by(rule)
+    function, derivative = defined_at(rule.fun), defined_at(registered)
+    supplied = _supplied(registered, _DERIVATIVE_NAMES) if derivative.in_library else None
+    if function.in_library and (supplied or _is_custom_gradient(registered)):
+        function = _supplied(rule.fun, _FUNCTION_NAMES, whole=True) or supplied or function
+    derivative = supplied or derivative
+    return function, None if derivative.in_jax else derivative
+
+
+def _is_custom_gradient(registered: Any) -> bool:
+    """`jax.custom_gradient` is given one function, which returns the other."""
+    return getattr(registered, "__qualname__", "").startswith("custom_gradient")
+
+
+def _python_function(wrapped: Any) -> Any:
+    """The function that some of JAX's plumbing describes itself by. None if it is not found."""
+    wanted, found, seen = source.described(wrapped.debug_info), [wrapped], set[int]()
+    for item in found:
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, FunctionType) and _is_plumbing(item):
+            found += item.__closure__ or ()
+        elif callable(item) and defined_at(item).file_and_line == wanted.file_and_line:
+            return item
+        elif isinstance(item, _PLUMBING):
+            found += gc.get_referents(item)
+    return None
+
+
+def _is_plumbing(fn: FunctionType) -> bool:
+    """JAX's own code, apart from the rules that `defjvps` and `custom_gradient` write."""
+    writes_rules = fn.__qualname__.startswith(("custom_jvp.defjvps", "custom_gradient"))
+    return Line("", fn.__code__.co_filename, 0).in_jax and not writes_rules
+
+
+def _decorated(eqn: core.JaxprEqn, registered: Any) -> Line | None:
+    def wrappers() -> Iterator[Any]:
+        yield registered
+        if "fwd_jaxpr_thunk" in eqn.params:
+            yield _python_function(eqn.params["fwd_jaxpr_thunk"])
+        # A JVP function need not refer to the function that it belongs to, but JAX's object does.
+        holders = gc.get_referrers(registered)
+        for holder in (h if isinstance(h, dict) else getattr(h, "__dict__", {}) for h in holders):
+            if holder.get("jvp") is registered:
+                yield holder.get("fun")
+
+    return next(
+        filter(None, (_supplied(fn, _FUNCTION_NAMES, whole=True) for fn in wrappers())), None
+    )
+
+
+def _supplied(wrapper: Any, names: re.Pattern[str], *, whole: bool = False) -> Line | None:
+    """A function from another file that a wrapper holds under one of `names`."""
+    home, holders = defined_at(wrapper).file, [wrapper]
+    matches = names.fullmatch if whole else names.search
+    for _ in range(_LAYERS):
+        members = [member for holder in holders for member in _members(holder)]
+        for name, value in members:
+            if matches(name) and callable(value) and defined_at(value).file != home:
+                return defined_at(value)
+        holders = [value for _, value in members if _home_of(value) == home]
+    return None
+
+
+def _members(holder: Any) -> Iterable[tuple[str, Any]]:
+    """The variables that a function closes over, or an object's attributes."""
+    if isinstance(holder, FunctionType):
+        cells = zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True)
+        members = [(name, value) for name, cell in cells for value in gc.get_referents(cell)]
+    else:
+        members = list(getattr(holder, "__dict__", {}).items())
+    return [(name, v) for name, x in members for v in (x if isinstance(x, tuple) else [x])]
+
+
+def _home_of(value: Any) -> str | None:
+    module = inspect.getmodule(value if isinstance(value, FunctionType) else type(value))
+    return getattr(module, "__file__", None)
+
+
+def batching_rules(site: Site) -> list[Line]:
+    """If a rule runs under vmap: the `def_vmap` functions of what its derivative calls."""
+    registered = authors(site).registered
+    batched = any("vmap" in str(s.eqn.source_info.name_stack) for s in (site, *site.ancestors()))
+    if not (batched and isinstance(registered, FunctionType)):
+        return []
+    named = (registered.__globals__.get(name) for name in registered.__code__.co_names)
+    used = [*named, *(value for _, value in _members(registered))]
+    custom = (x for x in used if isinstance(x, jax.custom_batching.custom_vmap))
+    return [defined_at(x.vmap_rule) for x in custom if x.vmap_rule]
+
+
+def registered_by(rule: Callable[..., Any]) -> Any:
+    """The backward or JVP function of a rule, or of a wrapper of one. None for anything else."""
+    custom = _custom_object(rule)
+    return getattr(custom, "bwd", None) or getattr(custom, "jvp", None)
+
+
+def decorated_in(rule: Callable[..., Any]) -> Line | None:
+    """The user's function behind a library's wrapper of a rule."""
+    custom = _custom_object(rule)
+    return custom and _supplied(custom.fun, _FUNCTION_NAMES, whole=True)
+
+
+def _custom_object(rule: Callable[..., Any]) -> Any:
+    holders = [rule]
+    for _ in range(_LAYERS):
+        for holder in holders:
+            if isinstance(holder, jax.custom_vjp | jax.custom_jvp):
+                return holder
+        inner = (x for h in holders for x in (getattr(h, "func", None), *_attributes(h)))
+        holders = list(filter(callable, inner))
+    return None
+
+
+def _attributes(holder: Any) -> Iterable[Any]:
+    return getattr(holder, "__dict__", {}).values()

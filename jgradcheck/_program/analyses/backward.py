@@ -1,0 +1,242 @@
+"""Read the backward pass that JAX builds: what it runs, what it is handed and what it reaches."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from jgradcheck._program.core.source import Line, user_line
+from jgradcheck._program.core.trace import Flat, Program
+from jgradcheck._program.core.walk import (
+    CUSTOM_RULES,
+    Site,
+    bodies,
+    is_call,
+    is_float,
+    opened,
+    propagate,
+    union,
+)
+
+_CHECKPOINTS = {"checkpoint", "remat2"}
+# These only mark a value that a checkpoint policy saves; the work was done before them.
+_MARKERS = {"name", "reduce_precision"}
+# Float in and float out, with a derivative that JAX knows to be zero.
+_STAIRCASES = {"ceil", "floor", "round", "sign"}
+
+
+@dataclass(eq=False)
+class Value:
+    """An array in a program. `origin` is a primitive, or "argument", "constant" or "literal"."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    nbytes: int
+    origin: str
+    line: Line | None = None
+    text: str = ""  # Of a literal.
+
+
+class Equation(NamedTuple):
+    """One primitive. `depth` counts the loops and branches around it, which are listed first."""
+
+    primitive: str
+    inputs: list[Value]
+    outputs: list[Value]
+    line: Line | None
+    depth: int
+    recomputed: bool
+
+
+class Flow(NamedTuple):
+    """How the outputs depend on one leaf. `stops` is empty unless they alone keep it unreached."""
+
+    used: bool
+    reached: bool
+    stops: list[Line | None]
+
+
+class Backward(NamedTuple):
+    """A backward pass. It maps `saved` and `cotangents` to `gradients`, one for each leaf."""
+
+    leaves: list[Value]
+    saved: list[Value]
+    cotangents: list[Value]
+    equations: list[Equation]
+    gradients: list[Value]
+    flows: list[Flow]
+
+
+def read_backward(fn: Flat, args: Sequence[Any]) -> Backward:
+    """Trace `fn` and its VJP at `args`. Nothing is run."""
+    forward, backward, outputs = _halves(fn, args)
+    leaves = [_value(var.aval, "argument") for var in forward.jaxpr.invars[-len(args) :]]
+    constants = [_value(var.aval, "constant") for var in forward.jaxpr.invars[: -len(args)]]
+    handed = _inline(forward.jaxpr, constants + leaves, [])
+    cotangents = [_value(var.aval, "argument") for var in backward.jaxpr.invars[-outputs:]]
+    listed: list[_Listed] = []
+    gradients = _inline(backward.jaxpr, handed + cotangents, listed)
+
+    carries: dict[Site, int] = {}
+
+    def note(site: Site, operands: list[int]) -> None:
+        carries[site] = union(operands)
+
+    reached = propagate(backward.jaxpr, [0] * len(handed) + [1] * outputs, note)
+    equations = [
+        Equation(site.name, reads, writes, user_line(site), depth, _recomputed(site, carries))
+        for site, reads, writes, depth in listed
+    ]
+    saved = [value for value in dict.fromkeys(handed) if value.origin != "literal"]
+    flows = _flows(Program.trace(fn, args), reached)
+    return Backward(leaves, saved, cotangents, equations, gradients, flows)
+
+
+def _halves(fn: Flat, args: Sequence[Any]) -> tuple[Program, Program, int]:
+    """The program that computes what is saved, the one that reads it, and the output count."""
+    found = []
+
+    def forward(*xs: Any) -> list[Any]:
+        ys, pullback = jax.vjp(fn, *xs)
+        residuals, tree = jax.tree.flatten(pullback)
+
+        def backward(*inputs: Any) -> Sequence[Any]:
+            saved, cotangents = inputs[: len(residuals)], inputs[len(residuals) :]
+            return jax.tree.unflatten(tree, saved)(list(cotangents))
+
+        # Traced in here, because a custom rule may close over values of this trace.
+        program = Program.trace(backward, [*residuals, *ys])
+        found.append((program, len(ys)))
+        return [*program.consts, *residuals]
+
+    return Program.trace(forward, args), *found[0]
+
+
+def _recomputed(site: Site, carries: dict[Site, int]) -> bool:
+    return not carries[site] and any(outer.name in _CHECKPOINTS for outer in site.ancestors())
+
+
+def _value(aval: Any, origin: str, line: Line | None = None, text: str = "") -> Value:
+    if not hasattr(aval, "dtype"):  # An effect's token.
+        return Value((), "token", 0, origin, line, text)
+    size = math.prod(aval.shape) * aval.dtype.itemsize
+    return Value(tuple(aval.shape), str(aval.dtype), size, origin, line, text)
+
+
+_Listed = tuple[Site, list[Value], list[Value], int]
+
+
+def _inline(
+    jaxpr: Any,
+    operands: Sequence[Value],
+    listed: list[_Listed],
+    parent: Site | None = None,
+    depth: int = 0,
+) -> list[Value]:
+    """Append a jaxpr's equations to `listed`, with calls inlined, and return its results."""
+    jaxpr = opened(jaxpr)
+    known = {var: _value(var.aval, "constant") for var in jaxpr.constvars}
+    known.update(zip(jaxpr.invars, operands, strict=True))
+
+    def read(atom: Any) -> Value:
+        if isinstance(atom, core.Literal):
+            return _value(atom.aval, "literal", text=str(np.asarray(atom.val)))
+        return known[atom]
+
+    for eqn in jaxpr.eqns:
+        site, reads = Site(eqn, parent), [read(atom) for atom in eqn.invars]
+        # The body of a shard_map sees shards, so its values are not the caller's.
+        if is_call(eqn) and site.name != "shard_map":
+            writes = _inline(bodies(eqn)[0], reads, listed, site, depth)
+        else:
+            line = user_line(site)
+            writes = [_value(var.aval, site.name, line) for var in eqn.outvars]
+            listed.append((site, reads, writes, depth))
+            if site.name in _MARKERS:
+                _credit(writes[0], reads[0])
+            for body, inputs in _nested(site, reads):
+                results = _inline(body, inputs, listed, site, depth + 1)
+                if site.name in {"scan", "shard_map"}:
+                    for write, result in zip(writes, results, strict=True):
+                        if result not in inputs:
+                            _credit(write, result)
+        known.update(zip(eqn.outvars, writes, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _credit(value: Value, source: Value) -> None:
+    """Attribute `value` to the primitive that computed `source`, if one did."""
+    if source.line:
+        value.origin, value.line = source.origin, source.line
+
+
+def _nested(site: Site, operands: list[Value]) -> Iterator[tuple[Any, list[Value]]]:
+    """The bodies of a loop, branch or shard_map, with the operands that their inputs stand for."""
+    params = site.eqn.params
+    if site.name == "while":
+        split = params["cond_nconsts"]
+        carry = operands[split + params["body_nconsts"] :]
+        yield params["cond_jaxpr"], operands[:split] + carry
+        yield params["body_jaxpr"], operands[split:]
+    elif site.name == "cond":
+        yield from ((branch, operands[1:]) for branch in bodies(site.eqn))
+    elif site.name in {"scan", "shard_map"}:
+        yield bodies(site.eqn)[0], operands
+
+
+def _flows(program: Program, reached: Sequence[int]) -> list[Flow]:
+    count = len(reached)
+    masks = program.masks_of(range(count))
+    used = union(propagate(program.jaxpr, masks, lambda site, operands: None))
+    direct, stops = _differentiable_paths(program, masks, count)
+    flows = []
+    for leaf, mask in enumerate(reached):
+        bit = 1 << leaf
+        first = [] if mask or direct & bit else [stop for stop in stops if stop.reads & bit]
+        # Softmax has a stop_gradient of its own. Prefer those whose removal opens a path.
+        guilty = [stop for stop in first if stop.bit & direct] or first
+        lines = list(dict.fromkeys(user_line(stop.site) for stop in guilty))
+        flows.append(Flow(bool(used & bit), bool(mask), lines))
+    return flows
+
+
+class _Stop(NamedTuple):
+    site: Site
+    bit: int
+    reads: int
+
+
+def _differentiable_paths(
+    program: Program, masks: list[int], count: int
+) -> tuple[int, list[_Stop]]:
+    """What the outputs depend on smoothly, and each stop_gradient that lies on a path to them.
+
+    A stop absorbs the bits of its operand and starts a new bit of its own.
+    """
+    fresh = (1 << position for position in itertools.count(count))
+    bits: defaultdict[Site, int] = defaultdict(lambda: next(fresh))
+    reads: dict[Site, int] = {}
+
+    def transfer(site: Site, operands: list[int]) -> list[int] | None:
+        if site.name == "stop_gradient":
+            reads[site] = operands[0]
+            return [bits[site]]
+        if bodies(site.eqn) and site.name not in CUSTOM_RULES:
+            return None
+        mask = 0 if site.name in _STAIRCASES else union(operands)
+        return [mask if is_float(var.aval) else 0 for var in site.eqn.outvars]
+
+    direct = live = union(propagate(program.jaxpr, masks, transfer))
+    stops = [_Stop(site, bit, reads[site]) for site, bit in bits.items()]
+    settled = 0
+    while live != settled:  # More than one pass only if a loop feeds a stop from a later one.
+        settled = live
+        for stop in reversed(stops):
+            live |= stop.reads if stop.bit & live else 0
+    return direct, [stop for stop in stops if stop.bit & live]

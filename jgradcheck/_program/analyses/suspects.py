@@ -1,0 +1,260 @@
+"""The parts of a program that can be checked alone: custom rules and composite operations."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from jgradcheck._program.analyses.authors import authors
+from jgradcheck._program.core import primitives, source
+from jgradcheck._program.core.isolate import isolated
+from jgradcheck._program.core.sharding import placed_as
+from jgradcheck._program.core.source import Line
+from jgradcheck._program.core.trace import Flat, Program
+from jgradcheck._program.core.walk import (
+    CONTROL_FLOW,
+    CUSTOM_RULES,
+    Site,
+    bodies,
+    follow,
+    in_kernel,
+    is_call,
+    is_float,
+    is_ref,
+    opened,
+    propagate,
+    sites,
+    union,
+)
+from jgradcheck._program.interpreters.tap import watcher
+
+_CALLS_CHECKED = 32  # Of one rule in a loop: evenly spaced, with the first and the last.
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """One call in a program.
+
+    Attributes:
+        masks: For each operand, the leaves whose derivative flows into it.
+        live: The results that the program's derivative depends on. A rule owes the others nothing.
+    """
+
+    site: Site
+    masks: tuple[int, ...]
+    live: tuple[int, ...]
+
+    @property
+    def kind(self) -> str | None:
+        """`"custom_vjp"`, `"custom_jvp"`, or None for an operation with a built-in rule."""
+        return CUSTOM_RULES.get(self.site.name)
+
+    @property
+    def is_custom(self) -> bool:
+        """Whether it is a custom rule, or a hijax primitive that is not JAX's own."""
+        is_hijax = primitives.hijax_object(self.site.eqn) is not None
+        return bool(self.kind) or (is_hijax and not self.definition.in_jax)
+
+    @cached_property
+    def definition(self) -> Line:
+        if self.kind:
+            return authors(self.site).function
+        if is_call(self.site.eqn):
+            return source.definition(self.site)
+        if (written := primitives.hijax_object(self.site.eqn)) is not None:
+            return replace(source.defined_at(written.expand), name=type(written).__name__)
+        return Line(self.site.name, "<unknown>", 0)
+
+    @property
+    def derivative(self) -> Line | None:
+        """The backward or JVP function of a custom rule, unless it is JAX's own."""
+        return authors(self.site).derivative if self.kind else None
+
+    @property
+    def call(self) -> Line | None:
+        return source.user_line(self.site)
+
+    @property
+    def irreplaceable(self) -> bool:
+        return primitives.is_irreplaceable(self.site)
+
+    @property
+    def inner(self) -> list[Site]:
+        """The equations of its function."""
+        return [site for body in bodies(self.site.eqn) for site in sites(body)]
+
+    @property
+    def quantises(self) -> bool:
+        """Whether it rounds or takes a sign, as a straight-through estimator does."""
+        return any(primitives.is_quantiser(site.eqn) or site.name == "sign" for site in self.inner)
+
+    @property
+    def is_identity(self) -> bool:
+        """Whether its function computes nothing, as in a gradient reversal or a clip."""
+        return all(
+            site.name in ("copy", "convert_element_type") or is_call(site.eqn)
+            for site in self.inner
+        )
+
+    @property
+    def samples(self) -> bool:
+        return any(site.name in ("random_bits", "random_gamma") for site in self.inner)
+
+    @property
+    def elementwise(self) -> bool:
+        """Whether it has one result, whose entries are computed apart from each other."""
+        simple = all(
+            site.name in primitives.ELEMENTWISE or is_call(site.eqn) for site in self.inner
+        )
+        return simple and len(self.live) == 1
+
+    def contains(self, other: "Suspect") -> bool:
+        return self.site in other.site.ancestors()
+
+    @property
+    def moving(self) -> list[int]:
+        """The operands that are differentiated."""
+        eqn = self.site.eqn
+        first = eqn.params.get("num_consts", 0) if self.kind else 0
+        return [
+            i
+            for i, mask in enumerate(self.masks)
+            if mask and i >= first and is_float(aval := eqn.invars[i].aval) and not is_ref(aval)
+        ]
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the `moving` operands."""
+        eqn = self.site.eqn
+        known = opened(bodies(eqn)[0]).debug_info.arg_names if is_call(eqn) else None
+        first = eqn.params.get("num_consts", 0) if self.kind else 0
+        return [(known and known[i]) or f"args[{i - first}]" for i in self.moving]
+
+    def output_names(self) -> list[str]:
+        return [f"output[{i}]" for i in self.live] if len(self.site.eqn.outvars) > 1 else ["output"]
+
+    def alone(self, operands: Sequence[Any]) -> Flat:
+        """The call as a function of its `moving` operands, with the others as given."""
+        return isolated(self.site, operands, self.moving, self.live)
+
+    def derivative_sites(self) -> list[Site]:
+        """The equations of its own derivative."""
+
+        def derivative(*operands: Any) -> Any:
+            results, pull = jax.vjp(self.alone(operands), *(operands[i] for i in self.moving))
+            return pull(results)
+
+        avals = (var.aval for var in self.site.eqn.invars)
+        return list(
+            sites(jax.make_jaxpr(derivative)(*(getattr(a, "inner_aval", a) for a in avals)))
+        )
+
+
+def reached(
+    program: Program, leaves: Sequence[int], wanted: Callable[[Site], bool]
+) -> list[Suspect]:
+    """The `wanted` equations that the derivatives of `leaves` pass through, outermost first."""
+    found: dict[Site, tuple[int, ...]] = {}
+    count = max(leaves, default=-1) + 1
+    marks: dict[
+        tuple[Site, int], int
+    ] = {}  # The bits above the leaves' mark the suspects' results.
+
+    def transfer(site: Site, operands: list[int]) -> list[int] | None:
+        masks = [m * is_float(v.aval) for m, v in zip(operands, site.eqn.invars, strict=True)]
+        if site.name == "stop_gradient" or not any(masks):
+            return [0] * len(site.eqn.outvars)
+        if not wanted(site):
+            return None
+        found[site] = tuple(mask & ((1 << count) - 1) for mask in masks)
+        results = enumerate(follow(site, masks, transfer))
+        return [m | marks.setdefault((site, i), 1 << (count + len(marks))) for i, m in results]
+
+    arriving = union(propagate(program.jaxpr, program.masks_of(leaves), transfer))
+
+    def live(site: Site) -> tuple[int, ...]:
+        floats = (i for i, var in enumerate(site.eqn.outvars) if is_float(var.aval))
+        return tuple(i for i in floats if marks[site, i] & arriving)
+
+    return [Suspect(site, masks, live(site)) for site, masks in found.items() if live(site)]
+
+
+def is_rule(site: Site) -> bool:
+    return site.name in CUSTOM_RULES and not in_kernel(site)
+
+
+def is_composite(site: Site) -> bool:
+    """Whether an equation has a built-in derivative that is more than elementary calculus."""
+    if not _can_stand_alone(site) or any(up.name in CUSTOM_RULES for up in site.ancestors()):
+        return False
+    if site.name == "jit" and source.definition(site).in_jax:
+        return any(_is_intricate(inner) for inner in sites(bodies(site.eqn)[0]))
+    # A linear solve's operands are not independent, so only the function around it stands alone.
+    return _is_intricate(site) and not bodies(site.eqn)
+
+
+def _is_intricate(site: Site) -> bool:
+    if is_call(site.eqn) or site.name in CONTROL_FLOW | {"stop_gradient", "add_any"}:
+        return False
+    elementary = getattr(jax.lax, site.name.replace("-", "_") + "_p", None) is site.eqn.primitive
+    return not elementary and any(is_float(var.aval) for var in site.eqn.outvars)
+
+
+def _can_stand_alone(site: Site) -> bool:
+    return not in_kernel(site) and not any(is_ref(var.aval) for var in site.eqn.invars)
+
+
+def operand_watcher(
+    program: Program, suspects: Sequence[Suspect]
+) -> Callable[[Sequence[Any]], dict[Suspect, list[list[Any]]]]:
+    """Gives the operands of each suspect's calls, as the program runs in its own dtypes."""
+    watched = {suspect.site for suspect in suspects}
+
+    def probe(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> Any:
+        if site not in watched:
+            return None
+        return recordable(site, operands)
+
+    watch = watcher(program, probe)
+
+    def operands(args: Sequence[Any]) -> dict[Suspect, list[list[Any]]]:
+        seen = watch(*args) if suspects else {}
+        calls = {suspect: spread(seen.get(suspect.site, [])) for suspect in suspects}
+        placed = [*args, *program.consts]
+        return {
+            s: [restored(s.site.eqn.invars, call, placed) for call in calls[s]] for s in suspects
+        }
+
+    return operands
+
+
+def recordable(site: Site, operands: Sequence[Any]) -> list[Any]:
+    """An equation's operands as plain arrays: what a `Ref` holds, and the bits of a key."""
+    pairs = zip(site.eqn.invars, operands, strict=True)
+    values = (x[...] if is_ref(var.aval) else x for var, x in pairs)
+    return [jax.random.key_data(x) if is_key(x.dtype) else x for x in values]
+
+
+def is_key(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def spread(calls: list[Any]) -> list[Any]:
+    picks = np.linspace(0, len(calls) - 1, min(len(calls), _CALLS_CHECKED)).round()
+    return [calls[int(i)] for i in picks]
+
+
+def restored(atoms: Sequence[Any], call: Sequence[Any], placed: Sequence[Any]) -> list[Any]:
+    """Recorded values as device arrays. Those on a mesh find it among the `placed` arrays."""
+
+    def restore(value: Any, aval: Any) -> Any:
+        if not is_key(aval.dtype):
+            return placed_as(np.asarray(value), aval, placed)
+        impls: list[Any] = []
+        jax.eval_shape(lambda key: impls.append(jax.random.key_impl(key)), aval)
+        return jax.random.wrap_key_data(jax.device_put(np.asarray(value)), impl=impls[0])
+
+    return [restore(value, var.aval) for value, var in zip(call, atoms, strict=True)]

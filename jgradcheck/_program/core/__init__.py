@@ -1,0 +1,1 @@
+"""Trace a function, walk its jaxpr, and tell what each equation is."""

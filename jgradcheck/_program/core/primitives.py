@@ -1,0 +1,199 @@
+"""What we need to know about each kind of equation."""
+
+import re
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from jgradcheck._numerics.dataflow import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from jgradcheck._program.core.known import OPAQUE, belongs_to_jax, is_known
+from jgradcheck._program.core.walk import (
+    CUSTOM_RULES,
+    Site,
+    bodies,
+    dtype_of,
+    is_call,
+    is_float,
+    sites,
+)
+from jgradcheck._runtime.scope import current_check
+from jgradcheck._runtime.x64 import enable_x64, x64_enabled
+
+CALLBACKS = {"pure_callback", "io_callback"}
+DEBUGGING = {"debug_callback", "debug_print", "inspect_sharding", "check"}
+PRODUCTS = {"dot_general", "conv_general_dilated", "ragged_dot_general"}
+# The operations that round their results, as opposed to moving or selecting values.
+ELEMENTARY = {
+    "add",
+    "add_any",
+    "sub",
+    "mul",
+    "div",
+    "pow",
+    "integer_pow",
+    "square",
+    "sqrt",
+    "rsqrt",
+}
+ELEMENTARY |= {"exp", "expm1", "log", "log1p", "tanh", "logistic", "erf", "erfc", "sin", "cos"}
+ARITHMETIC = ELEMENTARY | PRODUCTS | {"reduce_sum", "reduce_prod", "cumsum", "lgamma", "digamma"}
+QUANTISERS = {"round", "floor", "ceil"}
+COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+# It need not be complete: an operation that is missing only takes a slower way.
+ELEMENTWISE = ELEMENTARY | COMPARISONS | {"neg", "max", "min", "abs", "select_n"}
+ELEMENTWISE |= {"convert_element_type", "copy", "stop_gradient"}
+STEPS = QUANTISERS | COMPARISONS | {"sign", "argmax", "argmin"}
+SELECTIONS = {"max", "min", "abs", "clamp", "sort", "top_k", "reduce_max", "reduce_min"}
+SELECTIONS |= {"cummax", "cummin", "reduce_window_max", "reduce_window_min"}
+SELECTIONS |= {"scatter-max", "scatter-min"}
+
+# By default these backends round the operands of a float32 product: to TF32 and to bfloat16.
+_PRODUCT_OPERANDS = {"gpu": np.float16, "tpu": jnp.bfloat16}  # TF32 has float16's mantissa.
+_ALGORITHM_OPERANDS = {"BF16": jnp.bfloat16, "F16": np.float16, "TF32": np.float16}
+_ALGORITHM_OPERANDS |= {"F32": np.float32}
+# The floating-point types of StableHLO text, as in `tensor<4xbf16>`, and their unit roundoffs.
+_FLOAT_TYPES = re.compile(r"[<x](b?f\d+(?:E\d+M[1-9])?)[A-Z]*>")
+_ROUNDOFFS = {"f64": FLOAT64, "f32": FLOAT32, "f16": FLOAT16, "bf16": BFLOAT16}
+# What `lax.platform_dependent` may call each backend.
+_PLATFORMS = {"gpu": {"cuda", "rocm"}}
+
+
+def hijax_object(eqn: core.JaxprEqn) -> Any:
+    """The object behind a hijax primitive, such as `lax.custom_root` from JAX 0.12 on; or None."""
+    return eqn.params.get("_prim") if eqn.primitive.name == "call_hi_primitive" else None
+
+
+def expansion(eqn: core.JaxprEqn, x64: bool) -> Any:
+    """The jaxpr behind a hijax primitive or a library's own, such as Lineax's solve; or None."""
+    if belongs_to_jax(eqn.primitive) and hijax_object(eqn) is None:
+        return None
+    return _traced_implementation(eqn, x64, current_check())
+
+
+@lru_cache(maxsize=1024)
+def _traced_implementation(eqn: core.JaxprEqn, x64: bool, check: int) -> Any:
+    """JAX keeps equations from call to call, and the code behind one may change between checks."""
+    primitive, avals = eqn.primitive, [var.aval for var in eqn.invars]
+    implementation = primitive.impl if hijax_object(eqn) is None else primitive.to_lojax
+    try:
+        with enable_x64(x64), eqn.ctx.manager:
+            jaxpr = jax.make_jaxpr(partial(implementation, **eqn.params))(*avals)
+    except Exception:  # The implementation is foreign code that needs concrete arrays.
+        return None
+
+    def is_itself(inner: core.JaxprEqn) -> bool:
+        return inner.primitive is primitive and hijax_object(inner) is hijax_object(eqn)
+
+    if any(is_itself(site.eqn) for site in sites(jaxpr)):
+        return None
+    if hijax_object(eqn) is not None:  # JAX lowers it from this very expansion.
+        return jaxpr
+    atoms = [*eqn.invars, *eqn.outvars, *(v for site in sites(jaxpr) for v in site.eqn.outvars)]
+    stated = [float(jnp.finfo(dtype_of(atom)).eps) / 2 for atom in atoms if is_float(atom.aval)]
+    # An implementation that is more precise than the lowering does not speak for it.
+    return None if lowered_roundoff(eqn, x64) > max(stated, default=FLOAT64) else jaxpr
+
+
+def lowered_roundoff(eqn: core.JaxprEqn, x64: bool) -> float:
+    """That of the narrowest float in the code for an unknown primitive, such as `scaled_dot`."""
+    is_familiar = eqn.primitive.name in OPAQUE and belongs_to_jax(eqn.primitive)
+    if is_familiar or not any(is_float(var.aval) for var in eqn.outvars):
+        return FLOAT64
+    return _lowered_roundoff(eqn, x64, current_check())
+
+
+@lru_cache(maxsize=1024)
+def _lowered_roundoff(eqn: core.JaxprEqn, x64: bool, check: int) -> float:
+    try:
+        with enable_x64(x64), eqn.ctx.manager:
+            alone = jax.jit(partial(eqn.primitive.bind, **eqn.params))
+            code = alone.lower(*(var.aval for var in eqn.invars)).as_text()
+    except Exception:  # It has no lowering, or none outside its kernel.
+        return FLOAT64
+    names = set(_FLOAT_TYPES.findall(code))
+    # The name of a smaller type ends in the bits of its mantissa, as `f8E4M3` does.
+    return max((_ROUNDOFFS.get(x) or 2.0 ** -(int(x[-1]) + 1) for x in names), default=FLOAT64)
+
+
+def is_opaque(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation, unless it has an expansion, must keep its dtype in a widened program."""
+    return not is_known(eqn.primitive)
+
+
+def is_irreplaceable(site: Site) -> bool:
+    """Whether plain autodiff cannot go through a call: it holds an island, or a `while` loop."""
+    return any(map(_blocks_autodiff, bodies(site.eqn)))
+
+
+def _blocks_autodiff(jaxpr: Any) -> bool:
+    def blocks(eqn: core.JaxprEqn) -> bool:
+        if hijax_object(eqn) is not None and (inside := expansion(eqn, x64_enabled())) is not None:
+            return _blocks_autodiff(inside)
+        return bool(is_opaque(eqn) and eqn.outvars) or eqn.primitive.name == "while"
+
+    return any(blocks(site.eqn) for site in sites(jaxpr))
+
+
+def platform_branch(eqn: core.JaxprEqn, backend: str) -> Any:
+    """The branch of a `lax.platform_dependent` that `backend` takes. None for other equations."""
+    platforms = eqn.params.get("branches_platforms") if eqn.primitive.name == "cond" else None
+    if not platforms:
+        return None
+    names = {backend, *_PLATFORMS.get(backend, ())}
+    pairs = zip(eqn.params["branches"], platforms, strict=True)
+    return next((branch for branch, among in pairs if among is None or names & set(among)), None)
+
+
+def is_solver(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation is a loop that runs until a test on computed values holds."""
+    if eqn.primitive.name != "while":
+        return False
+    tests = (site for site in sites(eqn.params["cond_jaxpr"]) if site.name != "reduce_or")
+    tested = (var.aval for site in tests for var in site.eqn.invars)
+    counts = [jnp.issubdtype(getattr(aval, "dtype", bool), jnp.integer) for aval in tested]
+    return not (counts and all(counts))
+
+
+def is_sampler(site: Site) -> bool:
+    """Whether an equation draws by rejection, so that its gradient is of the distribution."""
+    if site.name not in CUSTOM_RULES:
+        return site.name == "random_gamma"
+    return any(
+        inner.name == "random_gamma"
+        or (inner.name == "random_bits" and any(up.name == "while" for up in inner.ancestors()))
+        for inner in sites(bodies(site.eqn)[0])
+    )
+
+
+def is_quantiser(eqn: core.JaxprEqn) -> bool:
+    if eqn.primitive.name == "convert_element_type":
+        return is_float(eqn.invars[0].aval) and not is_float(eqn.outvars[0].aval)
+    return eqn.primitive.name in QUANTISERS
+
+
+def is_discontinuous(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation's results can jump when its finite floating-point operands move."""
+    name = eqn.primitive.name
+    if name in STEPS | {"rem"} or name.startswith("select_and"):
+        return True
+    discrete = not all(is_float(var.aval) for var in eqn.outvars)
+    return discrete and name != "is_finite" and not is_call(eqn)  # A call's body speaks for it.
+
+
+def product_dtype(eqn: core.JaxprEqn, backend: str) -> Any:
+    """The dtype that a product rounds its operands to, which the jaxpr does not show; or None."""
+    if eqn.primitive.name not in PRODUCTS:
+        return None
+    precision = eqn.params.get("precision")
+    if isinstance(precision, jax.lax.DotAlgorithm):
+        return precision.lhs_precision_type
+    if isinstance(precision, jax.lax.DotAlgorithmPreset) and precision.name != "DEFAULT":
+        return _ALGORITHM_OPERANDS.get(precision.name.split("_")[0])
+    if isinstance(precision, tuple) and set(precision) == {jax.lax.Precision.HIGHEST}:
+        return None
+    is_single = dtype_of(eqn.invars[0]) in (np.float32, np.complex64)
+    return _PRODUCT_OPERANDS.get(backend) if is_single else None

@@ -1,0 +1,193 @@
+"""Which line of whose code an equation came from, and labels for our own wrappers."""
+
+import itertools
+import os
+import re
+import sysconfig
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from jgradcheck._program.core.walk import Site, bodies, opened
+
+_JAX = os.path.dirname(jax.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_HOOKS = _OURS + "_watch"  # While a watch is open, JAX's own calls pass through the files here.
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_JAX_OPERATIONS = re.compile(r"_src.(numpy|scipy|nn|ops|lax|random|image|third_party)")
+_JAX_LIBRARIES = re.compile(r"_src.(numpy|scipy|nn|ops).")
+# Where the operators are, and the functions that are little more than a comparison.
+_SPELLINGS = re.compile(r"_src.numpy.(array_methods|ufunc_api)")
+_SELECTORS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
+_SELECTORS |= {"maximum", "minimum", "clip", "isclose", "allclose"}
+# The files of those libraries' public functions, without the operators, and of linear algebra.
+_JAX_FUNCTIONS = re.compile(r"_src.((numpy|scipy|nn|ops).(?!array_methods|ufunc_api)|lax.linalg)")
+
+
+@dataclass(frozen=True)
+class Line:
+    """A line of source, and the name of the function that holds it.
+
+    Attributes:
+        scope: The function's qualified name, where that is known.
+    """
+
+    name: str
+    file: str
+    line: int
+    scope: str = field(default="", compare=False)
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    @property
+    def in_jax(self) -> bool:
+        return self.file.startswith(_JAX)
+
+    @property
+    def installed(self) -> bool:
+        return "site-packages" in self.file or "dist-packages" in self.file
+
+    @property
+    def in_library(self) -> bool:
+        return self.installed or self.file.startswith((_JAX, _OURS))
+
+    @property
+    def file_and_line(self) -> tuple[str, int]:
+        return self.file, self.line
+
+    @property
+    def named_function(self) -> str:
+        """Such as `Agent.target`. A lambda or comprehension counts as the function around it."""
+        nesting = (self.scope or self.name).split(".<locals>.")
+        return next((name for name in reversed(nesting) if "<" not in name), self.name)
+
+    def is_in(self, function: str, *, nested: bool) -> bool:
+        """Whether it lies in a function of that name, or with `nested` in one defined there."""
+        if nested:
+            return f".{function}." in f".{self.scope}"
+        return function == self.name or f".{self.named_function}".endswith(f".{function}")
+
+
+def stack(site: Site) -> list[Line]:
+    """The lines that led to an equation, innermost first, without JAX's, Python's and ours."""
+    lines = (line for level in (site, *site.ancestors()) for line in _own_frames(level))
+    return [
+        line
+        for line in lines
+        if not line.file.startswith((_JAX, _OURS, "<frozen"))
+        and (line.installed or not line.file.startswith(_STANDARD_LIBRARY))
+    ]
+
+
+def user_stack(site: Site) -> list[Line]:
+    """The stack without installed libraries, unless they are all there is."""
+    lines = stack(site)
+    return [line for line in lines if not line.installed] or lines
+
+
+def user_line(site: Site) -> Line | None:
+    """The innermost line of the user's code behind an equation."""
+    return next(iter(user_stack(site)), None)
+
+
+def library_calls(site: Site) -> list[Line]:
+    """The lines of installed libraries between an equation and the user's line."""
+    lines, nearest = stack(site), user_line(site)
+    return lines[: lines.index(nearest)] if nearest else []
+
+
+def jax_line(site: Site) -> Line:
+    """The outermost line behind an equation: the best there is when the function is JAX's own."""
+    lines = [line for line in _own_frames(site) if _JAX_OPERATIONS.search(line.file)]
+    libraries = [line for line in lines if _JAX_LIBRARIES.search(line.file)]
+    return (libraries or lines or [Line("<unknown>", "<unknown>", 0)])[-1]
+
+
+def jax_function(site: Site) -> str | None:
+    """The function of JAX's that the user's line calls to reach an equation, such as `eigh`."""
+    frames = (line for level in (site, *site.ancestors()) for line in _own_frames(level))
+    inside = itertools.takewhile(lambda line: line.in_jax, frames)
+    named = [x.name for x in inside if _JAX_FUNCTIONS.search(x.file) and x.name[0] not in "_<"]
+    return named[-1] if named else None
+
+
+def is_users_own(site: Site) -> bool:
+    """Whether a comparison is written outside JAX, and is no detail of one of its functions."""
+    frames = (line for level in (site, *site.ancestors()) for line in _own_frames(level))
+    inside = list(itertools.takewhile(lambda line: line.in_jax, frames))
+    libraries = [
+        line for line in inside if _JAX_LIBRARIES.search(line.file) or "random" in line.file
+    ]
+    is_plain = all(_SPELLINGS.search(line.file) or line.name in _SELECTORS for line in libraries)
+    made_by_a_rule = any(
+        line.name.endswith(("_jvp", "_jvp_rule")) and "lax" in line.file for line in inside
+    )
+    return is_plain and not made_by_a_rule and user_line(site) is not None
+
+
+def in_jax_library(site: Site) -> bool:
+    """Whether an equation is part of a function of `jax.numpy`, `jax.scipy` or `jax.nn`."""
+    frames = itertools.takewhile(lambda line: line.in_jax, _own_frames(site))
+    return any(_JAX_LIBRARIES.search(line.file) for line in frames)
+
+
+def _own_frames(site: Site) -> Iterator[Line]:
+    # Frames outside the innermost trace belong to whichever call was traced first and cached.
+    traceback = site.eqn.source_info.traceback
+    frames: Any = traceback.frames if traceback else []
+    for frame in itertools.takewhile(lambda f: "trace_to_jaxpr" not in f.function_name, frames):
+        if frame.file_name.startswith(_HOOKS):
+            continue
+        scope = frame.function_name
+        yield Line(scope.rpartition(".")[2], frame.file_name, frame.line_num, scope)
+
+
+def definition(site: Site) -> Line:
+    """Where the function that a call or custom rule wraps is defined."""
+    return described(opened(bodies(site.eqn)[0]).debug_info)
+
+
+def described(debug_info: Any) -> Line:
+    """The definition of the function that JAX keeps some debugging information about."""
+    info = debug_info.func_src_info or "<unknown>"
+    found = re.fullmatch(r"(.*?) at (.*):(\d+)", info)
+    return Line(found[1], found[2], int(found[3])) if found else Line(info, "<unknown>", 0)
+
+
+def defined_at(fn: Callable[..., Any]) -> Line:
+    """Where a function, a partial or wrapper of one, or a callable object is defined."""
+    fn = _innermost(fn)
+    code = getattr(fn, "__code__", None) or getattr(type(fn).__call__, "__code__", None)
+    name = getattr(fn, "__name__", type(fn).__name__)
+    if code is None:
+        return Line(name, "<unknown>", 0)
+    return Line(name, code.co_filename, code.co_firstlineno)
+
+
+def bound_name(fn: Callable[..., Any]) -> str | None:
+    """The name by which code calls `fn`. After `f = jax.custom_vjp(g)` it is `f`, and not `g`."""
+    name, namespace = defined_at(fn).name, getattr(_innermost(fn), "__globals__", {})
+    if namespace.get(name, fn) is fn:
+        return name
+    return next((key for key, value in namespace.items() if value is fn), None)
+
+
+def _innermost(fn: Callable[..., Any]) -> Callable[..., Any]:
+    while inner := getattr(fn, "__wrapped__", None) or getattr(fn, "func", None):
+        fn = inner
+    return fn
+
+
+def labelled(wrapper: Callable[..., Any], line: Line) -> Callable[..., Any]:
+    """`wrapper`, marked so that a custom rule built on it is reported as `line`, not as ours."""
+
+    def label(*args: Any) -> None:
+        """Never called: JAX reads the name, file and line of what a function wraps."""
+
+    label.__code__ = label.__code__.replace(co_filename=line.file, co_firstlineno=line.line)
+    label.__name__ = wrapper.__name__ = re.sub(r"\s", "_", line.name)
+    wrapper.__wrapped__ = label  # type: ignore[attr-defined]
+    return wrapper

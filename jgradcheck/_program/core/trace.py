@@ -1,0 +1,131 @@
+"""A function traced once, with what it closed over made explicit."""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+from jgradcheck._program.core.fingerprint import fingerprint
+from jgradcheck._program.core.walk import is_ref, propagate
+from jgradcheck._runtime.errors import marking_own_bugs
+from jgradcheck._runtime.x64 import x64_enabled
+
+Flat = Callable[..., Sequence[Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A jaxpr whose inputs are `consts`, then the function's arguments.
+
+    A closed-over `Ref` is held as a snapshot, so that runs neither see each other nor change it.
+    """
+
+    jaxpr: core.Jaxpr
+    consts: list[Any]
+    x64: bool
+
+    @staticmethod
+    def trace(fn: Flat, args: Sequence[Any]) -> "Program":
+        # A fresh wrapper defeats JAX's trace cache, which would keep stale closed-over values.
+        def wrapper(*xs: Any) -> list[Any]:
+            with marking_own_bugs():
+                return list(fn(*xs))
+
+        closed = jax.make_jaxpr(wrapper)(*args)
+        jaxpr = closed.jaxpr
+        consts = [
+            value[...] if is_ref(var.aval) else value
+            for var, value in zip(jaxpr.constvars, closed.consts, strict=True)
+        ]
+        explicit = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+        return Program(explicit, consts, x64_enabled())
+
+    @property
+    def outputs(self) -> list[Any]:
+        """The shape and dtype of each output."""
+        return [var.aval for var in self.jaxpr.outvars]
+
+    @cached_property
+    def structure(self) -> Hashable:
+        """Equal for programs that compute the same thing from their constants and arguments."""
+        return fingerprint(self.jaxpr)
+
+    @cached_property
+    def pruned(self) -> "Program":
+        """Without the equations that no output needs."""
+        used = [True] * len(self.jaxpr.outvars)
+        return replace(self, jaxpr=partial_eval.dce_jaxpr(self.jaxpr, used, instantiate=True)[0])
+
+    def masks_of(self, leaves: Collection[int]) -> list[int]:
+        """For `propagate`: bit i marks argument i, for each of `leaves`."""
+        arguments = range(len(self.jaxpr.invars) - len(self.consts))
+        return [0] * len(self.consts) + [(i in leaves) << i for i in arguments]
+
+    @cached_property
+    def dependencies(self) -> list[int]:
+        """For each output, a mask of the arguments that its value can depend on."""
+        arguments = range(len(self.jaxpr.invars) - len(self.consts))
+        return propagate(self.jaxpr, self.masks_of(arguments), lambda site, operands: None)
+
+    def __call__(self, *args: Any) -> list[Any]:
+        return evaluate(self.jaxpr, [*self.consts, *args])
+
+
+def with_refs(jaxpr: core.Jaxpr, inputs: Sequence[Any]) -> list[Any]:
+    """A program's inputs, with each snapshot in a new `Ref`."""
+    pairs = zip(jaxpr.invars, inputs, strict=True)
+    return [jax.new_ref(value) if is_ref(var.aval) else value for var, value in pairs]
+
+
+def evaluate(jaxpr: core.Jaxpr, inputs: Sequence[Any]) -> list[Any]:
+    """Run a program's jaxpr exactly as it was traced, custom rules included."""
+    return core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, []))(*with_refs(jaxpr, inputs))
+
+
+def differentiate(fn: Flat, mode: str, count: int) -> Flat:
+    """Maps `count` arguments and their seeds to `fn`'s outputs followed by its derivatives.
+
+    In mode "rev" the seeds are cotangents and the derivatives gradients. In "fwd" both are
+    tangents, and so they are in "lin", which goes through `jax.linearize`. Mode "values" has
+    neither, so `fn` need not be differentiable.
+    """
+
+    def derivative(*args: Any) -> list[Any]:
+        xs, seeds = args[:count], args[count:]
+        if mode == "values":
+            return list(fn(*xs))
+        if mode == "fwd":
+            ys, tangents = jax.jvp(fn, xs, tuple(map(_shaped_as, seeds, xs)))
+            return [*ys, *tangents]
+        if mode == "lin":
+            ys, push = jax.linearize(fn, *xs)
+            return [*ys, *push(*map(_shaped_as, seeds, xs))]
+        ys, pull = jax.vjp(fn, *xs)
+        return [*ys, *pull(list(map(_shaped_as, seeds, ys)))]
+
+    return derivative
+
+
+def linearise(fn: Flat, origin: Sequence[Any], mode: str) -> Flat:
+    """Autodiff's tangent map of `fn` at `origin`, as a function whose differences give it back."""
+
+    def tangents(*xs: Any) -> Sequence[Any]:
+        at = [jnp.asarray(a).astype(x.dtype) for a, x in zip(origin, xs, strict=True)]
+        moves = [jnp.where(jnp.isfinite(a), x - a, 0) for a, x in zip(at, xs, strict=True)]
+        if mode != "rev":
+            return jax.jvp(fn, at, moves)[1]
+        ys, pull = jax.vjp(fn, *at)  # A custom_vjp rule has no jvp, but its pullback has a vjp.
+        return jax.vjp(pull, [jnp.zeros_like(y) for y in ys])[1](tuple(moves))[0]
+
+    return tangents
+
+
+def _shaped_as(seed: Any, value: Any) -> Any:
+    """`seed` in the dtype of `value`, and on an explicit mesh with its sharding."""
+    seed = seed.astype(value.dtype)
+    return jnp.zeros_like(value) + seed if any(jax.typeof(value).sharding.spec) else seed

@@ -1,0 +1,201 @@
+"""Walk a jaxpr with everything nested in it, and follow what depends on what."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import or_
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend import core
+
+from jgradcheck._program.core.known import CALLS, belongs_to_jax
+
+CUSTOM_RULES = {"custom_vjp_call": "custom_vjp", "custom_jvp_call": "custom_jvp"}
+CONTROL_FLOW = {"scan", "while", "cond"}
+_KERNELS = {"pallas_call", "core_map", "mpmd_map"}
+
+
+@dataclass(frozen=True)
+class Site:
+    """One equation at one place in a program. A jitted function called twice has two of each."""
+
+    eqn: core.JaxprEqn
+    parent: "Site | None" = None
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+    def ancestors(self) -> Iterator["Site"]:
+        """The calls and loops around this equation, innermost first."""
+        if self.parent is not None:
+            yield self.parent
+            yield from self.parent.ancestors()
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
+
+
+def opened(jaxpr: Any) -> core.Jaxpr:
+    """The equations of an open or closed jaxpr."""
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def bodies(eqn: core.JaxprEqn) -> list[Any]:
+    """The jaxprs among an equation's parameters."""
+    return jaxprs_in(eqn.params)
+
+
+def jaxprs_in(params: Mapping[str, Any]) -> list[Any]:
+    groups = (value if isinstance(value, tuple) else (value,) for value in params.values())
+    return [item for group in groups for item in group if is_jaxpr(item)]
+
+
+def sites(jaxpr: Any, parent: Site | None = None) -> Iterator[Site]:
+    """Every equation in program order, each before those nested in it."""
+    for eqn in opened(jaxpr).eqns:
+        site = Site(eqn, parent)
+        yield site
+        for body in bodies(eqn):
+            yield from sites(body, site)
+
+
+def is_float(value: Any) -> bool:
+    """Whether an array or abstract value is of a real or complex floating-point dtype."""
+    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.inexact)
+
+
+def dtype_of(atom: Any) -> Any:
+    """The dtype of a variable or literal that stands for an array."""
+    return atom.aval.dtype
+
+
+def is_ref(aval: Any) -> bool:
+    return hasattr(aval, "inner_aval")
+
+
+def union(masks: Sequence[int]) -> int:
+    return reduce(or_, masks, 0)
+
+
+Transfer = Callable[[Site, list[int]], list[int] | None]
+
+
+def propagate(
+    jaxpr: Any, masks: Sequence[int], transfer: Transfer, parent: Site | None = None
+) -> list[int]:
+    """Push one bit mask for each input through a jaxpr, and return the masks of its outputs.
+
+    `transfer(site, operand_masks)` sees every equation, more than once inside a loop. It returns
+    the masks of the results, or None for the default: follow the bodies of calls, branches and
+    loops, and give any other result the union of the operands.
+    """
+    jaxpr = opened(jaxpr)
+    known = dict(zip(jaxpr.invars, masks, strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[int]:
+        return [0 if isinstance(atom, core.Literal) else known.get(atom, 0) for atom in atoms]
+
+    for eqn in jaxpr.eqns:
+        site, operands = Site(eqn, parent), read(eqn.invars)
+        if refs := [var for var in eqn.invars if is_ref(var.aval)]:
+            results, written = _apply_to_refs(site, operands, transfer)
+            known.update(dict.fromkeys(refs, written))
+        else:
+            results = _apply(site, operands, transfer)
+        known.update(zip(eqn.outvars, results, strict=True))
+    return read(jaxpr.outvars)
+
+
+def _apply(site: Site, operands: list[int], transfer: Transfer) -> list[int]:
+    results = transfer(site, operands)
+    return follow(site, operands, transfer) if results is None else results
+
+
+def _apply_to_refs(site: Site, operands: list[int], transfer: Transfer) -> tuple[list[int], int]:
+    """The results' masks, and that of all that the equation or its bodies may write to a `Ref`."""
+    written = 0
+
+    def noting_writes(inner: Site, masks: list[int]) -> list[int] | None:
+        nonlocal written
+        if any(is_ref(var.aval) for var in inner.eqn.invars):
+            written |= union(masks)
+        return transfer(inner, masks)
+
+    while True:  # A loop reads on one trip what it wrote on the last.
+        results = _apply(site, operands, noting_writes)
+        pairs = zip(site.eqn.invars, operands, strict=True)
+        grown = [written if is_ref(var.aval) else mask for var, mask in pairs]
+        if grown == operands or not bodies(site.eqn):
+            return results, written
+        operands = grown
+
+
+def follow(site: Site, operands: list[int], transfer: Transfer) -> list[int]:
+    """The default masks of an equation's results."""
+    eqn, inner = site.eqn, [opened(body) for body in bodies(site.eqn)]
+
+    def through(body: Any, masks: Sequence[int]) -> list[int]:
+        return propagate(body, masks, transfer, site)
+
+    def loop(body: Any, before: list[int], carry: list[int], after: list[int]) -> list[int]:
+        while True:
+            results = through(body, before + carry + after)
+            grown = [old | new for old, new in zip(carry, results, strict=False)]
+            if grown == carry:
+                return carry + results[len(carry) :]
+            carry = grown
+
+    if site.name == "cond":
+        branches = [through(branch, operands[1:]) for branch in inner]
+        return [union(masks) | operands[0] for masks in zip(*branches, strict=True)]
+    if site.name == "while":
+        first = eqn.params["cond_nconsts"]
+        start = first + eqn.params["body_nconsts"]
+        carry = loop(eqn.params["body_jaxpr"], operands[first:start], operands[start:], [])
+        (going,) = through(eqn.params["cond_jaxpr"], operands[:first] + carry)
+        return [mask | going for mask in carry]
+    if site.name == "scan":
+        start, stop = scan_carries(eqn)
+        return loop(inner[0], operands[:start], operands[start:stop], operands[stop:])
+    if is_call(eqn):
+        return through(inner[0], operands)
+    for body in inner:
+        through(body, [union(operands)] * len(body.invars))
+    return [union(operands)] * len(eqn.outvars)
+
+
+def is_call(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation runs one body, once, on its operands."""
+    return eqn.primitive.name in CALLS and belongs_to_jax(eqn.primitive)
+
+
+def in_combiner(site: Site) -> bool:
+    """Whether an equation is in the scalar function that a reduction or scatter combines with."""
+    return site.parent is not None and site.parent.name.startswith(
+        ("scatter", "reduce", "select_and")
+    )
+
+
+def in_kernel(site: Site) -> bool:
+    return any(up.name in _KERNELS for up in site.ancestors())
+
+
+def manual_axes(eqn: core.JaxprEqn) -> frozenset[str]:
+    """The mesh axes that a `shard_map` maps over. Older JAX has another name for them."""
+    return eqn.params["manual_axes" if "manual_axes" in eqn.params else "newly_manual_axes"]
+
+
+def scan_carries(eqn: core.JaxprEqn) -> tuple[int, int]:
+    """Where the carries start and stop among a scan's operands."""
+    # The parameters that count the carries differ between JAX versions; the ranks do not.
+    body = opened(eqn.params["jaxpr"])
+    stop = _count_same_rank(eqn.invars, body.invars)
+    return stop - _count_same_rank(eqn.outvars, body.outvars), stop
+
+
+def _count_same_rank(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+    ranks = [[len(getattr(v.aval, "shape", ())) for v in side] for side in (outer, inner)]
+    return sum(a == b for a, b in zip(*ranks, strict=True))

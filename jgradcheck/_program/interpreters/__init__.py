@@ -1,0 +1,1 @@
+"""Run a jaxpr equation by equation, with other arithmetic or with its values recorded."""

@@ -1,0 +1,200 @@
+"""Evaluate a program in float64: exactly, or with rounding put back to show what it does."""
+
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from jgradcheck._numerics.dataflow import FLOAT64
+from jgradcheck._program.core import primitives
+from jgradcheck._program.core.walk import (
+    Site,
+    bodies,
+    dtype_of,
+    in_combiner,
+    in_kernel,
+    is_float,
+    is_ref,
+    opened,
+)
+from jgradcheck._program.interpreters.interpret import Interpreter
+
+# Real kernels are not correctly rounded: XLA's elementary functions and long sums err by a few
+# units in the last place. The emulation allows for that with a mantissa this much shorter. Half
+# precision needs no such room, because it is computed in float32 and rounded once.
+_SPARE_BITS = 2
+# Float64's own rounding is made this many times larger, so that it is not itself rounded away.
+EXAGGERATION = 2**8
+_HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio spreads nearby keys.
+_FLOAT64_EXPONENT_BITS = 11
+
+
+def wide(dtype: Any) -> np.dtype:
+    """The float64 counterpart of a real or complex dtype."""
+    return np.dtype(np.complex128 if jnp.issubdtype(dtype, jnp.complexfloating) else np.float64)
+
+
+class Widened(Interpreter):
+    """Every float is float64: casts vanish, while constants and random bits stay as traced.
+
+    With `kernels`, the bodies of Pallas kernels are widened too, and run on Pallas's interpreter.
+    """
+
+    def __init__(self, x64: bool, trip_limit: int | None, kernels: bool = False) -> None:
+        super().__init__(x64, trip_limit)
+        self.kernels = kernels
+
+    def apply(self, site: Site, operands: list[Any]) -> Sequence[Any]:
+        if not (self.kernels and site.name == "pallas_call"):
+            return super().apply(site, operands)
+        params = site.eqn.params
+        grid = params["grid_mapping"]
+        grid = replace(grid, block_mappings=tuple(map(self._block, grid.block_mappings)))
+        if hasattr(grid, "scratch_avals"):  # In JAX 0.7 only the body has them.
+            grid = replace(grid, scratch_avals=tuple(map(self.aval, grid.scratch_avals)))
+        with grid.trace_env():
+            body = self.parameter(site, "jaxpr", params["jaxpr"])
+        changed = {"jaxpr": body, "grid_mapping": grid, "interpret": True}
+        changed["out_avals"] = tuple(map(self.aval, params["out_avals"]))
+        return site.eqn.primitive.bind(*operands, **params | changed)
+
+    def _block(self, mapping: Any) -> Any:
+        # The fields that hold abstract values have other names in each version of JAX.
+        values = {field.name: getattr(mapping, field.name) for field in fields(mapping)}
+        return replace(mapping, **{k: self.aval(v) for k, v in values.items() if is_float(v)})
+
+    def dtype(self, dtype: Any) -> Any:
+        return wide(dtype)
+
+    def bind(self, site: Site, operands: list[Any]) -> Sequence[Any]:
+        if site.name == "reduce_precision":  # A cast by another name.
+            return operands
+        return super().bind(site, operands)
+
+    def parameter(self, site: Site, name: str, value: Any) -> Any:
+        if name == "precision" and site.name in primitives.PRODUCTS:
+            return None  # It can name an algorithm that narrows the operands again.
+        if name.endswith("type") and isinstance(value, np.dtype | type):
+            return self.dtype(value) if jnp.issubdtype(value, jnp.inexact) else value
+        return super().parameter(site, name, value)
+
+
+class AtLeastSingle(Widened):
+    """Widens only as far as float32, which needs no x64."""
+
+    def dtype(self, dtype: Any) -> Any:
+        return np.dtype(np.float32 if np.dtype(dtype).itemsize < 4 else dtype)
+
+
+class Perturbed(Widened):
+    """Makes an exaggerated float64 rounding error in each arithmetic result.
+
+    Its distance from the widened program shows the noise of intermediates. In `1 + tanh(-18)` that
+    is 1e-16, as large as the result. Equal operands get equal errors, so ties stay tied.
+    """
+
+    def bind(self, site: Site, operands: list[Any]) -> Sequence[Any]:
+        results = super().bind(site, operands)
+        if site.name not in primitives.ARITHMETIC or in_combiner(site) or not is_float(results[0]):
+            return results
+        # A sum that absorbs a term, as `logit + mask` may, has another error for each term.
+        sources = operands if site.name in ("add", "sub") else results
+        return [_perturbed(results[0], sources, EXAGGERATION * FLOAT64)]
+
+
+class Dithered(Perturbed):
+    """Also makes a rounding error, in their own dtype, in what widening leaves narrow.
+
+    That is the constants, and the operands of islands. Its distance from the widened program shows
+    what cancels. Nearby points cannot show that where a value has saturated, as a probability does.
+    """
+
+    def apply(self, site: Site, operands: list[Any]) -> Sequence[Any]:
+        opened_kernel = self.kernels and site.name == "pallas_call"
+        is_opened = opened_kernel or primitives.expansion(site.eqn, self.x64) is not None
+        is_opaque = primitives.is_opaque(site.eqn) and not is_opened
+        is_threshold = site.name in primitives.COMPARISONS | primitives.SELECTIONS
+
+        def is_narrow(atom: Any) -> bool:
+            return is_opaque or (isinstance(atom, core.Literal) and not is_threshold)
+
+        pairs = zip(site.eqn.invars, operands, strict=True)
+        return super().apply(site, [_dithered(x, a.aval) if is_narrow(a) else x for a, x in pairs])
+
+
+def _dithered(value: Any, aval: Any) -> Any:
+    if not is_float(aval) or is_ref(aval):
+        return value
+    is_exact = jnp.all(value == jnp.round(value))  # Such as a mask or an index.
+    return jnp.where(is_exact, value, _perturbed(value, [value], float(jnp.finfo(aval.dtype).eps)))
+
+
+def _perturbed(value: Any, sources: Sequence[Any], u: float) -> Any:
+    if jnp.iscomplexobj(value):
+        parts = (_perturbed(part(value), [*map(part, sources)], u) for part in (jnp.real, jnp.imag))
+        return jax.lax.complex(*parts)
+    bits: Any = sum(jax.lax.bitcast_convert_type(source, np.uint64) for source in sources)
+    uniform = (bits * _HASH_FACTOR).astype(np.float64) * 2.0**-63 - 1  # Between -1 and 1.
+    roundings = uniform + jnp.sign(uniform)  # One or two, up or down.
+    return value * (1 + u * roundings)
+
+
+class Rounded(Widened):
+    """Rounds each result as its dtype would, but has no limit of range, and sums without loss.
+
+    Its distance from the widened program is what rounding alone can do, cancellation and flipped
+    branches included.
+    """
+
+    def __init__(self, x64: bool, trip_limit: int | None, kernels: bool, backend: str) -> None:
+        super().__init__(x64, trip_limit, kernels)
+        self._backend = backend
+
+    def bind(self, site: Site, operands: list[Any]) -> Sequence[Any]:
+        eqn = site.eqn
+        if site.name == "reduce_precision":
+            return [_keep_bits(operands[0], eqn.params["mantissa_bits"])]
+        if (dtype := primitives.product_dtype(eqn, self._backend)) is not None:
+            operands = [_round(value, dtype) for value in operands]
+        results = super().bind(site, operands)
+        if site.name == "cond" or in_combiner(site) or _accumulates(site):
+            return results
+        return [
+            _round(value, dtype_of(var)) if is_float(var.aval) and not is_ref(var.aval) else value
+            for var, value in zip(eqn.outvars, results, strict=True)
+        ]
+
+    def __call__(self, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
+        # Rounded inputs keep `x == max(x)` true, and show the problem's own conditioning.
+        pairs = zip(jaxpr.invars, inputs, strict=True)
+        return super().__call__(jaxpr, [_round(self.cast(x), var.aval.dtype) for var, x in pairs])
+
+
+def _accumulates(site: Site) -> bool:
+    """Whether an equation adds to a running sum: of cotangents, in a kernel, or over a loop."""
+    if site.name not in ("add", "sub", "scatter-add"):
+        return site.name == "add_any"
+    if in_kernel(site):
+        return True
+    loop = site.parent
+    if loop is None or loop.name not in ("scan", "while"):
+        return False
+    returned = (var for body in bodies(loop.eqn) for var in opened(body).outvars)
+    return any(var is site.eqn.outvars[0] for var in returned)
+
+
+def _round(value: Any, dtype: Any) -> Any:
+    if not is_float(value):
+        return value
+    kind = jnp.finfo(dtype)
+    return _keep_bits(value, kind.nmant - (_SPARE_BITS if kind.bits > 16 else 0))
+
+
+def _keep_bits(value: Any, bits: int) -> Any:
+    if jnp.iscomplexobj(value):
+        return jax.lax.complex(_keep_bits(value.real, bits), _keep_bits(value.imag, bits))
+    return jax.lax.reduce_precision(value, _FLOAT64_EXPONENT_BITS, max(bits, 0))

@@ -1,0 +1,50 @@
+"""A program for a device without fast float64, rewritten to mean the same on the host's CPU."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jgradcheck._program.core import primitives
+from jgradcheck._program.core.trace import Program
+from jgradcheck._program.core.walk import Site
+from jgradcheck._program.interpreters.unsharded import NO_MESH, Unsharded
+from jgradcheck._runtime.x64 import enable_x64
+
+
+def hosted(program: Program, backend: str) -> Program:
+    """It takes `backend`'s branches, interprets its kernels, and has its arrays in one piece."""
+    rewriter = _Rewriter(program.x64, backend)
+    avals = [rewriter.aval(getattr(v.aval, "inner_aval", v.aval)) for v in program.jaxpr.invars]
+    with enable_x64(program.x64), jax.sharding.use_abstract_mesh(NO_MESH):
+        rewritten = Program.trace(lambda *xs: rewriter(program.jaxpr, xs), avals)
+    return replace(rewritten, consts=[*rewritten.consts, *program.consts])
+
+
+@contextmanager
+def off_the_mesh(device: Any) -> Iterator[None]:
+    """Under a mesh, JAX runs nothing on a device outside it. None stands for the user's devices."""
+    if device is None or jax.sharding.get_abstract_mesh().empty:
+        yield
+        return
+    with jax.set_mesh(jax.sharding.Mesh(np.array(device), ())):
+        yield
+
+
+class _Rewriter(Unsharded):
+    def __init__(self, x64: bool, backend: str) -> None:
+        super().__init__(x64)
+        self._backend = backend
+
+    def apply(self, site: Site, operands: list[Any]) -> Sequence[Any]:
+        eqn = site.eqn
+        if (branch := primitives.platform_branch(eqn, self._backend)) is not None:
+            return self.run(branch, operands[1:], site)
+        if site.name == "pallas_call":  # A CPU compiles no kernels.
+            interpreted = eqn.params | {"interpret": eqn.params["interpret"] or True}
+            with jax.sharding.use_abstract_mesh(NO_MESH):
+                return eqn.primitive.bind(*operands, **interpreted)
+        return super().apply(site, operands)

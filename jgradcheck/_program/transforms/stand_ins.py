@@ -1,0 +1,144 @@
+"""What takes the place of an equation that is cut out. Each has the same value at the point."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from jgradcheck._program.core.dtypes import narrowest
+from jgradcheck._program.core.isolate import run_equation
+from jgradcheck._program.core.walk import (
+    CUSTOM_RULES,
+    Site,
+    is_float,
+    is_ref,
+    opened,
+    propagate,
+    sites,
+)
+from jgradcheck._program.transforms.cut import Lanes
+
+_SIGNS_SEED = 0  # Any signs will do, but every trace of a program must draw the same.
+
+
+def constant(site: Site, operands: Lanes, results: list[Any]) -> list[Any]:
+    """For a `stop_gradient`: the value that autodiff takes it to keep."""
+    return results
+
+
+def own_slope(site: Site, operands: Lanes, results: list[Any]) -> list[Any]:
+    """For a rule: the linear function whose slope is what the rule says, so the gradient stays.
+
+    A rule that clips or rounds its cotangent, or hides in a kernel, has no such function. Then
+    what it passes through unchanged is itself, and a random map carries the other operands.
+    """
+    moving, floats = _moving(site, operands), _floats(site.eqn.outvars)
+    if not (moving and floats):
+        return results
+    try:
+        push = _tangent_map(site.eqn, moving, floats)
+    except Exception:  # JAX refuses to transpose what is not linear, with errors of several kinds.
+        return _passed_or_random(site, operands, results)
+    changes = dict(zip(floats, push(*operands.held, *_moves(operands, moving)), strict=True))
+    return [y + changes[i] if i in changes else y for i, y in enumerate(results)]
+
+
+def random_slope(site: Site, operands: Lanes, results: list[Any]) -> list[Any]:
+    """A random linear map, through which every entry of every operand reaches every result."""
+    return _with_random_map(results, operands, _moving(site, operands))
+
+
+def passed_through(site: Site) -> dict[int, int]:
+    """For each result of a custom rule that is one of its operands: which operand."""
+    if site.name not in CUSTOM_RULES:
+        return {}
+    body = opened(site.eqn.params["call_jaxpr"])
+    pairs = ((i, j, y, x) for i, y in enumerate(body.outvars) for j, x in enumerate(body.invars))
+    return {i: j for i, j, y, x in pairs if y is x}
+
+
+def _floats(atoms: Sequence[Any]) -> list[int]:
+    return [i for i, atom in enumerate(atoms) if is_float(atom.aval) and not is_ref(atom.aval)]
+
+
+def _moving(site: Site, operands: Lanes) -> list[int]:
+    first = site.eqn.params.get("num_consts", 0)
+    floats = (i for i in _floats(site.eqn.invars) if i >= first)
+    return [i for i in floats if operands.moved[i] is not operands.held[i]]
+
+
+def _moves(operands: Lanes, moving: Sequence[int]) -> list[Any]:
+    pairs = ((operands.moved[i], operands.held[i]) for i in moving)
+    return [jnp.where(jnp.isfinite(at), x - at, 0) for x, at in pairs]
+
+
+def _tangent_map(
+    eqn: core.JaxprEqn, moving: Sequence[int], floats: Sequence[int]
+) -> Callable[..., Sequence[Any]]:
+    """From the operands and their moves to the changes in the results: the pullback, transposed."""
+    count = len(eqn.invars)
+
+    def push(*args: Any) -> Sequence[Any]:
+        def function(*xs: Any) -> list[Any]:
+            moved = dict(zip(moving, xs, strict=True))
+            results = run_equation(eqn, [moved.get(i, x) for i, x in enumerate(args[:count])])
+            return [results[i] for i in floats]
+
+        results, pull = jax.vjp(function, *(args[i] for i in moving))
+        if not _keeps_cotangent(jax.make_jaxpr(pull)(results).jaxpr):
+            raise NotImplementedError
+        return jax.linear_transpose(pull, results)(args[count:])[0]
+
+    avals = [var.aval for var in eqn.invars]
+    return core.jaxpr_as_fun(jax.make_jaxpr(push)(*avals, *(avals[i] for i in moving)))
+
+
+def _keeps_cotangent(pull: core.Jaxpr) -> bool:
+    """Whether a pullback neither narrows its cotangent nor makes up a gradient without it."""
+    computed = (var.aval for site in sites(pull) for var in site.eqn.outvars)
+    if narrowest(computed) > narrowest(var.aval for var in (*pull.invars, *pull.outvars)):
+        return False
+    broadcasts = {
+        e.outvars[0]: e.invars[0] for e in pull.eqns if e.primitive is jax.lax.broadcast_in_dim_p
+    }
+
+    def is_zero(atom: Any) -> bool:
+        filling = atom if isinstance(atom, core.Literal) else broadcasts.get(atom)
+        return isinstance(filling, core.Literal) and not np.any(filling.val)
+
+    seeded = propagate(pull, [1] * len(pull.invars), lambda site, operands: None)
+    return all(mask or is_zero(atom) for mask, atom in zip(seeded, pull.outvars, strict=True))
+
+
+def _passed_or_random(site: Site, operands: Lanes, results: list[Any]) -> list[Any]:
+    passed, moving = passed_through(site), _moving(site, operands)
+    if passed.keys() >= set(_floats(site.eqn.outvars)):
+        results = [operands.moved[passed[i]] if i in passed else y for i, y in enumerate(results)]
+        moving = [i for i in moving if i not in passed.values()]
+    return _with_random_map(results, operands, moving)
+
+
+def _with_random_map(results: list[Any], operands: Lanes, moving: Sequence[int]) -> list[Any]:
+    rng = np.random.default_rng(_SIGNS_SEED)
+
+    def typical(x: Any) -> Any:
+        size = jnp.where(jnp.isfinite(x), jnp.abs(x), 0).mean()
+        return jnp.where(size > 0, size, 1)
+
+    def signs(x: Any) -> np.ndarray:
+        return rng.choice([-1.0, 1.0], x.shape).astype(x.dtype)
+
+    parts = [
+        (move * signs(move)).sum().real / typical(operands.held[i]) / move.size**0.5
+        for i, move in zip(moving, _moves(operands, moving), strict=True)
+        if move.size
+    ]
+    if not parts:
+        return results
+    total: Any = sum(part.astype(jnp.promote_types(part.dtype, np.float32)) for part in parts)
+    return [
+        y + signs(y) * typical(y) * total.astype(y.dtype) if is_float(y) else y for y in results
+    ]

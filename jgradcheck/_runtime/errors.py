@@ -1,0 +1,105 @@
+"""Carry on after an error of the user's code or of JAX, but never after a bug of our own.
+
+A check runs the user's function in ways that its author never tried: at other points, in float64,
+with a rule taken out. Many of those attempts may fail without harm to the verdict. They all go
+through `Attempt`, which logs what it swallows to the logger "jgradcheck".
+"""
+
+import dis
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import TracebackType
+from typing import Any
+
+log = logging.getLogger("jgradcheck")
+log.addHandler(logging.NullHandler())
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OWN_BUG_NOTE = "This is a bug in jgradcheck, and not in your function. Please report it."
+# JAX takes its own frames out of a traceback, which then ends at our call. It says so in these
+# words, in a note or in the error's cause.
+_JAX_HID_FRAMES = ("JAX has removed its internal frames", "excludes JAX-internal frames")
+# Compiled code has no Python frame, so its failures also seem to come from our call. So do
+# deadlines and the warnings that a project has turned into errors.
+_RAISED_WITHOUT_A_FRAME = (RuntimeError, ValueError, MemoryError, TimeoutError, Warning)
+
+
+class Attempt:
+    """A `with` block that may fail, unless the failure is a bug in this package.
+
+    Keep the block to the code that runs the user's function or a copy of it::
+
+        with Attempt("trace the function") as attempt:
+            return Program.trace(fn, xs)
+        print("It failed with", attempt.error)
+
+    Args:
+        purpose: What the block tries to do, to follow "Could not" in the log.
+        unless: Kinds of error that must come through.
+
+    Attributes:
+        error: What was swallowed. None if the block ran to its end.
+    """
+
+    def __init__(self, purpose: str, *, unless: tuple[type[Exception], ...] = ()) -> None:
+        self._purpose, self._unless = purpose, unless
+        self.error: Exception | None = None
+
+    def __enter__(self) -> "Attempt":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception) or isinstance(error, self._unless):
+            return False
+        if _mark_if_own_bug(error):
+            return False
+        log.debug("Could not %s.", self._purpose, exc_info=error)
+        self.error = error
+        return True
+
+
+def call_user(fn: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    """Call the user's code. A wrong count of arguments is then their error, and not our bug."""
+    __tracebackhide__ = True
+    return fn(*args, **keywords)
+
+
+@contextmanager
+def marking_own_bugs() -> Iterator[None]:
+    """For our code that JAX calls. Here a traceback is still whole, so its origin can be read."""
+    try:
+        yield
+    except Exception as error:
+        _mark_if_own_bug(error)
+        raise
+
+
+def is_own_bug(error: BaseException) -> bool:
+    """Whether a line of this package went wrong, other than by a deliberate `raise`."""
+    remarks = [*getattr(error, "__notes__", ()), str(error.__cause__ or "")]
+    if _OWN_BUG_NOTE in remarks:
+        return True
+    frames_are_hidden = any(words in remark for words in _JAX_HID_FRAMES for remark in remarks)
+    origin = _innermost(error.__traceback__)
+    if origin is None or frames_are_hidden or isinstance(error, _RAISED_WITHOUT_A_FRAME):
+        return False
+    code = origin.tb_frame.f_code
+    by_raise = dis.opname[code.co_code[origin.tb_lasti]] == "RAISE_VARARGS"
+    is_deliberate = by_raise and not isinstance(error, AssertionError)
+    is_our_line = code.co_filename.startswith(_PACKAGE) and code is not call_user.__code__
+    return is_our_line and not is_deliberate
+
+
+def _mark_if_own_bug(error: Exception) -> bool:
+    found = is_own_bug(error)
+    if found and _OWN_BUG_NOTE not in getattr(error, "__notes__", ()):
+        error.add_note(_OWN_BUG_NOTE)
+    return found
+
+
+def _innermost(traceback: TracebackType | None) -> TracebackType | None:
+    while traceback is not None and traceback.tb_next is not None:
+        traceback = traceback.tb_next
+    return traceback
