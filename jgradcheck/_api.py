@@ -6,12 +6,11 @@ from typing import Any
 
 from jgradcheck._explore.search import search_around
 from jgradcheck._options import VARIATIONS, Declaration, Options, SearchOptions, Wrt
-from jgradcheck._problem.problem import Problem
-from jgradcheck._program.core.source import defined_at
+from jgradcheck._problem import pose
 from jgradcheck._report.errors import require_pass
 from jgradcheck._report.listeners import publish
 from jgradcheck._report.results import Report
-from jgradcheck._run import report_on, run, run_rules
+from jgradcheck._run import report_on, report_on_rules
 from jgradcheck._runtime.progress import progress_bar
 from jgradcheck._runtime.scope import checking
 
@@ -84,7 +83,7 @@ def check(
         intended,
     )
     with checking():
-        report = report_on(fn, Problem.of(fn, args, options), options, "check")
+        report = report_on(fn, pose.check(fn, args, options), options, "check")
     return publish(report)
 
 
@@ -115,11 +114,10 @@ def compare(
             f"`reference` must be callable, not {type(reference).__name__}. "
             "Call compare(fn, reference, *args)."
         )
-    parsed = replace(Options.parse(options, without="surrogate"), surrogate=reference)
+    parsed = Options.parse(options, without="surrogate")
     with checking():
-        problem = Problem.of(fn, args, parsed, comparing=True)
-        tally = run(problem, parsed)
-    return publish(tally.report("compare", defined_at(fn).name))
+        report = report_on(fn, pose.compare(fn, reference, args, parsed), parsed, "compare")
+    return publish(report)
 
 
 def audit(fn: Callable[..., Any], *args: Any, **options: Any) -> Report:
@@ -130,9 +128,8 @@ def audit(fn: Callable[..., Any], *args: Any, **options: Any) -> Report:
     """
     parsed = Options.parse(options, without="surrogate")
     with checking():
-        problem = Problem.of(fn, args, parsed)
-        tally = run_rules(problem, parsed)
-    return publish(tally.report("audit", defined_at(fn).name))
+        report = report_on_rules(fn, pose.check(fn, args, parsed), parsed)
+    return publish(report)
 
 
 def explore(

@@ -2,17 +2,22 @@
 
 import warnings
 from collections.abc import Callable, Iterable
+from functools import partial
 from numbers import Integral
 from typing import Any
 
-import jax
-
-import jgradcheck
+from jgradcheck._api import check
 from jgradcheck._classic.tolerances import Tolerance, Tolerances, require_size
-from jgradcheck._options import MODES
-from jgradcheck._program.core.source import defined_at, labelled
+from jgradcheck._options import MODES, Options
+from jgradcheck._problem import pose
+from jgradcheck._problem.arguments import Arguments
+from jgradcheck._problem.sides import Claim
+from jgradcheck._problem.supplied import SuppliedJvp, SuppliedVjp
 from jgradcheck._report.errors import GradientError
+from jgradcheck._report.listeners import publish
 from jgradcheck._report.results import Report, Verdict
+from jgradcheck._run import report_on
+from jgradcheck._runtime.scope import checking
 
 _NO_FORWARD_MODE = "forward-mode autodiff (jvp) to a custom_vjp function"
 
@@ -49,15 +54,14 @@ def check_grads(
     __tracebackhide__ = True
     args, allowed = _parsed(f, args, atol, rtol, eps)
     order = max(order, 1) if isinstance(order, Integral) else order
-    options: dict[str, Any] = {"order": order, "rtol": allowed.rtol}
     try:
-        report = jgradcheck.check(f, *args, modes=_read_modes(modes), **options)
+        report = check(f, *args, order=order, modes=_read_modes(modes), rtol=allowed.rtol)
     except TypeError as error:
         if modes is not None or _NO_FORWARD_MODE not in str(error):
             raise
         report = None
     if report is None:  # Outside the handler, so that an error from here is not chained to it.
-        report = jgradcheck.check(f, *args, modes=("rev",), **options)
+        report = check(f, *args, order=order, modes=("rev",), rtol=allowed.rtol)
     _conclude(report, allowed)
 
 
@@ -77,9 +81,8 @@ def check_jvp(
     __tracebackhide__ = True
     args, allowed = _parsed(f, args, atol, rtol, eps)
     _require_callable("f_jvp", f_jvp)
-    rule = jax.custom_jvp(_as(f, lambda *xs: f(*xs)))
-    rule.defjvp(_as(f_jvp, lambda xs, tangents: f_jvp(xs, tangents)))
-    _conclude(jgradcheck.check(rule, *args, modes=("fwd",), rtol=allowed.rtol), allowed, err_msg)
+    report = _check_supplied(f, args, partial(SuppliedJvp, f_jvp), "fwd", allowed.rtol)
+    _conclude(report, allowed, err_msg)
 
 
 def check_vjp(
@@ -98,15 +101,21 @@ def check_vjp(
     __tracebackhide__ = True
     args, allowed = _parsed(f, args, atol, rtol, eps)
     _require_callable("f_vjp", f_vjp)
-    rule = jax.custom_vjp(_as(f, lambda *xs: f(*xs)))
-    # The pullback may be any Python function, which cannot be a residual. So it is made again.
-    backward = _as(f_vjp, lambda xs, cotangent: tuple(f_vjp(*xs)[1](cotangent)))
-    rule.defvjp(lambda *xs: (f_vjp(*xs)[0], xs), backward)
-    _conclude(jgradcheck.check(rule, *args, rtol=allowed.rtol), allowed, err_msg)
+    report = _check_supplied(f, args, partial(SuppliedVjp, f_vjp), "rev", allowed.rtol)
+    _conclude(report, allowed, err_msg)
 
 
-def _as(users: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    return labelled(wrapper, defined_at(users))
+def _check_supplied(
+    f: Callable[..., Any],
+    args: tuple[Any, ...],
+    claim: Callable[[Arguments], Claim],
+    mode: str,
+    rtol: float | None,
+) -> Report:
+    options = Options(modes=(mode,), rtol=rtol)
+    with checking():
+        report = report_on(f, pose.supplied(f, args, options, claim), options, "check")
+    return publish(report)
 
 
 def _require_callable(name: str, value: Any) -> None:

@@ -11,7 +11,7 @@ from jgradcheck._classic.point import arrays, describe_outputs, problem_at
 from jgradcheck._classic.slopes import central_slopes
 from jgradcheck._evaluate import memory
 from jgradcheck._evaluate.evaluator import Evaluator
-from jgradcheck._evaluate.routes import Routes
+from jgradcheck._evaluate.evaluators import Evaluators
 from jgradcheck._options import Options, require_positive
 from jgradcheck._problem.problem import Problem
 from jgradcheck._problem.vectors import width
@@ -116,7 +116,7 @@ def _reverse_mode(problem: Problem) -> Evaluator:
     """The function as it stands, after one backward pass, which an empty output must have too."""
     empty = problem.outputs.size == 0
     try:
-        own = Routes(problem, "rev", Options(), Meter()).own
+        own = Evaluators(problem, "rev", Options(), Meter()).own
     except ValueError as error:
         if not (empty and (refused := _REFUSED_SHAPE.search(str(error)))):
             raise

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgradcheck._options import Options
+from jgradcheck._problem import pose
 from jgradcheck._problem.arguments import is_floating
 from jgradcheck._problem.problem import Problem
 from jgradcheck._problem.vectors import width
@@ -26,7 +27,7 @@ def problem_at(fn: Callable[..., Any], args: Sequence[Any]) -> Problem:
             "`x` holds nothing to differentiate. Pass at least one floating-point array or "
             "number (2.0, not 2)."
         )
-    return Problem.of(fn, args, Options(), every_float=True)
+    return pose.check(fn, args, Options(), every_float=True)
 
 
 def describe_outputs(problem: Problem) -> str:

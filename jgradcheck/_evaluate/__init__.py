@@ -1,1 +1,1 @@
-"""Run a function and its derivative near a point, at one precision or another."""
+"""Run both sides of a check near the point, at one precision or another."""

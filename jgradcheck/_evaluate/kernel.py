@@ -8,6 +8,8 @@ import numpy as np
 
 from jgradcheck._evaluate import memory
 from jgradcheck._program.core.fingerprint import jit_once
+from jgradcheck._runtime.errors import Attempt
+from jgradcheck._runtime.progress import Meter
 from jgradcheck._runtime.scope import interruptible
 
 # (shared arguments, one row of each batched argument) -> outputs
@@ -15,7 +17,17 @@ Single = Callable[[Any, Any], list[Any]]
 
 
 class Kernel:
-    """Runs `single` over rows of arguments, in batches that fit in memory."""
+    """Runs `single` over rows of arguments, in batches that fit in memory.
+
+    Args:
+        single: Computes one row.
+        key: Equal for functions that compile to the same code.
+        batch: The batch size that would be fastest.
+        bytes_each: Roughly what one row needs.
+        brief: Whether it runs so briefly that optimising it would take longer than that saves.
+        device: Where it runs.
+        max_memory: The user's limit for a batch.
+    """
 
     def __init__(
         self,
@@ -35,25 +47,26 @@ class Kernel:
         self._by_size: dict[int, Any] = {}
         self.vmap_failed = False
 
-    def __call__(self, shared: Any, rows: Sequence[np.ndarray]) -> Iterator[tuple[int, list[Any]]]:
+    def __call__(
+        self, shared: Any, rows: Sequence[np.ndarray], meter: Meter
+    ) -> Iterator[tuple[int, list[Any]]]:
         """For each batch: its count of real rows, and outputs whose leading rows are those."""
         done, total = 0, len(rows[0])
         while done < total:
-            try:
+            with Attempt("run a batch of steps", unless=(memory.TooLargeError,)) as attempt:
                 self._batch = size = self._batch or self._fitting_batch(shared, rows)
                 with interruptible():
                     outputs = self._jitted(size)(shared, _padded(rows, done, size))
                     jax.block_until_ready(outputs)
-            except memory.TooLargeError:
-                raise
-            except Exception as error:
-                self._retreat(error)
+            if attempt.error:
+                self._shrink_batch(attempt.error)
                 continue
-            yield min(size, total - done), outputs
-            del outputs  # The next batch may need the room.
+            meter.count(count := min(size, total - done))
+            yield count, outputs
+            del outputs  # The next batch may need this memory.
             done += size
 
-    def _retreat(self, error: Exception) -> None:
+    def _shrink_batch(self, error: Exception) -> None:
         """Halve a batch that ran out of memory; drop vmap where something has no rule for it."""
         size = self._batch or self._wanted
         if size > 1:

@@ -20,7 +20,7 @@ LARGE = 2**20
 
 # The multipliers of MurmurHash3's last step, in which every input bit affects every output bit.
 _MIXERS = (0x85EBCA6B, 0xC2B2AE35)
-_LONG_ROW = 64  # The sums of such rows take a small share of the leaf's room.
+_LONG_ROW = 64  # The sums of such rows take far less memory than the leaf.
 
 
 def on_host(fn: Callable[..., Any], *args: Any) -> Any:
@@ -53,13 +53,23 @@ def moved(xp: Any, x: Any, direction: Any, step: Any, spent: Any) -> Any:
     return (x.astype(dtype) + step.astype(dtype) * direction.astype(dtype)).astype(step.dtype)
 
 
-def exponents(xp: Any, x: Any) -> Sequence[Any]:
-    """The sum of the binary exponents of the finite entries that are not zero, and their count."""
+def sizes(xp: Any, x: Any) -> Sequence[Any]:
+    """Over the finite entries but zeros: the sum of binary exponents, the count, and the largest.
+
+    The first two give a geometric mean. Unlike a median, that needs no sorting on the device.
+    """
     size = xp.abs(x.astype(direction_dtype(x.dtype)))
     usable = (size > 0) & (size < np.inf)
     dtype = jax.dtypes.canonicalize_dtype(np.float64)
     exponent = xp.frexp(xp.where(usable, size, 1))[1] - 1
-    return _sums(xp, exponent.astype(dtype), usable.astype(dtype))
+    largest = xp.max(size, where=usable, initial=0)
+    return [*_sums(xp, exponent.astype(dtype), usable.astype(dtype)), largest]
+
+
+def scale(xp: Any, x: Any, typical: float, least: float) -> Any:
+    """Each entry's size: `typical` for a zero, at least `least`, and 0 if it is not finite."""
+    size = xp.abs(x.astype(direction_dtype(x.dtype)))
+    return xp.where(size < np.inf, xp.maximum(xp.where(size == 0, typical, size), least), 0)
 
 
 def drawn(
@@ -76,17 +86,17 @@ def drawn(
         weight: A factor for all entries.
         guide: None for random signs, or a gradient whose terms are to be positive.
     """
-    scale = weight * _scale(xp, x, typical, least)
-    parts = [_signed(xp, x, key, part).astype(scale.dtype) for part in range(width(x.dtype))]
+    longest = weight * scale(xp, x, typical, least)
+    parts = [_signed(xp, x, key, part).astype(longest.dtype) for part in range(width(x.dtype))]
     if guide is not None:
         guides = _reals(xp.conj(guide)) if width(guide.dtype) == 2 else [guide] * len(parts)
         parts = [xp.copysign(v, g.astype(v.dtype)) for v, g in zip(parts, guides, strict=True)]
-    real, *imaginary = ((scale * part).astype(direction_dtype(x.dtype)) for part in parts)
+    real, *imaginary = ((longest * part).astype(direction_dtype(x.dtype)) for part in parts)
     return real + 1j * imaginary[0] if imaginary else real
 
 
 def terms(xp: Any, gradient: Any, direction: Any) -> Sequence[Any]:
-    """The sum of autodiff's terms along a direction, and the sum of their squares."""
+    """The sum of a gradient's terms along a direction, and the sum of their squares."""
     pairs = zip(_reals(xp.conj(gradient)), _reals(direction.astype(gradient.dtype)), strict=True)
     parts = [xp.where(v != 0, g * v, 0) for g, v in pairs]
     return _sums(xp, sum(parts), sum(part * part for part in parts))
@@ -101,10 +111,10 @@ def distances(xp: Any, found: Any, true: Any) -> Sequence[Any]:
 def effects(xp: Any, gradient: Any, x: Any, typical: float) -> Sequence[Any]:
     """The sum of squares of a gradient times the entries' scale."""
     size = xp.abs(gradient)
-    return _sums(xp, (size * _scale(xp, x, typical, 0.0).astype(size.dtype)) ** 2)
+    return _sums(xp, (size * scale(xp, x, typical, 0.0).astype(size.dtype)) ** 2)
 
 
-def outstanding(
+def count_lost(
     xp: Any, found: Any, true: Any, x: Any, typical: float, share: float, least: Sequence[float]
 ) -> Sequence[Any]:
     """The count of entries whose gap is over a `share` of their own size, and over `least`.
@@ -112,14 +122,14 @@ def outstanding(
     Those are two bounds, of which either will do: on the gap, and on the gap times the scale.
     """
     gap, size = xp.abs(found.astype(true.dtype) - true), xp.abs(true)
-    scale = _scale(xp, x, typical, 0.0).astype(gap.dtype)
-    counted = (gap > share * size) & ((gap > least[0]) | (gap * scale > least[1]))
+    effect = gap * scale(xp, x, typical, 0.0).astype(gap.dtype)
+    counted = (gap > share * size) & ((gap > least[0]) | (effect > least[1]))
     return _sums(xp, counted.astype(gap.dtype))
 
 
 def weighted_change(xp: Any, value: Any, base: Any, cotangent: Any) -> Sequence[Any]:
     """What one output adds to the change of the weighted sum. An infinity may stay as it is."""
-    change = xp.where(value == base, 0, value - base)
+    change = xp.where((value == base) | (cotangent == 0), 0, value - base)
     return _sums(xp, (change * cotangent).real)
 
 
@@ -127,11 +137,6 @@ def checksum(xp: Any, x: Any) -> Sequence[Any]:
     """A number that changes whenever a whole number among the entries does."""
     weights = _signed(xp, x, np.uint32(0), 0).astype(np.float64)
     return _sums(xp, x.real.astype(np.float64) * weights)
-
-
-def _scale(xp: Any, x: Any, typical: float, least: float) -> Any:
-    size = xp.abs(x.astype(direction_dtype(x.dtype)))
-    return xp.where(size < np.inf, xp.maximum(xp.where(size == 0, typical, size), least), 0)
 
 
 def _signed(xp: Any, x: Any, key: Any, part: int) -> Any:

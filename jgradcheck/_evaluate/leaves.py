@@ -1,38 +1,54 @@
-"""The leaves of a point at one precision: at rest, moved, and with directions through them."""
+"""The leaves of the point at one precision, and directions in which to move them."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from jgradcheck._evaluate import leafwise
+from jgradcheck._numerics.arrays import MIN_SQUARABLE, signed
 from jgradcheck._numerics.comparison import Distance
-from jgradcheck._numerics.directions import signed
-from jgradcheck._problem.vectors import from_vector, place, to_host, to_vector
+from jgradcheck._problem.vectors import from_vector, place, to_host, width
 from jgradcheck._program.interpreters.widen import wide
 from jgradcheck._program.transforms.hosted import off_the_mesh
 from jgradcheck._runtime.x64 import enable_x64, x64_enabled
 
-_SQUARABLE = 1e-140  # The squares of smaller numbers, and of their gaps, leave float64's range.
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Direction:
-    """A recipe for a random direction in every leaf. Its arrays are made where they are needed.
+    """How far each entry of some leaves moves for a step of 1.
 
     Attributes:
-        purpose: With the check's seed, it fixes the draws.
-        absolute: Whether tiny entries move as much as the others, and not by their own size.
-        weighted: Whether each leaf has a random factor of its own, so that errors cannot cancel.
+        array: Gives one leaf's part: a flat vector of reals on the host, or for a large input an
+            array on the device. A function, so that a large direction need not stay in memory.
+        factors: The leaves that move, each with a power of two that multiplies its part.
+        entries: About how many reals move.
     """
 
-    purpose: tuple[int, ...]
-    absolute: bool = False
-    weighted: bool = True
+    array: Callable[[int], Any]
+    factors: Mapping[int, float]
+    entries: int = 1
+
+    @staticmethod
+    def of(leaf: int, vector: np.ndarray) -> "Direction":
+        return Direction(lambda _: vector, {leaf: 1.0}, max(int(np.count_nonzero(vector)), 1))
+
+    def only(self, leaves: Iterable[int]) -> "Direction":
+        return replace(self, factors={leaf: self.factors[leaf] for leaf in leaves})
+
+    def vector(self, leaf: int) -> np.ndarray:
+        """One leaf's part on the host, without its factor."""
+        return reals(self.array(leaf))
+
+
+def reals(array: Any) -> np.ndarray:
+    """A flat vector on the host, in which a complex entry is two reals of the same precision."""
+    flat = np.ascontiguousarray(to_host(array)).reshape(-1)
+    return flat.view(flat.real.dtype)
 
 
 class Leaves:
@@ -50,13 +66,13 @@ class Leaves:
         if self.large and device is not None:  # Every step reads them there.
             self.xs = [jax.device_put(x, device) for x in xs]
         self._seed, self._x64 = seed, widened or x64_enabled()
-        self._resting: dict[int, jax.Array] = {}
-        self._typical: dict[int, float] = {}
+        self._unmoved: dict[int, jax.Array] = {}
+        self._sizes: dict[int, tuple[float, float]] = {}
         self._zeros: dict[tuple, list[jax.Array]] = {}
 
     @contextmanager
-    def precision(self) -> Iterator[None]:
-        """The scope in which the arrays keep their dtype and their device."""
+    def scope(self) -> Iterator[None]:
+        """The settings of JAX under which the arrays keep their dtype and their device."""
         with enable_x64(self._x64), off_the_mesh(self.device):
             yield
 
@@ -64,16 +80,16 @@ class Leaves:
         return wide(dtype) if self.widened else dtype
 
     def apply(self, fn: Callable[..., Any], *args: Any) -> Any:
-        """One of the functions of `leafwise`, in the place that suits the input's size."""
-        with self.precision():
+        """Run a function of `leafwise`, in the place that suits the input's size."""
+
+        def here(value: Any) -> Any:
+            must_move = self.device is not None and isinstance(value, jax.Array)
+            return jax.device_put(value, self.device) if must_move else value
+
+        with self.scope():
             if not self.large:
                 return leafwise.on_host(fn, *args)
-            return leafwise.on_device(fn, *map(self._here, args))
-
-    def _here(self, value: Any) -> Any:
-        if self.device is None or not isinstance(value, jax.Array):
-            return value
-        return jax.device_put(value, self.device)
+            return leafwise.on_device(fn, *map(here, args))
 
     def sums(self, fn: Callable[..., Any], *args: Any) -> list[float]:
         """The same for a function that gives scalars."""
@@ -81,66 +97,89 @@ class Leaves:
 
     @property
     def point(self) -> list[jax.Array]:
-        return [self.resting(leaf) for leaf in range(len(self.xs))]
+        return [self.unmoved(leaf) for leaf in range(len(self.xs))]
 
-    def resting(self, leaf: int) -> jax.Array:
+    def unmoved(self, leaf: int) -> jax.Array:
         """A leaf as it is at the point, in these dtypes."""
         if not self.widened:
             return self.xs[leaf]
-        if leaf not in self._resting:
-            self._resting[leaf] = self.placed(leaf, self.apply(leafwise.widened, self.xs[leaf]))
-        return self._resting[leaf]
+        if leaf not in self._unmoved:
+            self._unmoved[leaf] = self.placed(leaf, self.apply(leafwise.widened, self.xs[leaf]))
+        return self._unmoved[leaf]
 
     def moved(self, leaf: int, direction: Any, step: float, spent: Any = None) -> jax.Array:
-        """A leaf after a step. `spent` is an earlier result, which is of no further use."""
+        """A leaf after a step. `spent` is an earlier result, whose memory may be reused."""
         x = self.xs[leaf]
-        if self.large:  # The moved leaf takes the room of the resting one, which is easily remade.
-            self._resting.pop(leaf, None)
+        if self.large:  # To save memory we drop the unmoved copy, which is easy to make again.
+            self._unmoved.pop(leaf, None)
+        direction = self.placed(leaf, direction, leafwise.direction_dtype(x.dtype))
         exact_step = np.asarray(step, self.dtype(x.dtype))
         return self.placed(leaf, self.apply(leafwise.moved, x, direction, exact_step, spent))
 
     def placed(self, leaf: int, values: Any, dtype: Any = None) -> jax.Array:
-        """A device array that can stand in for a leaf: from its reals, or from an array like it."""
+        """A device array that can take a leaf's place: from its reals, or from an array like it."""
         x = self.xs[leaf]
         dtype = dtype or self.dtype(x.dtype)
-        with self.precision():
+        with self.scope():
             if isinstance(values, jax.Array):
                 return values if values.dtype == dtype else values.astype(dtype)
-            if np.iscomplexobj(values):
-                values = to_vector(values)
-            return place(from_vector(np.asarray(values), x.shape, dtype), x, self.device)
+            return place(from_vector(reals(values), x.shape, dtype), x, self.device)
 
-    def spread(self, directions: Mapping[int, Any], dtypes: Sequence[Any]) -> list[jax.Array]:
-        """An array for every leaf: its direction, or zeros shared among leaves of one layout."""
+    def with_zeros(self, arrays: Mapping[int, Any], dtypes: Sequence[Any]) -> list[jax.Array]:
+        """An array for every leaf: the one given, or zeros that leaves of one layout share."""
         if tuple(dtypes) not in self._zeros:
-            layouts = [
-                (x.shape, d, x.sharding, x.committed) for x, d in zip(self.xs, dtypes, strict=True)
-            ]
+            pairs = zip(self.xs, dtypes, strict=True)
+            layouts = [(x.shape, dtype, x.sharding, x.committed) for x, dtype in pairs]
             examples = dict(zip(layouts, self.xs, strict=True))
             shared = {key: place(np.zeros(*key[:2]), x, self.device) for key, x in examples.items()}
             self._zeros[tuple(dtypes)] = [shared[key] for key in layouts]
-        arrays = list(self._zeros[tuple(dtypes)])
-        for leaf, direction in directions.items():
-            arrays[leaf] = self.placed(leaf, direction, dtypes[leaf])
-        return arrays
+        return [
+            self.placed(leaf, arrays[leaf], dtypes[leaf]) if leaf in arrays else zeros
+            for leaf, zeros in enumerate(self._zeros[tuple(dtypes)])
+        ]
 
-    def typical(self, leaf: int) -> float:
-        """About the geometric mean of a leaf's sizes. Unlike a median, it needs no sorting."""
-        if leaf not in self._typical:
-            total, count = self.sums(leafwise.exponents, self.xs[leaf])
-            self._typical[leaf] = 2.0 ** (total / count) if count else 1.0
-        return self._typical[leaf]
+    def sizes(self, leaf: int) -> tuple[float, float]:
+        """A leaf's typical and largest size. The typical one is about a geometric mean."""
+        if leaf not in self._sizes:
+            exponents, count, largest = self.sums(leafwise.sizes, self.xs[leaf])
+            self._sizes[leaf] = 2.0 ** (exponents / count) if count else 1.0, largest
+        return self._sizes[leaf]
 
-    def drawn(self, direction: Direction, leaf: int, guide: Any = None) -> Any:
-        """One leaf's part of a direction. With a gradient as `guide`, its terms have one sign."""
-        rng = np.random.default_rng([self._seed, *direction.purpose, leaf])
-        typical = self.typical(leaf)
-        key = rng.integers(2**32, dtype=np.uint32)
-        weight = float(signed(rng, 1)[0]) if direction.weighted else 1.0
-        least = max(typical, 1.0) if direction.absolute else 0.0
-        return self.apply(leafwise.drawn, self.xs[leaf], key, typical, least, weight, guide)
+    def scale(self, leaf: int, least: float = 0.0) -> np.ndarray:
+        """On the host: the scale on which `draw` moves each of a leaf's reals."""
+        x = self.xs[leaf]
+        scale = leafwise.on_host(leafwise.scale, x, self.sizes(leaf)[0], least)
+        return np.repeat(scale, width(x.dtype))
+
+    def draw(
+        self,
+        leaf: int,
+        purpose: Sequence[int],
+        *,
+        least: float = 0.0,
+        weighted: bool = False,
+        guide: Any = None,
+    ) -> Any:
+        """One leaf's part of a random direction. Every random direction of a check comes from here.
+
+        Args:
+            leaf: Each entry moves on the scale of its own size, so that no step crosses zero.
+            purpose: Together with the check's seed, these numbers fix the draw.
+            least: No entry has a smaller scale.
+            weighted: Whether the leaf gets a random factor and sign of its own. That keeps the
+                errors of two leaves that move together from cancelling.
+            guide: A gradient whose signs the entries take, in place of random ones.
+        """
+        rng = np.random.default_rng([self._seed, *purpose, leaf])
+        key, weight = (
+            rng.integers(2**32, dtype=np.uint32),
+            signed(rng, 1).item() if weighted else 1.0,
+        )
+        x, typical = self.xs[leaf], self.sizes(leaf)[0]
+        drawn = self.apply(leafwise.drawn, x, key, typical, least, weight, guide)
+        return drawn if self.large else reals(drawn)
 
     def distance(self, found: Any, true: Any) -> Distance:
         """Between two gradients of a leaf, of which `true` is in these dtypes."""
         *squares, total = self.sums(leafwise.distances, found, true)
-        return Distance(*(math.nan if 0 < total < _SQUARABLE else x**0.5 for x in squares))
+        return Distance(*(math.nan if 0 < total < MIN_SQUARABLE else x**0.5 for x in squares))

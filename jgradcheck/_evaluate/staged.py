@@ -1,6 +1,6 @@
 """The evaluator of a traced function: a few compiled programs, whatever the number of leaves."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -8,31 +8,35 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jgradcheck._evaluate import leafwise
 from jgradcheck._evaluate.evaluator import NUDGE, Evaluator, Setting
 from jgradcheck._evaluate.kernel import Kernel, Single
-from jgradcheck._evaluate.leafwise import checksum, direction_dtype
-from jgradcheck._numerics.comparison import finite_sizes
+from jgradcheck._evaluate.leafwise import direction_dtype
+from jgradcheck._evaluate.leaves import Direction
+from jgradcheck._numerics.arrays import finite_sizes
 from jgradcheck._numerics.dataflow import FLOAT64
 from jgradcheck._problem.problem import Traces
-from jgradcheck._problem.vectors import to_host
+from jgradcheck._problem.vectors import place, to_host
 from jgradcheck._program.analyses.cost import footprint
 from jgradcheck._program.core.features import is_batchable
 from jgradcheck._program.core.fingerprint import jit_once
 from jgradcheck._program.core.trace import Program, evaluate
+from jgradcheck._program.core.walk import union
 from jgradcheck._program.interpreters.branches import branches
 from jgradcheck._program.interpreters.interpret import Interpreter
 from jgradcheck._program.interpreters.widen import EXAGGERATION, Dithered, Perturbed, Widened
+from jgradcheck._runtime.errors import Attempt
 
-_BATCH = 8  # One short ladder, both sides.
+_BATCH = 8  # The four quick steps, on both sides of the point.
 # Below this many computed entries in all its runs, optimising a program costs more than it saves.
-_BRIEF_ENTRIES = 2**29
+_MIN_ENTRIES_TO_OPTIMISE = 2**29
 _RUNS = 32  # About how often a derivative runs, and the kernel for each leaf.
 # Relative steps at which noise is sampled: far enough to be clear of a tie at the point itself.
 _NOISE_STEPS = 2.0**-36 * np.arange(1, _BATCH + 1)
 
 
 class Staged(Evaluator):
-    """Runs traces through an interpreter. Unwidened, the derivative is run just as JAX jits it."""
+    """Runs traces through an interpreter. In the user's dtypes, the derivative is simply jitted."""
 
     def __init__(
         self, setting: Setting, traces: Traces, interpreter: Interpreter, device: Any = None
@@ -43,205 +47,205 @@ class Staged(Evaluator):
         self.runs_on = device or setting.xs[0].addressable_shards[0].device
         self._consts: dict[Program, list[Any]] = {}
         self._jitted: dict[str, Any] = {}
+        self._device_weights: tuple[np.ndarray, list[Any]] | None = None
+
+    def with_interpreter(self, kind: type[Widened], *options: Any) -> "Staged | None":
+        """A widened evaluator with another kind of arithmetic. None if this one is not widened."""
+        if not isinstance(exact := self.interpreter, Widened):
+            return None
+        interpreter = kind(exact.x64, exact.trip_limit, exact.kernels, *options)
+        other = Staged(self.setting, self.traces, interpreter, self.device)
+        other.leaves = self.leaves
+        return other
 
     def consts(self, program: Program) -> list[Any]:
+        """What a program closes over, on this evaluator's device."""
+
+        def placed(value: Any) -> Any:
+            if not isinstance(value, jax.Array):
+                return jax.device_put(np.asarray(value), self.device)
+            return value if self.device is None else jax.device_put(value, self.device)
+
         if program not in self._consts:
-            self._consts[program] = [self._moved(value) for value in program.consts]
+            self._consts[program] = list(map(placed, program.consts))
         return self._consts[program]
 
-    def _moved(self, value: Any) -> Any:
-        if not isinstance(value, jax.Array):
-            return jax.device_put(np.asarray(value), self.device)
-        return value if self.device is None else jax.device_put(value, self.device)
-
-    def key(self, role: Hashable, program: Program) -> Hashable:
+    def _key(self, role: Hashable, program: Program) -> Hashable:
+        """Equal for functions that compile to the same code."""
         interpreter = self.interpreter
         return role, type(interpreter).__name__, *vars(interpreter).values(), program.structure
 
     def _is_brief(self, program: Program, runs: int) -> bool:
-        return self.runs_on.platform == "cpu" and runs * sum(footprint(program)) < _BRIEF_ENTRIES
+        entries = runs * sum(footprint(program))
+        return self.runs_on.platform == "cpu" and entries < _MIN_ENTRIES_TO_OPTIMISE
 
-    def kernel(self, single: Single, role: Hashable, batch: int, *, brief: bool) -> Kernel:
-        """A batched kernel over the target, or a loop where vmap would change it."""
-        target = self.traces.target
+    def kernel(
+        self, single: Single, role: Hashable, program: Program, batch: int, size: int, brief: bool
+    ) -> Kernel:
+        """A batched kernel that holds `size` entries for each row. It loops if vmap is unsafe."""
         return Kernel(
             single,
-            self.key(role, target),
-            batch=batch if is_batchable(target) else 1,
-            bytes_each=footprint(target)[0] * (8 if self.widened else 4),
+            self._key(role, program),
+            batch=batch if is_batchable(program) else 1,
+            bytes_each=size * (8 if self.widened else 4),
             brief=brief,
             device=self.runs_on,
             max_memory=self.setting.max_memory,
         )
 
+    # The values.
+
     @cached_property
-    def ladder_kernel(self) -> Kernel:
-        """Small leaves move inside a vmapped kernel. Large ones are moved first, one by one.
+    def step_kernel(self) -> Kernel:
+        """Small leaves are moved inside a vmapped kernel. Large ones are moved before it runs.
 
-        Then those that do not move cost nothing, and XLA cannot fuse the move into a chain of
-        products, which JAX 0.10 on a CPU runs thirty times slower.
+        That way a large leaf that stays put costs nothing. It also keeps XLA from fusing the move
+        into a chain of products, which JAX 0.10 on a CPU runs thirty times slower.
         """
-        target = self.traces.target
-        brief = self._is_brief(target, _RUNS * len(self.xs))
-        single = partial(_as_given if self.large else _stepped, self.interpreter, target.jaxpr)
-        return self.kernel(single, ("along", self.large), 1 if self.large else _BATCH, brief=brief)
+        program = self.traces.values
+        single = partial(_as_given if self.large else _stepped, self.interpreter, program.jaxpr)
+        batch, brief = 1 if self.large else _BATCH, self._is_brief(program, _RUNS * len(self.xs))
+        size = footprint(program)[0]
+        return self.kernel(single, ("along", self.large), program, batch, size, brief)
 
-    def batches(
-        self, directions: Mapping[int, Any], steps: np.ndarray, factors: Mapping[int, float] = {}
-    ) -> Iterator[tuple[int, list[Any]]]:
-        """The outputs after each step, as `Kernel` gives them. Call it inside `precision`.
-
-        A leaf's direction is multiplied by its factor, which is a power of two.
-        """
-        consts = self.consts(self.traces.target)
-        if self.large:
-            runs = self._moved_first(consts, directions, steps, factors)
-        else:
-            scaled = {leaf: v * factors.get(leaf, 1.0) for leaf, v in directions.items()}
-            arrays = self.leaves.spread(scaled, [direction_dtype(x.dtype) for x in self.xs])
-            runs = self.ladder_kernel(
-                (consts, self.leaves.point, arrays), [steps.astype(np.float32)]
-            )
-        for count, outputs in runs:
-            self.meter.count(count)
-            yield count, outputs
-            del outputs
-
-    def _moved_first(
-        self,
-        consts: list[Any],
-        directions: Mapping[int, Any],
-        steps: np.ndarray,
-        factors: Mapping[int, float],
-    ) -> Iterator[tuple[int, list[Any]]]:
-        arrays = {
-            leaf: self.leaves.placed(leaf, direction, direction_dtype(self.xs[leaf].dtype))
-            for leaf, direction in directions.items()
-        }
-        point = [
-            None if leaf in arrays else self.leaves.resting(leaf) for leaf in range(len(self.xs))
-        ]
+    def _batches(self, direction: Direction, steps: np.ndarray) -> Iterator[tuple[int, list[Any]]]:
+        """The values after each step, as `Kernel` gives them. Call this inside `scope`."""
+        leaves, consts, factors = self.leaves, self.consts(self.traces.values), direction.factors
+        dtypes = [direction_dtype(x.dtype) for x in self.xs]
+        if not self.large:
+            scaled = {leaf: direction.array(leaf) * factor for leaf, factor in factors.items()}
+            shared = consts, leaves.point, leaves.with_zeros(scaled, dtypes)
+            yield from self.step_kernel(shared, [steps.astype(np.float32)], self.meter)
+            return
+        arrays = {i: leaves.placed(i, direction.array(i), dtypes[i]) for i in factors}
+        point = [None if i in arrays else leaves.unmoved(i) for i in range(len(self.xs))]
         for step in steps.tolist():
             for leaf, array in arrays.items():
-                point[leaf] = self.leaves.moved(
-                    leaf, array, step * factors.get(leaf, 1.0), point[leaf]
-                )
-            yield from self.ladder_kernel((consts, point), [np.zeros(1, np.float32)])
+                point[leaf] = leaves.moved(leaf, array, step * factors[leaf], point[leaf])
+            yield from self.step_kernel((consts, point), [np.zeros(1, np.float32)], self.meter)
 
-    def rows(self, batches: Iterable[tuple[int, list[Any]]], count: int) -> np.ndarray:
-        """The `count` rows of some batches, on the host."""
-        values, done = np.empty((count, self.outputs.size)), 0
-        for size, outputs in batches:
-            arrays = [to_host(y)[:size] for y in outputs]
-            values[done : done + size] = self.outputs.pack_rows(arrays, size)
-            done += size
+    def rows(self, count: int, outputs: Sequence[Any]) -> np.ndarray:
+        """The first `count` rows of a kernel's batch, on the host."""
+        return self.outputs.pack_rows([to_host(y)[:count] for y in outputs], count)
+
+    def along(self, direction: Direction, steps: np.ndarray) -> np.ndarray:
+        values, done = np.empty((len(steps), self.outputs.size)), 0
+        with self.scope():
+            for count, outputs in self._batches(direction, steps):
+                values[done : done + count] = self.rows(count, outputs)
+                done += count
+                del outputs  # The next batch may need this memory.
         return values
 
-    def _values(self, leaf: int, direction: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        return self.rows(self.batches({leaf: direction}, steps), len(steps))
+    def sum_along(self, direction: Direction, steps: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Each batch is summed as it comes. For a large input, only scalars leave the device."""
+        on_device = self.large and self.widened and weights.size > 1
 
-    def _base(self) -> np.ndarray:
-        return self.rows(self.batches({}, np.zeros(1)), 1)[0]
+        def summed(count: int, outputs: Sequence[Any]) -> Sequence[float]:
+            if not on_device:
+                return self.weighted_changes(self.rows(count, outputs), weights).tolist()
+            triples = zip(outputs, self._device_base, self._device_cotangents(weights), strict=True)
+            return [sum(self.leaves.sums(leafwise.weighted_change, *each)[0] for each in triples)]
 
-    def unreached(self, leaf: int) -> list[slice]:
-        pairs = zip(self.outputs.spans, self.traces.target.dependencies, strict=True)
-        return [span for span, mask in pairs if not mask >> leaf & 1]
+        with self.scope():
+            return np.concatenate([summed(*batch) for batch in self._batches(direction, steps)])
+
+    @cached_property
+    def _device_base(self) -> list[Any]:
+        ((_, base),) = self._batches(Direction(np.zeros, {}), np.zeros(1))
+        return base
+
+    def _device_cotangents(self, weights: np.ndarray) -> list[Any]:
+        if self._device_weights is None or self._device_weights[0] is not weights:
+            pairs = zip(self.cotangents(weights), self._device_base, strict=True)
+            self._device_weights = weights, [place(c[None], like) for c, like in pairs]
+        return self._device_weights[1]
+
+    def independent_outputs(self, leaves: Sequence[int]) -> list[slice]:
+        moving = union([1 << leaf for leaf in leaves])
+        pairs = zip(self.outputs.spans, self.traces.values.dependencies, strict=True)
+        return [span for span, mask in pairs if not mask & moving]
 
     def noise_floor(self, leaf: int) -> np.ndarray:
         measured = self._intermediate_noise if self.noise(leaf) <= FLOAT64 else None
         return super().noise_floor(leaf) if measured is None else measured
 
-    def _run_by(self, kind: type[Widened]) -> "Staged | None":
-        """The same evaluator with another kind of widened interpreter, if it has one."""
-        exact = self.interpreter
-        if not isinstance(exact, Widened):
-            return None
-        interpreter = kind(exact.x64, exact.trip_limit, exact.kernels)
-        other = Staged(self.setting, self.traces, interpreter, self.device)
-        other.leaves = self.leaves
-        return other
-
-    @cached_property
-    def dithered(self) -> "Staged | None":
-        return self._run_by(Dithered) if type(self.interpreter) is Widened else None
-
     @cached_property
     def _intermediate_noise(self) -> np.ndarray | None:
         """How far each output moves when every intermediate result is off by a rounding."""
-        if (perturbed := self._run_by(Perturbed)) is None:
+        if (perturbed := self.with_interpreter(Perturbed)) is None:
             return None
-        line = 0, self.plain_direction(0), _NOISE_STEPS
-        try:
-            noisy, values = perturbed.along(*line), self.along(*line)
-        except Exception:  # Some operation cannot be perturbed where it stands.
+        direction = Direction(self.default_tangent, {0: 1.0})
+        with Attempt("perturb the intermediate results") as attempt:
+            noisy = perturbed.along(direction, _NOISE_STEPS)
+        if attempt.error:
             return None
+        values = self.along(direction, _NOISE_STEPS)
         moves = finite_sizes(noisy - values) / EXAGGERATION
         # An output that a few roundings take out of its domain has no digit to rely on.
         undefined = np.isfinite(values) & ~np.isfinite(noisy)
         return np.where(undefined, np.maximum(np.abs(values), 1.0), moves).max(axis=0)
 
-    def _is_clear_of_ties(self) -> bool:
-        """Any tie changes a branch on one side of the point or the other.
+    def _call(self) -> Sequence[Any]:
+        return self._interpret("values", self.traces.primal, self.leaves.point)
 
-        Branches are cheaper to compute than gradients, but only a large input repays compiling.
+    # The claimed derivative.
+
+    def _differentiate(self, point: Sequence[Any], seeds: Sequence[Any]) -> Sequence[Any]:
+        if self.widened:
+            return self._interpret("derivative", self.traces.derivative, [*point, *seeds])
+        return self._users_derivative([*self.consts(self.traces.derivative), *point, *seeds])
+
+    def _interpret(self, role: str, program: Program, args: Sequence[Any]) -> Sequence[Any]:
+        if role not in self._jitted:
+            run, brief = partial(self.interpreter, program.jaxpr), self._is_brief(program, _RUNS)
+            self._jitted[role] = jit_once(self._key(role, program), run, brief=brief)
+        return self._jitted[role]([*self.consts(program), *args])
+
+    @cached_property
+    def _users_derivative(self) -> Any:
+        program = self.traces.derivative
+        return jit_once(program.structure, partial(evaluate, program.jaxpr))
+
+    def lowered_gradient(self) -> Any:
+        """The user's gradient, ready to compile. A later `pull` finds the compiled code."""
+        consts, seeds = self.consts(self.traces.derivative), self.cotangents(self.weights)
+        return self._users_derivative.lower([*consts, *self.leaves.point, *seeds])
+
+    def compiles(self) -> bool:
+        """Whether the user's derivative can be lowered and compiled."""
+        avals = [getattr(v.aval, "inner_aval", v.aval) for v in self.traces.derivative.jaxpr.invars]
+        with Attempt("compile the derivative") as attempt:
+            self._users_derivative.lower(avals).compile()
+        return attempt.error is None
+
+    @cached_property
+    def dithered(self) -> "Staged | None":
+        return self.with_interpreter(Dithered) if type(self.interpreter) is Widened else None
+
+    def _is_clear_of_ties(self) -> bool:
+        """A tie changes a branch on one side of the point or the other, so we compare branches.
+
+        They are cheaper to compute than gradients, but only a large input repays compiling them.
         """
         interpreter, program = self.interpreter, self.traces.derivative
-        opaque = any(path.foreign or path.opaque_in_derivative > FLOAT64 for path in self.flows)
+        opaque = any(flow.foreign or flow.opaque_in_derivative > FLOAT64 for flow in self.flows)
         if opaque or not self.large or not isinstance(interpreter, Widened):
             return False
-        run = jit_once(
-            self.key("branches", program), partial(_checksums, interpreter, program.jaxpr)
-        )
+        checksums = partial(_checksums, interpreter, program.jaxpr)
+        run = jit_once(self._key("branches", program), checksums)
 
         def taken(point: Sequence[Any]) -> list[float]:
             self.meter.count(1)
-            with self.precision():
+            with self.scope():
                 found = run([*self.consts(program), *point, *self.cotangents(self.weights)])
             return [float(to_host(checksum)) for checksum in found]
 
         try:
             here = taken(self.leaves.point)
-        except NotImplementedError:
+        except NotImplementedError:  # Some branch lies in a loop, where it cannot be read.
             return False
         return all(taken(point) == here for point in self.neighbours(NUDGE, 2))
-
-    def _plain_values(self) -> Sequence[Any]:
-        return self._run("values", self.traces.primal, self.leaves.point)
-
-    def _derive(self, point: Sequence[Any], seeds: Sequence[Any]) -> Sequence[Any]:
-        program = self.traces.derivative
-        if self.widened:
-            return self._run("derivative", program, [*point, *seeds])
-        return self._as_it_stands([*self.consts(program), *point, *seeds])
-
-    @cached_property
-    def _as_it_stands(self) -> Any:
-        program = self.traces.derivative
-        return jit_once(program.structure, partial(evaluate, program.jaxpr))
-
-    def lowered_gradient(self) -> Any:
-        """The user's gradient, ready to compile. A later `pull` finds the result."""
-        seeds = self.cotangents(self.weights)
-        return self._as_it_stands.lower(
-            [*self.consts(self.traces.derivative), *self.leaves.point, *seeds]
-        )
-
-    def compiles(self) -> bool:
-        """Whether the user's derivative can be lowered and compiled."""
-        jaxpr = self.traces.derivative.jaxpr
-        try:
-            self._as_it_stands.lower(
-                [getattr(v.aval, "inner_aval", v.aval) for v in jaxpr.invars]
-            ).compile()
-        except Exception:
-            return False
-        return True
-
-    def _run(self, role: str, program: Program, args: Sequence[Any]) -> Sequence[Any]:
-        if role not in self._jitted:
-            run, brief = partial(self.interpreter, program.jaxpr), self._is_brief(program, _RUNS)
-            self._jitted[role] = jit_once(self.key(role, program), run, brief=brief)
-        return self._jitted[role]([*self.consts(program), *args])
 
 
 def _stepped(interpreter: Interpreter, jaxpr: Any, shared: Any, row: Any) -> list[Any]:
@@ -261,4 +265,4 @@ def _as_given(interpreter: Interpreter, jaxpr: Any, shared: Any, row: Any) -> li
 
 
 def _checksums(interpreter: Widened, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
-    return [checksum(jnp, choice)[0] for choice in branches(interpreter, jaxpr, inputs)]
+    return [leafwise.checksum(jnp, choice)[0] for choice in branches(interpreter, jaxpr, inputs)]

@@ -10,10 +10,10 @@ import numpy as np
 
 from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evaluate.kernel import Kernel
+from jgradcheck._evaluate.leaves import Direction
 from jgradcheck._evaluate.staged import Staged
-from jgradcheck._problem.vectors import to_host, width
+from jgradcheck._problem.vectors import width
 from jgradcheck._program.analyses.cost import compilation_cost, footprint
-from jgradcheck._program.core.features import is_batchable
 from jgradcheck._program.core.trace import Program
 from jgradcheck._program.interpreters.interpret import Interpreter
 from jgradcheck._program.interpreters.patch import Patch, Patched
@@ -21,7 +21,6 @@ from jgradcheck._program.interpreters.widen import Widened
 
 _CPU_BATCH = 512  # A smaller batch pays more for dispatch, and a larger one leaves the cache.
 _ACCELERATOR_BATCH = 4096  # Enough to keep a large GPU busy with a small model.
-_BYTES_PER_ENTRY = 8
 
 
 def columns(
@@ -32,13 +31,13 @@ def columns(
     Yields a range of `positions`, and the two arrays with a row for each position in the range.
     """
     if not isinstance(evaluator, Staged):
-        for row, direction in enumerate(_directions(evaluator, leaf, positions, steps)):
-            up, down = evaluator.along(leaf, direction, np.array([1.0, -1.0]))
+        for row, vector in enumerate(_directions(evaluator, leaf, positions, steps)):
+            up, down = evaluator.along(Direction.of(leaf, vector), np.array([1.0, -1.0]))
             yield slice(row, row + 1), up[None], down[None]
         return
     moves = np.repeat(positions, 2), np.stack([steps, -steps], axis=1).reshape(-1)
     done, held = 0, np.empty((0, evaluator.outputs.size))
-    for values in _runs(evaluator, evaluator.traces.target, [], leaf, *moves):
+    for values in _runs(evaluator, evaluator.traces.values, [], leaf, *moves):
         held = np.concatenate([held, values]) if len(held) else values  # A batch may split a pair.
         if pairs := len(held) // 2:
             yield slice(done, done + pairs), held[0 : 2 * pairs : 2], held[1 : 2 * pairs : 2]
@@ -53,8 +52,8 @@ def tangents(
         for row, direction in enumerate(_directions(evaluator, leaf, positions, sizes)):
             yield slice(row, row + 1), evaluator.push({leaf: direction}).tangent()[None]
         return
-    with evaluator.precision():
-        zeros = evaluator.leaves.spread({}, [x.dtype for x in evaluator.leaves.point])
+    with evaluator.scope():
+        zeros = evaluator.leaves.with_zeros({}, [x.dtype for x in evaluator.leaves.point])
     done = 0
     for values in _runs(evaluator, evaluator.traces.derivative, zeros, leaf, positions, sizes):
         yield slice(done, done + len(values)), values
@@ -80,19 +79,18 @@ def _runs(
     steps: np.ndarray,
 ) -> Iterator[np.ndarray]:
     """The program's last outputs for each move of the leaf, or of its seed if there are seeds."""
-    kernel, layout = _kernel(evaluator, program, leaf), evaluator.outputs
     fixed, arrays = (evaluator.leaves.point, list(seeds)) if seeds else ([], evaluator.leaves.point)
-    with evaluator.precision():
+    with evaluator.scope():
         shared = evaluator.consts(program), fixed, arrays, jax.device_put(np.int32(leaf))
         steps = steps.astype(jax.dtypes.canonicalize_dtype(np.float64))
-    batches = kernel(shared, [positions.astype(np.int32), steps])
+    kernel = _kernel(evaluator, program, leaf)
+    batches = kernel(shared, [positions.astype(np.int32), steps], evaluator.meter)
     while True:
-        with evaluator.precision():  # Not around the yield, or the caller would be inside it.
+        with evaluator.scope():  # Not around the yield, or the caller would be inside it.
             count, outputs = next(batches, (0, []))
         if not count:
             return
-        evaluator.meter.count(count)
-        yield layout.pack_rows([to_host(y)[:count] for y in outputs], count)
+        yield evaluator.rows(count, outputs)
 
 
 def _kernel(evaluator: Staged, program: Program, leaf: int) -> Kernel:
@@ -113,15 +111,11 @@ def _kernel(evaluator: Staged, program: Program, leaf: int) -> Kernel:
     on_cpu = evaluator.runs_on.platform == "cpu"
     batch = min(_CPU_BATCH if on_cpu else _ACCELERATOR_BATCH, 2 << moved.bit_length())
     count = len(evaluator.outputs.arrays)
-    return Kernel(
-        partial(_moved, interpreter, program.jaxpr, moving, count),
-        evaluator.key(("entries", isinstance(interpreter, Patched), moving, count), program),
-        batch=batch if is_batchable(program) else 1,
-        bytes_each=(held - sum(x.size for x in evaluator.leaves.point) + moved) * _BYTES_PER_ENTRY,
-        brief=on_cpu and 2 * moved * (computed + moved) <= compiling,
-        device=evaluator.runs_on,
-        max_memory=evaluator.setting.max_memory,
-    )
+    single = partial(_moved, interpreter, program.jaxpr, moving, count)
+    role = "entries", isinstance(interpreter, Patched), moving, count
+    size = held - sum(x.size for x in evaluator.xs) + moved
+    brief = on_cpu and 2 * moved * (computed + moved) <= compiling
+    return evaluator.kernel(single, role, program, batch, size, brief)
 
 
 def _moved(

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 
 from jgradcheck._explain import patterns
 from jgradcheck._judge.findings import GAPS
-from jgradcheck._measure.rules import Inspection, Inspector
-from jgradcheck._measure.search import Search
-from jgradcheck._measure.stage import Judged, Stage
-from jgradcheck._measure.view import View
+from jgradcheck._measure.judged import Judged
+from jgradcheck._measure.rules import Inspection, Inspector, worst_of
+from jgradcheck._measure.search import EntrySearch
+from jgradcheck._measure.subcheck import Subcheck
 from jgradcheck._report.results import Cause, Verdict
+from jgradcheck._runtime.errors import Attempt
 
 _DECOMPOSITIONS = {"eig", "eigh", "svd"}
 
@@ -26,28 +27,25 @@ _REAL_ONLY = "It is right for real operands, so look for a missing conjugate."
 
 def convention(found: Inspection, inspector: Inspector) -> str:
     """A sentence on the convention that a faulty rule breaks. Empty if there is none."""
-    judged = found.worst_operand
-    problem = judged.stage.base
+    judged = worst_of(found.operands)
+    problem = judged.subcheck.base
     has_complex_results = any(map(jnp.iscomplexobj, problem.outputs.arrays))
     is_complex = has_complex_results or any(map(jnp.iscomplexobj, problem.xs))
-    if not is_complex or judged.decision.finding.reason not in GAPS:
+    if not is_complex or judged.finding.reason not in GAPS:
         return ""
-    try:
+    with Attempt("test a rule for a convention"):  # It is at fault, whatever this shows.
         if _pattern(judged) is Cause.MISSING_CONJUGATE:
             return _CONJUGATE
         if has_complex_results and _decomposes(found):
             return _PHASE
         return _REAL_ONLY if _passes_on_reals(judged, inspector) else ""
-    except Exception:  # The rule is convicted, whether or not it runs at other operands.
-        return ""
+    return ""
 
 
 def _pattern(judged: Judged) -> Cause | None:
-    if judged.evaluator is None or judged.locate is None:
+    if judged.group is None or judged.locate is None:
         return None
-    at, effort = judged.locate(), judged.decision.finding.effort
-    view = View(judged.evaluator, judged.leaf, judged.stage.options.rtol, effort)
-    return patterns.rearrangement(Search(view, at.direction, at.weights))
+    return patterns.rearrangement(EntrySearch(judged.group, judged.locate()))
 
 
 def _decomposes(found: Inspection) -> bool:
@@ -55,8 +53,8 @@ def _decomposes(found: Inspection) -> bool:
 
 
 def _passes_on_reals(judged: Judged, inspector: Inspector) -> bool:
-    stage, base = judged.stage, judged.stage.base
-    if stage.options.order > 1 or not any(map(jnp.iscomplexobj, base.xs)):
+    subcheck, base = judged.subcheck, judged.subcheck.base
+    if subcheck.options.order > 1 or not any(map(jnp.iscomplexobj, base.xs)):
         return False
 
     def on_reals(*xs: Any) -> Sequence[Any]:
@@ -64,6 +62,6 @@ def _passes_on_reals(judged: Judged, inspector: Inspector) -> bool:
         return [y.real for y in results]
 
     real = replace(base, fn=on_reals, xs=[x.real for x in base.xs])
-    alone = Stage(real, real, stage.mode, stage.options, stage.meter, whole=False)
+    alone = Subcheck(real, real, subcheck.mode, subcheck.options, subcheck.meter, whole=False)
     decision = inspector.decide(alone, judged.leaf).decision
     return decision.verdict is Verdict.PASS and decision.finding.sensitivity < 1

@@ -11,8 +11,9 @@ import jax
 from jgradcheck._explain import rules
 from jgradcheck._explain.losses import imprecise_rules, out_of_range
 from jgradcheck._judge.findings import GAPS, LOSSES, Fault
+from jgradcheck._measure.judged import Judged
 from jgradcheck._measure.rules import Inspection, Inspector, by_definition, innermost, outermost
-from jgradcheck._measure.stage import Judged, Stage
+from jgradcheck._measure.subcheck import Subcheck
 from jgradcheck._problem.intended import Departure
 from jgradcheck._program.analyses import forensics
 from jgradcheck._program.analyses.authors import registered_by
@@ -24,6 +25,7 @@ from jgradcheck._program.core.walk import Site, union
 from jgradcheck._program.transforms import variants
 from jgradcheck._program.transforms.cut import can_cut
 from jgradcheck._report.results import Culprit, Verdict
+from jgradcheck._runtime.errors import Attempt
 
 T = TypeVar("T")
 
@@ -32,11 +34,12 @@ _MOST_SUSPECTS = 128  # Are checked alone. Each takes up to a second, for its tr
 _BUDGETS = 4  # A culprit is worth more than an entry, so it gets this many times their budget.
 _EVALUATIONS_PER_TRIAL = 32  # About what a check of the function without a stop or a rule takes.
 
-_BIRTH = "The NaN or infinity that reaches the gradient is born in this line, at {}."
+_NAN_ORIGIN = "The NaN or infinity that reaches the gradient is born in this line, at {}."
 _UNDERFLOW = "The derivative of this line underflows or stalls, at {}."
 _STOP = "The path is cut here, at {}. Without it, the gradient is right."
 _HELD_STOP = "The path is cut here, at {}. If its result is taken as constant, the rest is right."
 _IN_PLACE = "Without its {} rule the gradient is right, though the rule did not fail alone."
+_SUPPLIED = "The derivative under test comes from `{}` at {}."
 _TIE = (
     "This line is exactly at a tie, at {}. The function is smooth, but the slopes that autodiff "
     "picks at ties do not add up to its derivative."
@@ -51,23 +54,27 @@ def find(
     If the search breaks down, `notes` says so. `deliberate` gains the names by which `intended`
     would trust those that may well be meant.
     """
-    stage, failed = leaves[0].stage, dict[int, Judged]()
-    count = len(stage.base.xs)
+    subcheck, failed = leaves[0].subcheck, dict[int, Judged]()
+    count = len(subcheck.base.xs)
     for judged in leaves:
-        reason = judged.decision.finding.reason
+        reason = judged.finding.reason
         if isinstance(reason, Fault) and reason is not Fault.REFERENCE_DIFFERS:
             # Trouble with a higher order's seed casts suspicion on all of the user's leaves.
             failed |= dict.fromkeys([judged.leaf] if judged.leaf < count else range(count), judged)
     found: list[Culprit] = []
-    if not failed or stage.base.program is None:
+    if failed and (author := subcheck.base.claim.author) is not None:
+        subcheck, by_autodiff = _failures_of_autodiff(subcheck, failed, inspector)
+        if failed.keys() - by_autodiff.keys():
+            why = _SUPPLIED.format(author.name, author)
+            found.append(Culprit(author.name, author.file, author.line, None, why))
+        failed = by_autodiff
+    if not failed or subcheck.base.program is None:
         return found
-    inquiry = _Inquiry(stage, failed, inspector)
-    try:
+    inquiry = _Inquiry(subcheck, failed, inspector)
+    with Attempt("find a culprit") as attempt:  # The verdicts stand without one.
         found.extend(inquiry.culprits())
-    except _OutOfBudget:
-        inquiry.complete = False
-    except Exception as error:  # The verdicts stand without a culprit.
-        notes.append(f"The search for a culprit stopped at {error!r:.200}.")
+    if attempt.error:
+        notes.append(f"The search for a culprit stopped at {attempt.error!r:.200}.")
     deliberate += inquiry.deliberate
     if not inquiry.complete:
         notes.append(
@@ -77,24 +84,32 @@ def find(
     return found
 
 
-class _OutOfBudget(Exception):
-    pass
+def _failures_of_autodiff(
+    subcheck: Subcheck, leaves: Iterable[int], inspector: Inspector
+) -> tuple[Subcheck, dict[int, Judged]]:
+    """A supplied derivative may be wrong because it calls autodiff, and a rule in there is wrong."""
+    if subcheck.base.program is not None:
+        with Attempt("check autodiff of the function"):
+            autodiff = subcheck.of_copy(subcheck.base.program)
+            each = (inspector.decide(autodiff, leaf) for leaf in leaves)
+            return autodiff, {j.leaf: j for j in each if j.verdict is Verdict.FAIL}
+    return subcheck, {}
 
 
 class _Inquiry:
     """Holds the failed leaves that no culprit accounts for yet: the open ones."""
 
-    def __init__(self, stage: Stage, failed: dict[int, Judged], inspector: Inspector) -> None:
-        assert stage.base.program is not None
-        self.stage, self.program, self.inspector = stage, stage.base.program, inspector
+    def __init__(self, subcheck: Subcheck, failed: dict[int, Judged], inspector: Inspector) -> None:
+        assert subcheck.base.program is not None
+        self.subcheck, self.program, self.inspector = subcheck, subcheck.base.program, inspector
         self.open = failed
-        self.complete = True
+        self.complete, self._out_of_evaluations = True, False
         self.deliberate: list[str] = []
         self._last_suspect = len(inspector.done) + _MOST_SUSPECTS
-        self._last_evaluation = stage.meter.evaluations + _BUDGETS * stage.affordable
+        self._last_evaluation = subcheck.meter.evaluations + _BUDGETS * subcheck.affordable
 
     def _open_for(self, *reasons: Fault) -> list[int]:
-        return [i for i, judged in self.open.items() if judged.decision.finding.reason in reasons]
+        return [i for i, judged in self.open.items() if judged.finding.reason in reasons]
 
     def _close(self, mask: int) -> None:
         self.open = {i: judged for i, judged in self.open.items() if not mask >> i & 1}
@@ -105,17 +120,19 @@ class _Inquiry:
         on_path = [s for s in self.inspector.rules if union(s.masks) & _mask(self._wrong())]
         likely = [s for s in on_path if not s.definition.installed or s.irreplaceable]
         faulty = self._faulty(likely, on_path)
-        base = self.stage.base
-        if base.surrogate is not None:
+        base = self.subcheck.base
+        if base.values.is_surrogate:
             faulty = [found for found in faulty if not found.suspect.quantises] or faulty
-            if not base.linearised:  # Some rule or stop is meant to differ: a second is a guess.
+            if (
+                not base.values.is_linear
+            ):  # Some rule or stop is meant to differ: a second is a guess.
                 named = innermost(faulty)
                 yield from rules.culprits(named[0], self.inspector) if len(named) == 1 else []
                 return
         plainly_wrong, gaps = [x for x in faulty if x.plainly_wrong], self._open_for(*GAPS)
         yield from self._convict(plainly_wrong)
         convicted = [leaf for leaf in gaps if leaf not in self.open]
-        yield from self._name(*self._out_of_range(finite=False), _BIRTH)
+        yield from self._name(*self._out_of_range(finite=False), _NAN_ORIGIN)
         yield from self._name(*self._out_of_range(finite=True), _UNDERFLOW)
         yield from self._name(*self._stops(), _STOP)
         unexplained = [*convicted, *self._open_for(*GAPS)]
@@ -194,10 +211,10 @@ class _Inquiry:
             self._close(_mask(leaves))
 
     def _out_of_range(self, *, finite: bool) -> tuple[list[Place], list[int]]:
-        errors = {leaf: judged.decision.finding.error for leaf, judged in self.open.items()}
+        errors = {leaf: judged.finding.error for leaf, judged in self.open.items()}
         infinite = [leaf for leaf, error in errors.items() if math.isinf(error)]
         leaves = self._open_for(Fault.LOST_IN_DTYPE) if finite else infinite
-        return out_of_range(self.stage, leaves, finite=finite), leaves
+        return out_of_range(self.subcheck, leaves, finite=finite), leaves
 
     def _stops(self) -> tuple[list[Place], list[int]]:
         stops = forensics.stops(self.program, self._open_for(*GAPS))
@@ -221,7 +238,7 @@ class _Inquiry:
         trusted = {suspect.site for suspect in calls if can_cut(suspect.site)}
 
         def holding(sites: set[Site]) -> Flat:
-            return variants.trusting(self.program, self.stage.base.xs, trusted | sites)
+            return variants.trusting(self.program, self.subcheck.base.xs, trusted | sites)
 
         if stops and trusted:
             explained = self._passing(holding(set()), leaves)
@@ -260,28 +277,30 @@ class _Inquiry:
             return not rest or passing(rest, mended) != mended
 
         mended = passing(list(groups), leaves) if groups and leaves else []
-        return list(filter(is_needed, groups)) if mended else [], mended
+        needed = list(filter(is_needed, groups)) if mended else []
+        # A trial that was not made shows nothing, so nothing is named on the strength of it.
+        return ([], []) if self._out_of_evaluations else (needed, mended)
 
     def _passing(self, variant: Flat, leaves: Sequence[int]) -> list[int]:
         """Those of some leaves that pass in an edited copy of the function."""
-        if self.stage.meter.evaluations >= self._last_evaluation:
-            raise _OutOfBudget
-        self.stage.meter.expect(_EVALUATIONS_PER_TRIAL + 2 * len(leaves))
-        options = replace(self.stage.options, exhaustive=False, max_rounding=math.inf)
-        try:
-            part = self.stage.part(variant, options)
-            decisions = {leaf: self.inspector.decide(part, leaf).decision for leaf in leaves}
-        except Exception:  # What was taken out guarded something that has no derivative.
+        if self.subcheck.meter.evaluations >= self._last_evaluation:
+            self._out_of_evaluations, self.complete = True, False
             return []
-        return [leaf for leaf in leaves if decisions[leaf].verdict is Verdict.PASS]
+        self.subcheck.meter.expect(_EVALUATIONS_PER_TRIAL + 2 * len(leaves))
+        options = replace(self.subcheck.options, exhaustive=False, max_rounding=math.inf)
+        # What was taken out may have guarded something that has no derivative.
+        with Attempt("check an edited copy of the function"):
+            copy = self.subcheck.of_copy(variant, options)
+            return [i for i in leaves if self.inspector.decide(copy, i).verdict is Verdict.PASS]
+        return []
 
     def _ties(self) -> tuple[list[Place], list[int]]:
-        evaluators = {i: self.open[i].evaluator for i in self._open_for(*GAPS)}
-        leaves = [i for i, evaluator in evaluators.items() if evaluator and i in evaluator.unsteady]
+        groups = {i: self.open[i].group for i in self._open_for(*GAPS)}
+        leaves = [i for i, group in groups.items() if group and i in group.evaluator.discontinuous]
         if not leaves:
             return [], []
-        own, xs = self.stage.routes.own, self.stage.base.xs
-        *_, near = own.neighbours(_TIE_BREAK * max(path.working for path in own.flows), 3)
+        own, xs = self.subcheck.evaluators.own, self.subcheck.base.xs
+        *_, near = own.neighbours(_TIE_BREAK * own.working_roundoff, 3)
         return forensics.ties(self.program, leaves, xs, near[: len(xs)]), leaves
 
 

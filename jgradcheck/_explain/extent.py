@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jgradcheck._measure.search import Search
+from jgradcheck._measure.search import EntrySearch
+from jgradcheck._numerics.arrays import only
 from jgradcheck._numerics.comparison import Comparison
 
 Box = list[range]
@@ -16,52 +17,56 @@ _NEARLY_ALL = 0.9  # A wrong rule is right by chance in a few entries.
 
 
 @dataclass(frozen=True)
-class Survey:
+class Extent:
     """The positions that were measured alone and are wrong, and the extent in words."""
 
     wrong: dict[int, Comparison]
-    extent: str
+    words: str
 
 
-def survey(search: Search, first: int | None) -> Survey:
+def find(search: EntrySearch, first: int | None) -> Extent:
     """`first` is a position that is known to be wrong, if any."""
-    view, direction = search.view, search.direction
-    shape = view.x.shape
+    group, direction = search.group, search.direction
+    shape = group.x.shape
+
+    def alone(position: int) -> Comparison:
+        return search.compare(only(direction, position))
+
     moving = np.flatnonzero(direction)
     complete = len(moving) <= _MEASURED
     if first is None and not complete:
         first = search.widest_gap()
-    measured = {i: search.entry(i) for i in (moving.tolist() if complete else [first or 0])}
+    measured = {i: alone(i) for i in (moving.tolist() if complete else [first or 0])}
     box = [range(n) for n in shape]
 
     def is_wrong(mask: np.ndarray) -> bool:
         # Along one direction the errors may cancel by chance, so a second must agree.
-        moves = (v * np.repeat(mask, view.width) for v in (direction, view.draw(np.abs(direction))))
+        moves = (v * np.repeat(mask, group.width) for v in (direction, search.redrawn()))
         return any(search.is_wrong(search.compare(move)) for move in moves)
 
     if not complete:
         assert first is not None
-        if not is_wrong(np.arange(view.x.size) != first // view.width):
-            return Survey(measured, "one entry")
-        inside = np.unravel_index(first // view.width, shape)
+        if not is_wrong(np.arange(group.x.size) != first // group.width):
+            return Extent(measured, "one entry")
+        inside = np.unravel_index(first // group.width, shape)
         box = [_bounds(shape, axis, int(inside[axis]), is_wrong) for axis in range(len(shape))]
-        picks = [view.rng.integers(side.start, side.stop, _SAMPLE) for side in box]
-        sample = np.ravel_multi_index(picks, shape) * view.width + first % view.width
-        measured |= {int(i): search.entry(i) for i in np.unique(sample) if direction[i]}
+        picks = [search.rng.integers(side.start, side.stop, _SAMPLE) for side in box]
+        sample = np.ravel_multi_index(picks, shape) * group.width + first % group.width
+        measured |= {int(i): alone(i) for i in np.unique(sample) if direction[i]}
 
     wrong = {i: c for i, c in measured.items() if search.is_wrong(c) or i == first}
     if not wrong:  # Only their sum is clear of the noise.
         worst = max(measured, key=lambda i: measured[i].gap)
-        return Survey({worst: measured[worst]}, "spread over the leaf")
+        return Extent({worst: measured[worst]}, "spread over the leaf")
     # An entry too small to show a relative error says nothing about the extent.
-    telling = {i // view.width for i, c in measured.items() if c.scale > search.typical / 2}
-    entries = {i // view.width for i in wrong}
+    significant = {i // group.width for i, c in measured.items() if c.scale > search.typical / 2}
+    entries = {i // group.width for i in wrong}
     if complete:
-        quiet = {i // view.width for i in measured} - telling - entries
-        if len(entries) > 1 and not telling - entries and len(quiet) < len(entries):
-            return Survey(wrong, "the whole leaf")
-        return Survey(wrong, words(shape, np.array(sorted(entries))))
-    return Survey(wrong, _box_words(shape, box, len(entries) / len(telling | entries)))
+        minor = {i // group.width for i in measured} - significant - entries
+        if len(entries) > 1 and not significant - entries and len(minor) < len(entries):
+            return Extent(wrong, "the whole leaf")
+        return Extent(wrong, words(shape, np.array(sorted(entries))))
+    return Extent(wrong, _box_words(shape, box, len(entries) / len(significant | entries)))
 
 
 def words(shape: tuple[int, ...], entries: np.ndarray) -> str:

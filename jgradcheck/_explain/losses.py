@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from jgradcheck._explain import rules
 from jgradcheck._judge.thresholds import MIN_ERROR_OF_LOST_ENTRY, NOISE_SAFETY_FACTOR
-from jgradcheck._measure.precision import Precision
+from jgradcheck._measure.judged import Judged
+from jgradcheck._measure.rounding import Rounding
 from jgradcheck._measure.rules import Inspector, by_definition, innermost
-from jgradcheck._measure.stage import Judged, Stage
+from jgradcheck._measure.subcheck import Subcheck
 from jgradcheck._program.analyses import forensics
 from jgradcheck._program.analyses.forensics import Place
 from jgradcheck._program.analyses.suspects import Suspect
@@ -18,25 +19,25 @@ from jgradcheck._report.phrases import ratio
 
 def imprecise_rules(judged: Judged, inspector: Inspector) -> Iterator[tuple[Suspect, str]]:
     """The rules to blame for a leaf that fails by its rounding, each with the evidence."""
-    stage, error = judged.stage, judged.decision.finding.error
-    routes, plain = stage.routes, stage.without_rules
+    subcheck, error = judged.subcheck, judged.finding.error
+    evaluators, plain = subcheck.evaluators, subcheck.without_rules
     on_path = [s for s in inspector.outermost if union(s.masks) >> judged.leaf & 1]
-    if not on_path or routes.widened is None:
+    if not on_path or evaluators.widened is None:
         return
-    precision = Precision(routes.own, routes.widened, judged.leaf)
+    rounding = Rounding(evaluators, evaluators.widened, judged.leaf, lambda _: None)
     loss = f"off by {ratio(error)}" if error < math.inf else "not finite"
 
     if (
         plain is not None
-        and NOISE_SAFETY_FACTOR * (plain_error := precision.error_of(plain.own)) < error
+        and NOISE_SAFETY_FACTOR * (plain_error := rounding.error_of(plain.own)) < error
     ):
         # A rule is to blame if the loss remains with all the others taken out.
         groups = by_definition([suspect for suspect in on_path if not suspect.irreplaceable])
         for group in groups:
             kept = {suspect.site for suspect in group}
-            removed = [s for s in stage.removable_rules if kept.isdisjoint([s, *s.ancestors()])]
-            alone = stage.without(removed) if len(groups) > 1 else routes
-            if alone is not None and NOISE_SAFETY_FACTOR * precision.error_of(alone.own) >= error:
+            removed = [s for s in subcheck.removable_rules if kept.isdisjoint([s, *s.ancestors()])]
+            alone = subcheck.without(removed) if len(groups) > 1 else evaluators
+            if alone is not None and NOISE_SAFETY_FACTOR * rounding.error_of(alone.own) >= error:
                 why = (
                     f"With its {group[0].kind} rule the gradient is {loss} in your dtypes. Plain "
                     f"autodiff of the same function is off by {ratio(plain_error)}."
@@ -45,7 +46,7 @@ def imprecise_rules(judged: Judged, inspector: Inspector) -> Iterator[tuple[Susp
         return
 
     # The rule cannot be taken out, or plain autodiff loses as much.
-    places = out_of_range(stage, [judged.leaf], finite=error < math.inf)
+    places = out_of_range(subcheck, [judged.leaf], finite=error < math.inf)
     for suspect, *_ in by_definition(on_path):
         if own := _own_places(suspect, places):
             # JAX gives all of a backward function's equations the line of the forward call.
@@ -53,7 +54,7 @@ def imprecise_rules(judged: Judged, inspector: Inspector) -> Iterator[tuple[Susp
             where = own[0].operation + line
             yield suspect, f"Its {suspect.kind} rule goes out of range or stalls, at {where}."
     if not places:
-        options = replace(inspector.options, max_rounding=stage.options.max_rounding)
+        options = replace(inspector.options, max_rounding=subcheck.options.max_rounding)
         strict = Inspector(inspector.problem, options, inspector.meter, inspector.decide)
         for found in innermost(strict.inspect(on_path)):
             yield found.suspect, rules.evidence(found, strict)
@@ -67,9 +68,9 @@ def _own_places(suspect: Suspect, places: Sequence[Place]) -> list[Place]:
     return [place for place in places if place in own]
 
 
-def out_of_range(stage: Stage, leaves: Sequence[int], *, finite: bool) -> list[Place]:
+def out_of_range(subcheck: Subcheck, leaves: Sequence[int], *, finite: bool) -> list[Place]:
     """Where the derivative of `leaves` underflows or stalls, or else stops being finite."""
-    own, traces = stage.routes.own, stage.routes.traces
+    own, traces = subcheck.evaluators.own, subcheck.evaluators.traces
     if traces is None or not leaves:
         return []
     count = len(own.outputs.arrays)
@@ -77,8 +78,8 @@ def out_of_range(stage: Stage, leaves: Sequence[int], *, finite: bool) -> list[P
         seeds: Sequence = own.cotangents(own.weights)
         outputs = [count + leaf for leaf in leaves]
     else:
-        moves = {leaf: own.plain_direction(leaf) for leaf in leaves}
-        seeds = own.leaves.spread(moves, [x.dtype for x in own.xs])
+        moves = {leaf: own.default_tangent(leaf) for leaf in leaves}
+        seeds = own.leaves.with_zeros(moves, [x.dtype for x in own.xs])
         outputs = list(range(count, 2 * count))
     flow = traces.derivative, [*own.xs, *seeds], len(seeds), outputs
     return (

@@ -3,10 +3,10 @@
 import json
 from collections.abc import Iterator, Sequence
 
-from jgradcheck._evaluate.routes import Routes
+from jgradcheck._evaluate.evaluators import Evaluators
 from jgradcheck._evaluate.staged import Staged
+from jgradcheck._measure.judged import Judged
 from jgradcheck._measure.rules import Inspection
-from jgradcheck._measure.stage import Judged
 from jgradcheck._options import Declaration
 from jgradcheck._problem.intended import name_of
 from jgradcheck._report.phrases import ratio
@@ -20,10 +20,10 @@ def line_to_paste(declared: Sequence[Declaration], deliberate: Sequence[str]) ->
         yield f"If that is meant, pass intended={json.dumps(names, ensure_ascii=False)}"
 
 
-def of_routes(routes: Routes) -> Iterator[str]:
-    widened = routes.widened
-    yield from routes.notes
-    if isinstance(widened, Staged) and widened.ladder_kernel.vmap_failed:
+def of_evaluators(evaluators: Evaluators) -> Iterator[str]:
+    widened = evaluators.widened
+    yield from evaluators.notes
+    if isinstance(widened, Staged) and widened.step_kernel.vmap_failed:
         yield "The function cannot be vmapped, so its steps ran in a loop."
 
 
@@ -36,10 +36,10 @@ def skipped_rules(inspections: Sequence[Inspection]) -> Iterator[str]:
 def gaps_within_tolerance(leaves: Sequence[Judged], prefix: str = "") -> Iterator[str]:
     """One note, for the largest gap that is real and yet passes."""
     gaps = [
-        (finding.failing_rtol, judged.stage.problem.paths[judged.leaf])
+        (finding.failing_rtol, judged.subcheck.problem.paths[judged.leaf])
         for judged in leaves
-        if judged.decision.verdict is Verdict.PASS
-        if (finding := judged.decision.finding).failing_rtol is not None
+        if judged.verdict is Verdict.PASS
+        if (finding := judged.finding).failing_rtol is not None
     ]
     if gaps:
         rtol, path = max(gaps)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from jgradcheck._explain.triangles import unread_triangle
-from jgradcheck._measure.search import Search
+from jgradcheck._measure.search import EntrySearch
 from jgradcheck._numerics.comparison import Comparison
 from jgradcheck._report.results import Cause
 
@@ -23,7 +23,7 @@ _SENTENCES = {
 
 
 def recognise(
-    search: Search, wrong: Mapping[int, Comparison], path: str | None
+    search: EntrySearch, wrong: Mapping[int, Comparison], path: str | None
 ) -> tuple[Cause | None, str]:
     """The cause and a sentence about it, from the entries that were measured and are wrong.
 
@@ -38,20 +38,22 @@ def recognise(
         return cause, _SENTENCES[cause]
     if sentence := unread_triangle(search, path):
         return None, sentence
-    analytic, numeric, bar, gap = (
+    analytic, numeric, bound, gap = (
         np.array([getattr(c, name) for c in wrong.values()])
-        for name in ("analytic", "numeric", "bar", "gap")
+        for name in ("analytic", "numeric", "bound", "gap")
     )
 
     def fits(predicted: np.ndarray) -> bool:
-        return bool((np.abs(analytic - predicted) <= bar + _FIT * gap).all() & (gap > bar).all())
+        return bool(
+            (np.abs(analytic - predicted) <= bound + _FIT * gap).all() & (gap > bound).all()
+        )
 
     if not analytic.any():
         return Cause.ZERO, (
             "Autodiff gives zero where the function does change: look for a stop_gradient, "
             "a mask, or a term that the rule leaves out."
         )
-    if search.view.path.stepped and abs(search.whole.numeric) <= search.whole.bar:
+    if search.group.flow.stepped and abs(search.whole.numeric) <= search.whole.bound:
         return Cause.STRAIGHT_THROUGH, (
             "The function is flat here and autodiff is not, as with a straight-through estimator. "
             "If that is meant, list its rule or stop in `intended`, or pass the function that it "
@@ -64,7 +66,7 @@ def recognise(
         )
     factor = analytic @ numeric / (numeric @ numeric) if numeric.any() else 0.0
     # Any one entry is off by some factor; it takes two different ones to make it a pattern.
-    if len({i // search.view.width for i in wrong}) > 1 and factor and fits(factor * numeric):
+    if len({i // search.group.width for i in wrong}) > 1 and factor and fits(factor * numeric):
         digits = 3 + max(0, int(-np.log10(abs(factor - 1) or 1)))
         return Cause.CONSTANT_FACTOR, (
             f"Autodiff is {factor:.{digits}g} times the true derivative: look for a missing or "
@@ -73,7 +75,7 @@ def recognise(
     return None, "The error fits no known pattern."
 
 
-def rearrangement(search: Search) -> Cause | None:
+def rearrangement(search: EntrySearch) -> Cause | None:
     """The conjugate or transpose that would make autodiff right, if there is one."""
     for cause, undo in _rearrangements(search):
         if all(_undoes(search, undo) for _ in range(_CONFIRMATIONS)):
@@ -81,41 +83,42 @@ def rearrangement(search: Search) -> Cause | None:
     return None
 
 
-def _is_linear(search: Search) -> bool:
-    view, direction, weights = search.view, search.direction, search.weights
+def _is_linear(search: EntrySearch) -> bool:
+    group, direction, weights = search.group, search.direction, search.weights
     # A power of two scales a linear rule's answer exactly, in any dtype.
-    seeds = (direction, weights / -4) if view.reverse else (direction / -4, weights)
-    quarter = view.terms(*seeds).sum()
+    seeds = (direction, weights / -4) if group.evaluator.reverse else (direction / -4, weights)
+    quarter = search.claimed(*seeds)
     return bool(
-        abs(4 * quarter + search.whole.analytic) <= search.whole.bar + _FIT * search.whole.gap
+        abs(4 * quarter + search.whole.analytic) <= search.whole.bound + _FIT * search.whole.gap
     )
 
 
-def _rearrangements(search: Search) -> Iterator[tuple[Cause, Undo]]:
-    view = search.view
-    shape, outputs = view.x.shape, view.outputs
-    mirror_in = np.resize([1.0, -1.0] if view.width == 2 else [1.0], view.relative.size)
+def _rearrangements(search: EntrySearch) -> Iterator[tuple[Cause, Undo]]:
+    group = search.group
+    shape, outputs = group.x.shape, group.evaluator.outputs
+    mirror_in = np.resize([1.0, -1.0] if group.width == 2 else [1.0], search.direction.size)
     mirror_out = np.ones(outputs.size)
     for array, span in zip(outputs.arrays, outputs.spans, strict=True):
         if np.issubdtype(array.dtype, np.complexfloating):
             mirror_out[span][1::2] = -1
-    if view.width == 2:
+    if group.width == 2:
         yield Cause.MISSING_CONJUGATE, lambda v, w: (v * mirror_in, w)
     if (mirror_out < 0).any():
         yield Cause.MISSING_CONJUGATE, lambda v, w: (v, w * mirror_out)
         yield Cause.MISSING_CONJUGATE, lambda v, w: (v * mirror_in, w * mirror_out)
     if len(shape) >= 2 and min(shape[-2:]) > 1:
-        order = np.arange(view.relative.size).reshape(*shape, view.width).swapaxes(-2, -3).ravel()
+        order = (
+            np.arange(search.direction.size).reshape(*shape, group.width).swapaxes(-2, -3).ravel()
+        )
         yield Cause.TRANSPOSED, lambda v, w: (v[order], w)
-    if outputs.size == view.relative.size > 1:  # The Jacobian, where its transpose belongs.
+    if outputs.size == search.direction.size > 1:  # The Jacobian, where its transpose belongs.
         yield Cause.TRANSPOSED, lambda v, w: (w, v.astype(np.float64))
 
 
-def _undoes(search: Search, undo: Undo) -> bool:
-    view, weights = search.view, search.weights
-    direction = view.draw(np.abs(search.direction))
+def _undoes(search: EntrySearch, undo: Undo) -> bool:
+    direction = search.redrawn()
     found = search.compare(direction)
-    mended = view.terms(*undo(direction, weights)).sum()
+    mended = search.claimed(*undo(direction, search.weights))
     return bool(
-        found.gap > found.bar and abs(mended - found.numeric) <= found.bar + _FIT * found.gap
+        found.gap > found.bound and abs(mended - found.numeric) <= found.bound + _FIT * found.gap
     )

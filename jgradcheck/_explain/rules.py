@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from jgradcheck._explain.conventions import convention
 from jgradcheck._judge.findings import LOSSES, Fault
-from jgradcheck._measure.rules import Inspection, Inspector, innermost
+from jgradcheck._measure.rules import Inspection, Inspector, innermost, worst_of
 from jgradcheck._problem.intended import Departure
 from jgradcheck._program.analyses.authors import batching_rules
 from jgradcheck._program.analyses.suspects import Suspect
@@ -32,8 +32,8 @@ def rule_result(found: Inspection) -> RuleResult:
 
 def fault(found: Inspection) -> str:
     """What is wrong with a rule, as the predicate of a sentence."""
-    judged = found.worst_operand
-    finding, order = judged.decision.finding, judged.stage.options.order
+    judged = worst_of(found.operands)
+    finding, order = judged.finding, judged.subcheck.options.order
     if finding.reason is Fault.FORWARD_DIFFERS and not found.suspect.kind:
         return "does not match the operation"  # Perhaps only in entries that it leaves undefined.
     if finding.reason is Fault.FORWARD_DIFFERS:
@@ -41,7 +41,7 @@ def fault(found: Inspection) -> str:
     derivative = "derivative" if order == 1 else f"derivative of order {order}"
     size = f"off by {ratio(finding.error)}" if math.isfinite(finding.error) else "not finite"
     rounded = finding.reason in LOSSES
-    path = judged.stage.problem.paths[judged.leaf]
+    path = judged.subcheck.problem.paths[judged.leaf]
     return f"gives a {derivative} for {path} that is {size}" + " in its own dtype" * rounded
 
 
@@ -62,12 +62,12 @@ def evidence(found: Inspection, inspector: Inspector) -> str:
 
 def _rules_of_derivative(found: Inspection, inspector: Inspector) -> list[Inspection]:
     """The faulty rules inside a rule's backward or JVP function, which only higher orders use."""
-    failed = [j.stage for j in found.operands if j.decision.verdict is Verdict.FAIL]
-    stage = min(failed, key=lambda stage: stage.options.order)
-    if stage.options.order == 1:
+    failed = [j.subcheck for j in found.operands if j.verdict is Verdict.FAIL]
+    subcheck = min(failed, key=lambda subcheck: subcheck.options.order)
+    if subcheck.options.order == 1:
         return []
     options = replace(inspector.options, order=1)
-    inside = Inspector(stage.problem, options, inspector.meter, inspector.decide)
+    inside = Inspector(subcheck.problem, options, inspector.meter, inspector.decide)
     others = [s for s in inside.rules if s.definition != found.suspect.definition]
     return innermost(inside.inspect(others))
 

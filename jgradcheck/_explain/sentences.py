@@ -76,7 +76,7 @@ SENTENCES: dict[Reason, tuple[Cause | None, str]] = {
         "The function's change is lost in its own rounding, so differences cannot resolve the "
         "gradient. Remove any large constant offset, check a smaller part, or use a wider dtype.",
     ),
-    Doubt.GREY_GAP: (
+    Doubt.SMALL_GAP: (
         Cause.UNRESOLVED,
         "Autodiff is off by {error} of the gradient. Rounded constants might explain that, but not "
         "every rule could be checked that closely. Use `compare` with a plain version, or a wider "
@@ -93,10 +93,10 @@ SENTENCES: dict[Reason, tuple[Cause | None, str]] = {
         "one draw, so differences cannot judge it. To have the rest judged, list the sampler in "
         '`intended`, as in intended=["gamma"], or pass the draws in as an argument.',
     ),
-    Doubt.GAUGE: (
+    Doubt.CANCELS_IN_USE: (
         Cause.UNRESOLVED,
         "Alone, the rule is off by {error}, but the function's result does not depend on that "
-        "difference. It may be a choice of gauge, such as an offset or a phase. Use `check` for "
+        "difference. It may be an arbitrary choice, such as an offset or a phase. Use `check` for "
         "the function as a whole, or list the rule in `intended`.",
     ),
     Doubt.STAIRCASE: (

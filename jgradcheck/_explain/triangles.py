@@ -2,31 +2,31 @@
 
 import numpy as np
 
-from jgradcheck._measure.search import Search
+from jgradcheck._measure.search import EntrySearch
 
 _CONFIRMATIONS = 3  # Fresh directions, all of which must agree.
 _FIT = 1 / 1024  # Of the gap. A constraint that is the answer leaves nothing of it but noise.
 
 
-def unread_triangle(search: Search, path: str | None) -> str:
+def unread_triangle(search: EntrySearch, path: str | None) -> str:
     """A sentence that suggests the constraint under which autodiff is right. Empty if none is."""
-    view = search.view
-    shape = view.x.shape
+    group = search.group
+    shape = group.x.shape
     if len(shape) < 2 or not shape[-1] == shape[-2] > 1:
         return ""
     below = np.tri(shape[-1], k=-1, dtype=bool)[..., None]
-    mirror = np.array([1.0, -1.0][: view.width], view.relative.dtype)
+    mirror = np.array([1.0, -1.0][: group.width], search.direction.dtype)
 
     def drawn() -> np.ndarray:
-        return view.draw(np.abs(search.direction)).reshape(*shape, view.width)
+        return search.redrawn().reshape(*shape, group.width)
 
     def is_unread(triangle: np.ndarray) -> bool:
         found = search.compare((drawn() * triangle).ravel())
-        return abs(found.numeric) <= found.bar < abs(found.analytic)
+        return abs(found.numeric) <= found.bound < abs(found.analytic)
 
     def agrees(direction: np.ndarray) -> bool:
         found = search.compare(direction.ravel())
-        return found.gap <= found.bar + _FIT * search.whole.gap
+        return found.gap <= found.bound + _FIT * search.whole.gap
 
     triangles = {"lower": below.swapaxes(0, 1), "upper": below}  # What each leaves unread.
     read = next((name for name, other in triangles.items() if is_unread(other)), None)

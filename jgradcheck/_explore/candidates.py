@@ -7,7 +7,7 @@ from itertools import count, product
 import numpy as np
 
 from jgradcheck._explore.space import Points, Slot, Space
-from jgradcheck._numerics.directions import median
+from jgradcheck._numerics.arrays import median
 
 # Values range over this many decades on each side of the example's. Far beyond that, even `gelu`
 # overflows.

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgradcheck._evaluate.routes import FIRST_WEIGHT
+from jgradcheck._evaluate.evaluators import FIRST_WEIGHT
 from jgradcheck._explore.screen import Screen
 from jgradcheck._explore.screening import Sign
 from jgradcheck._explore.space import Point, Space, row, stacked
 from jgradcheck._explore.subject import random_like
 from jgradcheck._explore.trial import Function, Script, Trial, without_aux
 from jgradcheck._judge.tolerance import same_function_rtol
-from jgradcheck._numerics.comparison import close
+from jgradcheck._numerics.arrays import close
 from jgradcheck._problem.arguments import argument_of, is_floating
 from jgradcheck._problem.problem import Problem
 from jgradcheck._problem.vectors import to_vector

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jgradcheck._evaluate.evaluators import float64_device
 from jgradcheck._evaluate.kernel import Kernel
-from jgradcheck._evaluate.routes import float64_device
 from jgradcheck._explore.glance import (
     EVALUATIONS_PER_POINT,
     Layout,
@@ -30,8 +30,8 @@ from jgradcheck._judge.thresholds import (
     NOISE_SAFETY_FACTOR,
 )
 from jgradcheck._judge.tolerance import tolerance_for, value_tolerance
+from jgradcheck._numerics.arrays import median
 from jgradcheck._numerics.dataflow import BFLOAT16, FLOAT64, Dataflow
-from jgradcheck._numerics.directions import median
 from jgradcheck._problem.vectors import to_host
 from jgradcheck._program.analyses.cost import footprint
 from jgradcheck._program.core.dtypes import roundoff

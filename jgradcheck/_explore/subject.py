@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jgradcheck._explore.space import Space
-from jgradcheck._numerics.directions import signed
+from jgradcheck._numerics.arrays import signed
 from jgradcheck._problem import intended
 from jgradcheck._problem.constraints import constrained
 from jgradcheck._problem.problem import Traces

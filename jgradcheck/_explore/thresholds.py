@@ -13,7 +13,7 @@ import numpy as np
 from jgradcheck._explore.candidates import DECADES
 from jgradcheck._explore.screen import Screen
 from jgradcheck._explore.space import Point, Points, joined, row
-from jgradcheck._numerics.directions import median
+from jgradcheck._numerics.arrays import median
 from jgradcheck._program.core.walk import Site
 from jgradcheck._program.interpreters import margins
 from jgradcheck._runtime.x64 import x64_enabled

@@ -3,14 +3,16 @@
 import math
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from typing import Self
 
-from jgradcheck._judge.evidence import Effort, Need, Route
+from jgradcheck._judge.differences import Differences, Location
+from jgradcheck._judge.evidence import Evaluation, Probes
 from jgradcheck._numerics.comparison import Comparison
 from jgradcheck._report.results import Verdict
 
 
 class Agreement(Enum):
-    """Why a leaf passes. All but the first are the named reasons, which the report prints."""
+    """Why a leaf passes. The report states every reason but the first."""
 
     MEASURED = auto()
     EMPTY = auto()
@@ -26,7 +28,7 @@ class Fault(Enum):
     REFERENCE_DIFFERS = auto()
     FORWARD_DIFFERS = auto()
     DISAGREES = auto()
-    SLIGHTLY_OFF = auto()  # In the grey band, where something other than a constant causes it.
+    SLIGHTLY_OFF = auto()  # A small gap, which rounded constants were shown not to cause.
     NON_FINITE = auto()
     WRONG_RULE = auto()
     MISSES_SLOPE = auto()  # That of a solver, or of a rule's function, which moves in tiny steps.
@@ -46,50 +48,56 @@ class Doubt(Enum):
     UNDEFINED = auto()
     TOO_FAST = auto()
     UNRESOLVED = auto()
-    GREY_GAP = auto()
+    SMALL_GAP = auto()
     LOOSE_SOLVER = auto()
     SAMPLER = auto()
-    GAUGE = auto()  # A rule is wrong alone, but only in a way that the function cancels.
+    CANCELS_IN_USE = auto()  # A rule is wrong alone, but only in a way that the function cancels.
     STAIRCASE = auto()
     VALUE_OVERFLOWS = auto()
     FLAT_IN_DTYPE = auto()
     ROUNDING_UNKNOWN = auto()
 
 
-class Together(Enum):
-    """What one direction shows about a set of leaves. For all but the first, the set is split."""
-
-    AGREES = auto()
-    DIFFERS = auto()
-    CONSTANTS_MAY_DIFFER = auto()
-    BLURRED = auto()
-    ROUGH = auto()
-
-
 Reason = Agreement | Fault | Doubt
 
+# The faults in which the formula is wrong, and those in which only its rounding is.
 GAPS = (Fault.DISAGREES, Fault.SLIGHTLY_OFF)
 LOSSES = (Fault.LOST_IN_DTYPE, Fault.IMPRECISE_RULE, Fault.OVER_MAX_ROUNDING)
-
-_NOT_COMPARED = Comparison(math.nan, math.nan, math.nan, math.nan)
 
 
 @dataclass(frozen=True)
 class Finding:
-    """What the evidence shows so far. An agreement is no pass until `_pass` has seen it."""
+    """What the evidence shows so far. An agreement is not yet a pass: see `verdict.judge`."""
 
     reason: Reason
     error: float = math.nan
     sensitivity: float = math.inf
     rounding: float = math.nan
-    route: Route = Route.OWN
-    effort: Effort = Effort.QUICK
-    basis: Need | None = None  # The measurement that shows it, where an explanation starts.
-    gap: Comparison = _NOT_COMPARED  # The worst comparison in that measurement.
-    failing_rtol: float | None = None  # Set if a gap inside the tolerance is real.
+    failing_rtol: float | None = None  # Set if there is a real gap inside the tolerance.
 
-    def because(self, reason: Reason) -> "Finding":
+    def because(self, reason: Reason) -> Self:
         return replace(self, reason=reason)
+
+    def without_measurements(self) -> "Finding":
+        """A copy that keeps no array alive."""
+        return Finding(self.reason, self.error, self.sensitivity, self.rounding, self.failing_rtol)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlopeFinding(Finding):
+    """A finding from finite differences, with the measurements that later stages follow up."""
+
+    evaluation: Evaluation
+    probes: Probes
+    differences: Differences
+    gap: Comparison  # The worst comparison: along a direction, or for a single entry.
+    location: Location | None = None  # Set where a single entry shows the trouble.
+
+    def locate(self) -> Location:
+        return self.location or self.probes.location()
+
+    def as_zero_gradient(self) -> Self:
+        return replace(self, reason=Agreement.ZERO_GRADIENT, error=0.0, sensitivity=math.inf)
 
 
 @dataclass(frozen=True)

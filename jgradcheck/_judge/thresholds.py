@@ -1,29 +1,45 @@
-"""The thresholds that verdicts rest on."""
+"""The thresholds that verdicts rest on, each with its reason. Errors and gaps are relative."""
 
-# A check that would have missed an error larger than this decides nothing.
+# A check that would have missed a larger error than this decides nothing.
 MAX_SENSITIVITY_FOR_PASS = 1 / 16
-# A sensitivity is the allowed gap, plus the observed one, plus the bar. Each may reach `rtol`.
-RTOLS_IN_SENSITIVITY = 3
-# Several rounded constants can add up to this multiple of the tolerance: the grey band.
-SMALL_GAP_FACTOR = 8
+# A sensitivity is the allowed gap, plus the observed gap, plus the error bound. With `rtol` each of
+# the three may reach it, so a pass is also given at a sensitivity of this many times `rtol`.
+MAX_SENSITIVITY_IN_RTOLS = 3
+
+# Several rounded constants can add up to this many tolerances. A gap between one tolerance and this
+# is a "small gap": it fails only after constants have been ruled out as its cause.
+MAX_SMALL_GAP_IN_TOLERANCES = 8
+# A gap under this share of the tolerance is unlikely to be a real error that one random direction
+# happened to miss most of, so it needs no further directions.
+MAX_NEGLIGIBLE_GAP_IN_TOLERANCES = 1 / 64
+# A real gap above this share of the tolerance passes, but the report mentions it.
+MIN_NOTED_GAP_IN_TOLERANCES = 1 / 16
 # A loop that stops at a tolerance is differentiated as if it had converged. Usual tolerances are
 # 1e-4 to 1e-6, and the derivative of the iterate lags the iterate by a factor of ten or so.
 MIN_SOLVER_TOLERANCE = 1e-3
-# A gap under this share of the tolerance is unlikely to be an error that one direction half missed.
-MAX_NEGLIGIBLE_GAP = 1 / 64
-# A real gap above this share of the tolerance is worth a note.
-MIN_GAP_FOR_NOTE = 1 / 16
-# One pass of narrow arithmetic costs up to this many roundings: "about one rounding".
+# What differences in float64 resolve on ordinary functions.
+MIN_TOLERANCE = 2.0**-23
+# Two evaluations compute the same function if they are within this many roundings in norm, or
+# within the floor, which allows for the cancellation in an ordinary float32 model.
+MAX_ROUNDINGS_OF_SAME_FUNCTION = 16
+MIN_RTOL_OF_SAME_FUNCTION = 2.0**-12
+
+# One pass of narrow arithmetic costs up to this many roundings.
 MAX_ROUNDINGS_PER_PASS = 4
-# An estimate of rounding is a sample, so a real error must be this multiple of it to count.
+# An estimate of noise or rounding is only a sample, so an error must be this multiple to count.
 NOISE_SAFETY_FACTOR = 4
-# A gradient or a change that is off by this share is largely lost.
-MIN_ERROR_OF_LOST_ENTRY = 1 / 4
-# A gradient that is off by this share has no correct bit.
-MAX_ROUNDING_WHERE_FLAT = 1 / 2
-# A rule may lose this much for free: a GPU's default float32 product loses as much.
+# A rule may always lose this much to rounding, because a GPU's default float32 product does.
 MAX_FREE_ROUNDING = 2.0**-10
+# An entry of a gradient, or a change in the value, that is off by this share counts as lost.
+MIN_ERROR_OF_LOST_ENTRY = 1 / 4
+# A gradient that is off by more has no correct bit, and cannot pass where the value is flat too.
+MAX_ROUNDING_WHERE_FLAT = 1 / 2
+# A function is saturated if its value changes by less than this share of a change in its input.
+MAX_ELASTICITY_IN_SATURATION = 1 / 4
+
 # A slope that holds at these relative steps is not that of `round`, an argmax or 8-bit levels.
 STAIRCASE_STEPS = (2.0**-8, 2.0**-9, 2.0**-10)
-# A real fault is seldom this much diluted by the sound operands that move with it.
+# The gaps at those steps count as one steady slope if they are within this share of their mean.
+MAX_SPREAD_OF_STEADY_GAP = 1 / 4
+# A real fault seldom shrinks by more than this factor when sound operands move along with it.
 MAX_FAULT_DILUTION = 64

@@ -1,14 +1,30 @@
-"""The tolerances that follow from the dtypes that a leaf meets."""
+"""The tolerances, which follow from the dtypes that a leaf passes through."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from jgradcheck._judge.thresholds import (
-    MAX_ROUNDINGS_PER_PASS,
-    MAX_SENSITIVITY_FOR_PASS,
-    MIN_SOLVER_TOLERANCE,
-    SMALL_GAP_FACTOR,
-)
-from jgradcheck._numerics.dataflow import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Dataflow, Tolerance
+from jgradcheck._judge import thresholds as limits
+from jgradcheck._numerics.dataflow import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Dataflow
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """What one leaf's gradient is allowed, relative to its size."""
+
+    relative: float  # A gap within this is agreement.
+    small_gap_limit: float  # No rounded constant can explain a gap beyond this.
+    of_curvature: float = 0.0  # What rounded constants may cost, relative to the curvature.
+    derivative_rounding: float = 0.0  # The derivative's own, which averages out over entries.
+    max_smooth_bend: float = 0.0  # How far the slopes of two pieces of an approximation may differ.
+    is_rtol: bool = False  # The user gave `relative`, so it is exact and there are no small gaps.
+
+    def negligible(self, entries: int) -> float:
+        """The largest gap that needs no closer look, when `entries` move with random signs.
+
+        One wrong entry adds only about 1 / sqrt(entries) of its error to such a gap.
+        """
+        one_wrong_entry = limits.MAX_SMALL_GAP_IN_TOLERANCES / entries**0.5
+        return self.relative * min(limits.MAX_NEGLIGIBLE_GAP_IN_TOLERANCES, one_wrong_entry)
 
 
 def allowance(u: float) -> float:
@@ -16,39 +32,39 @@ def allowance(u: float) -> float:
 
     A constant is off by at most u, and the function and its rule may each have one. Half precision
     has no digits to spare for more. Wider dtypes also get room for approximations that were fitted
-    to them: a polynomial good to u has a slope good to some hundred u.
+    to them: a polynomial that is accurate to u has a slope that is accurate to some hundred u.
     """
-    if u >= BFLOAT16:
-        return min(
-            2 * u, MAX_SENSITIVITY_FOR_PASS / 2
-        )  # Even in 8 bits, a pass must be able to be useful.
+    if u >= BFLOAT16:  # Even in 8 bits, the tolerance must leave a pass possible.
+        return min(2 * u, limits.MAX_SENSITIVITY_FOR_PASS / 2)
     if u >= FLOAT16:
         return 4 * u
-    return max(128 * u, 2.0**-23)  # In float64, what differences resolve on ordinary functions.
-
-
-def same_function_rtol(u: float) -> float:
-    """How close, in norm, two evaluations of one function are when one has roundoff `u`."""
-    return max(16 * u, 2.0**-12)
+    return max(128 * u, limits.MIN_TOLERANCE)
 
 
 def tolerance_for(
-    u: float, path: Dataflow, derivative_noise: float, rtol: float | None
+    u: float, flow: Dataflow, derivative_noise: float, rtol: float | None
 ) -> Tolerance:
-    """For a leaf whose dtype has roundoff `u`, on a route whose derivative has that noise."""
-    relative = allowance(max(u, path.constants, derivative_noise))
-    relative = max(relative, MIN_SOLVER_TOLERANCE) if path.solver else relative
-    constants, scatter = 2 * path.constants, MAX_ROUNDINGS_PER_PASS * derivative_noise
-    # Polynomials that were fitted for float32 meet at a slight angle, where the function has none.
-    seam = allowance(FLOAT32) if path.constants > FLOAT64 else 0.0
-    if rtol is not None:
-        return Tolerance(rtol, rtol, constants, scatter, seam, stated=True)
-    return Tolerance(relative, SMALL_GAP_FACTOR * relative, constants, scatter, seam)
-
-
-def value_tolerance(paths: Sequence[Dataflow], rtol: float | None) -> float:
-    """How far two versions of a function's value may be apart, relatively."""
-    solver = MIN_SOLVER_TOLERANCE if any(path.solver for path in paths) else 0.0
-    return max(
-        SMALL_GAP_FACTOR * allowance(max(path.working for path in paths)), solver, rtol or 0.0
+    """For a leaf whose dtype has roundoff `u`, and whose derivative is computed with that noise."""
+    relative = allowance(max(u, flow.constants, derivative_noise))
+    relative = max(relative, limits.MIN_SOLVER_TOLERANCE) if flow.solver else relative
+    return Tolerance(
+        relative=rtol or relative,
+        small_gap_limit=rtol or limits.MAX_SMALL_GAP_IN_TOLERANCES * relative,
+        of_curvature=2 * flow.constants,
+        derivative_rounding=limits.MAX_ROUNDINGS_PER_PASS * derivative_noise,
+        # Polynomials that were fitted for float32 meet at a slight angle that the function lacks.
+        max_smooth_bend=allowance(FLOAT32) if flow.constants > FLOAT64 else 0.0,
+        is_rtol=rtol is not None,
     )
+
+
+def value_tolerance(flows: Sequence[Dataflow], rtol: float | None) -> float:
+    """How far apart an entry of two versions of a function's value may be, relatively."""
+    rounding = limits.MAX_SMALL_GAP_IN_TOLERANCES * allowance(max(flow.working for flow in flows))
+    solver = limits.MIN_SOLVER_TOLERANCE if any(flow.solver for flow in flows) else 0.0
+    return max(rounding, solver, rtol or 0.0)
+
+
+def same_function_rtol(u: float) -> float:
+    """How close in norm two evaluations of one function are, when one has unit roundoff `u`."""
+    return max(limits.MAX_ROUNDINGS_OF_SAME_FUNCTION * u, limits.MIN_RTOL_OF_SAME_FUNCTION)

@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgradcheck._numerics import directions
+from jgradcheck._evaluate.leaves import Leaves
+from jgradcheck._numerics.arrays import signed
 from jgradcheck._problem.problem import Problem
-from jgradcheck._problem.vectors import from_vector, place, to_host, to_vector, width
+from jgradcheck._problem.vectors import from_vector, to_host, width
 from jgradcheck._program.analyses.cotangents import received
 from jgradcheck._program.analyses.suspects import Suspect
 from jgradcheck._program.core.dtypes import roundoff
@@ -34,19 +35,14 @@ def in_context(
 
     None if no leaf moves two operands at once.
     """
-    rng, here = np.random.default_rng([seed, 4]), operands_at(problem.xs)
+    point, here = Leaves(problem.xs, seed, widened=False, device=None), operands_at(problem.xs)
     floats = [i for i, value in enumerate(here) if is_float(value)]
     motions, tied = [], False
     for k in range(max(_DIRECTIONS, min(len(leaves), 2 * _DIRECTIONS))):
         leaf = leaves[k % len(leaves)]
-        x = problem.xs[leaf]
-        step = roundoff(x.dtype) ** (1 / 3)  # Balances truncation and rounding.
-        move = step * directions.relative_scale(to_host(x))
-        move = move * directions.signed(rng, x.size * width(x.dtype))
-        up, down = (
-            operands_at([*problem.xs[:leaf], _moved(x, sign * move), *problem.xs[leaf + 1 :]])
-            for sign in (1, -1)
-        )
+        step = roundoff(problem.xs[leaf].dtype) ** (1 / 3)  # Balances truncation and rounding.
+        sides = (point.moved(leaf, point.draw(leaf, [4, k]), h) for h in (step, -step))
+        up, down = (operands_at([*problem.xs[:leaf], x, *problem.xs[leaf + 1 :]]) for x in sides)
         motions.append({i: (np.asarray(up[i]) - np.asarray(down[i])) / (2 * step) for i in floats})
         tied |= sum(motion.any() for motion in motions[-1].values()) > 1
     if not tied:
@@ -72,11 +68,11 @@ def as_used(problem: Problem, suspect: Suspect, seed: int) -> Iterator[tuple[Pro
     """
     assert problem.program is not None
     rng, outputs = np.random.default_rng([seed, 5]), problem.outputs
-    weights = directions.signed(rng, outputs.size)
+    weights = signed(rng, outputs.size)
     seeds = outputs.cotangents(weights, [y.dtype for y in outputs.arrays])
 
     def scrambled(cotangent: jax.Array) -> jax.Array:
-        factors = directions.signed(rng, cotangent.size * width(cotangent.dtype))
+        factors = signed(rng, cotangent.size * width(cotangent.dtype))
         return cotangent * from_vector(factors, cotangent.shape, cotangent.dtype)
 
     for operands, cotangents in received(problem.program, suspect, problem.xs, seeds):
@@ -94,7 +90,3 @@ def _weighted(suspect: Suspect, operands: list[Any], cotangents: Sequence[Any]) 
 
     xs = [operands[i] for i in suspect.moving]
     return Problem(total, xs, suspect.names, lambda: ["output"], generic=False)
-
-
-def _moved(x: jax.Array, move: np.ndarray) -> jax.Array:
-    return place(from_vector(to_vector(x) + move, x.shape, x.dtype), x)

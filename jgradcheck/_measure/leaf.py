@@ -1,336 +1,135 @@
-"""Make the measurements that the judge asks for. Each public method answers one of `Evidence`."""
+"""Judge one leaf: give the judge its `Evidence`, and keep what the explanation will need."""
 
-import math
-from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import Any
+from functools import cache
 
 import numpy as np
 
 from jgradcheck._evaluate.evaluator import Evaluator
-from jgradcheck._judge.evidence import (
-    Arithmetic,
-    Differences,
-    Effort,
-    EntryGap,
-    Facts,
-    Membership,
-    NearbyRounding,
-    Need,
-    PartResult,
-    PlainSlope,
-    Roughness,
-    Rounding,
-    Route,
-)
-from jgradcheck._judge.findings import Decision, Finding
-from jgradcheck._judge.thresholds import MAX_SENSITIVITY_FOR_PASS, STAIRCASE_STEPS
+from jgradcheck._judge.differences import Effort, Kind
+from jgradcheck._judge.evidence import Evidence, Facts, GroupResult, Precision, Roundoffs
+from jgradcheck._judge.findings import GAPS, SlopeFinding
+from jgradcheck._judge.thresholds import STAIRCASE_STEPS
 from jgradcheck._judge.tolerance import same_function_rtol
-from jgradcheck._measure import entries, rough, search
-from jgradcheck._measure.joint import Settled
-from jgradcheck._measure.precision import Precision
-from jgradcheck._measure.probes import Probes
-from jgradcheck._measure.rules import Inspector, part_result
-from jgradcheck._measure.stage import Judged, Stage
-from jgradcheck._measure.view import Location, View
-from jgradcheck._measure.weighted_sum import SILENT
-from jgradcheck._numerics.comparison import Comparison, close, one_sided, size_of
+from jgradcheck._judge.verdict import judge
+from jgradcheck._measure.group import Group
+from jgradcheck._measure.judged import Judged
+from jgradcheck._measure.leaf_rules import LeafRules
+from jgradcheck._measure.probes import ProbesAlone, ProbesInGroup
+from jgradcheck._measure.rounding import Rounding
+from jgradcheck._measure.rules import Inspector
+from jgradcheck._measure.subcheck import Subcheck
+from jgradcheck._numerics.arrays import close, size_of
 from jgradcheck._numerics.dataflow import FLOAT64
-from jgradcheck._program.analyses.suspects import Suspect
-from jgradcheck._program.core.walk import union
-from jgradcheck._program.transforms import variants
-from jgradcheck._report.results import Verdict
+from jgradcheck._runtime.errors import log
 
 
-class Measurer:
-    """Measures one leaf of a stage. It keeps the arrays, and gives the judge only numbers."""
+def decide(subcheck: Subcheck, leaf: int, inspector: Inspector | None = None) -> Judged:
+    """`inspector` remembers the rules that were checked alone, so that leaves can share them."""
+    evaluators, problem = subcheck.evaluators, subcheck.problem
+    rules = LeafRules(subcheck, leaf, inspector or Inspector.of(subcheck, decide))
+    ways = {
+        Precision.OWN: lambda: evaluators.own,
+        Precision.WIDENED: lambda: evaluators.widened,
+        Precision.RETRACED: lambda: evaluators.retraced,
+        Precision.AMPLIFIED: cache(lambda: subcheck.amplified(leaf)),
+    }
 
-    def __init__(self, stage: Stage, leaf: int, inspector: Inspector) -> None:
-        self._stage, self._leaf, self._inspector = stage, leaf, inspector
-        self._routes, self._own = stage.routes, stage.routes.own
-        self._probes: dict[tuple[Route, Effort], Probes] = {}
-        self._precisions: dict[Route, Precision] = {}
-        self._locations: dict[Need, Location] = {}
-        self._curves: dict[tuple[Route, Effort], tuple[tuple[float, float], ...]] = {}
+    def at(precision: Precision) -> LeafEvaluation | None:
+        evaluator = ways[precision]()
+        return evaluator and LeafEvaluation(subcheck, rules, precision, evaluator)
 
-    def facts(self) -> Facts:
-        problem = self._stage.problem
-        return Facts(
-            self._own.flows[self._leaf],
-            empty=problem.xs[self._leaf].size == 0 or problem.outputs.size == 0,
-            traced=self._routes.traces is not None,
-            surrogate=problem.surrogate is not None,
-            overflowed=problem.overflowed,
-            whole=self._stage.whole,
+    def group() -> GroupResult | None:
+        settlement = subcheck.settled.get(leaf)
+        if settlement is None or (evaluation := at(settlement.precision)) is None:
+            return None
+        return GroupResult(
+            evaluation, ProbesInGroup(evaluation.group, settlement), settlement.agreed
         )
 
-    def measure(self, need: Need) -> Any:
-        return getattr(self, need.name)(*need.arguments)
+    own = LeafEvaluation(subcheck, rules, Precision.OWN, evaluators.own)
+    facts = Facts(
+        evaluators.own.flows[leaf],
+        empty=problem.xs[leaf].size == 0 or problem.outputs.size == 0,
+        traced=evaluators.traces is not None,
+        surrogate=problem.values.is_surrogate,
+        overflowed=problem.overflowed,
+        single_rule=not subcheck.whole or subcheck.base.claim.author is not None,
+    )
+    decision = judge(Evidence(facts, subcheck.values, rules, at, own, group), subcheck.options)
+    finding = decision.finding
+    judged = Judged(subcheck, leaf, replace(decision, finding=finding.without_measurements()))
+    if not isinstance(finding, SlopeFinding):
+        return judged
 
-    def judged(self, decision: Decision) -> Judged:
-        """The decision, with the little that its explanation needs."""
-        finding = decision.finding
-        if finding.basis is None:
-            return Judged(self._stage, self._leaf, decision)
-        evaluator = self._evaluator(finding.route)
-        curve = self._curves[finding.route, finding.effort]
-        locate = None if decision.verdict is Verdict.PASS else self._locator(finding)
-        return Judged(self._stage, self._leaf, decision, evaluator, locate, curve)
+    precision, found = finding.evaluation.precision, finding.differences
+    log.info("%s: %s, at %s precision", problem.paths[leaf], finding.reason, precision.name.lower())
+    assert isinstance(finding.evaluation, LeafEvaluation)
+    careful = Effort.MEASURED_NOISE in found.effort
+    judged = replace(judged, group=replace(finding.evaluation.group, careful=careful))
+    judged = replace(judged, error_by_step=finding.probes.error_by_step())
+    if found.in_group and not finding.location:
+        # Only the few leaves of a large input that get explained are ever brought to the host.
+        return replace(judged, locate=finding.probes.location)
+    location = finding.locate() if finding.reason in GAPS else finding.location
+    return replace(judged, locate=lambda: location) if location else judged
 
-    def _locator(self, finding: Finding) -> Callable[[], Location]:
-        """It holds no probes. Only a few leaves of a large input are ever brought to the host."""
-        basis = finding.basis
-        assert basis is not None
-        if basis.name == "differences" and Effort.JOINT in finding.effort:
-            return partial(self._settled.line.location, self._leaf)
-        location = self._location(basis)
-        return lambda: location
 
-    def _location(self, basis: Need) -> Location:
-        if basis.name == "differences" and Effort.JOINT in basis.arguments[1]:
-            return self._settled.line.location(self._leaf)
-        if basis.name == "differences":
-            return self._probes_of(*basis.arguments).location()
-        if basis.name == "rounding":
-            return self._precision(*basis.arguments).location()
-        return self._locations[basis]
+class LeafEvaluation:
+    """Implements `Evaluation`."""
 
-    def _evaluator(self, route: Route) -> Evaluator:
-        evaluator = self._stage.evaluator(route, self._leaf)
-        assert evaluator is not None, "The judge asks for a route's arithmetic before it uses it."
-        return evaluator
-
-    def _view(self, route: Route, effort: Effort) -> View:
-        return View(self._evaluator(route), self._leaf, self._stage.options.rtol, effort)
-
-    def _probes_of(self, route: Route, effort: Effort) -> Probes:
-        """More directions are added to the probes that there are. Other efforts start anew."""
-        effort &= ~Effort.MORE_DIRECTIONS
-        if self._evaluator(route).noise(self._leaf) > FLOAT64:  # Narrow arithmetic has one ladder.
-            effort |= Effort.FULL_LADDER
-        if (route, effort) not in self._probes:
-            # Probes that had less effort are of no further use, and they hold large arrays.
-            outdone = [] if Effort.LONG_STEPS in effort else list(self._probes)
-            for key in (key for key in outdone if key[0] is route):
-                del self._probes[key]
-            self._probes[route, effort] = Probes(self._view(route, effort))
-        return self._probes[route, effort]
-
-    # The values at the point.
-
-    def repeatable(self) -> bool:
-        return self._stage.repeatable
-
-    def traces_alike(self) -> bool:
-        return self._stage.traces_alike
-
-    def reference_gap(self) -> float | None:
-        mismatch = self._stage.reference_mismatch
-        return mismatch.error if mismatch else None
-
-    def forward_gap(self) -> float | None:
-        mismatch = self._stage.forward_mismatch
-        return mismatch.error if mismatch else None
-
-    def finite_share(self) -> float:
-        return self._stage.finite_share
-
-    # The routes.
-
-    def arithmetic(self, route: Route) -> Arithmetic | None:
-        leaf = self._leaf
-        if (evaluator := self._stage.evaluator(route, leaf)) is None:
-            return None
+    def __init__(
+        self, subcheck: Subcheck, rules: LeafRules, precision: Precision, evaluator: Evaluator
+    ) -> None:
+        self._subcheck, self._rules, self._evaluator = subcheck, rules, evaluator
+        leaf = self._leaf = rules.leaf
+        self.precision, self.group = precision, Group(evaluator, [leaf], subcheck.options.rtol)
         constants = evaluator.flows[leaf].constants
-        return Arithmetic(evaluator.noise(leaf), evaluator.derivative_noise(leaf), constants)
+        self.roundoffs = Roundoffs(
+            evaluator.noise(leaf), evaluator.derivative_noise(leaf), constants
+        )
 
-    def same_values(self, route: Route) -> bool:
-        return self._stage.same_values(self._evaluator(route))
+    def same_values(self) -> bool:
+        return self._subcheck.values.same_values(self._evaluator)
 
-    def same_derivative(self, route: Route) -> bool:
-        leaf, original = self._leaf, self._own
-        if route is Route.MAGNIFIED:  # The user's own dtype may well lose so tiny a gradient.
-            original = self._routes.widened or original
-        relative = same_function_rtol(self._own.flows[leaf].working)
-        evaluator = self._evaluator(route)
+    def same_derivative(self) -> bool:
+        evaluators, evaluator, leaf = self._subcheck.evaluators, self._evaluator, self._leaf
+        original = evaluators.own
+        if self.precision is Precision.AMPLIFIED:  # The user's dtype may lose so tiny a gradient.
+            original = evaluators.widened or original
+        rtol = same_function_rtol(evaluators.own.flows[leaf].working)
         if (found := evaluator.distance(leaf, original)) is not None:
-            return found.is_within(relative)
-        return close(evaluator.derivative(leaf), original.derivative(leaf), relative)
+            return found.is_within(rtol)
+        return close(evaluator.derivative(leaf), original.derivative(leaf), rtol)
 
-    # Differences.
+    def probes(self, *, long_steps: bool = False) -> ProbesAlone:
+        return ProbesAlone(replace(self.group, long_steps=long_steps))
 
-    def membership(self) -> Membership | None:
-        return self._settled.membership if self._leaf in self._stage.settled else None
+    def is_constant(self) -> bool:
+        group = replace(self.group, long_steps=True)
+        direction = group.draw(Kind.RELATIVE, 0, self._evaluator.weights)
+        return bool((group.values(direction, group.all_steps) == self._evaluator.base).all())
 
-    @property
-    def _settled(self) -> Settled:
-        return self._stage.settled[self._leaf]
+    def slope_variation(self) -> float:
+        weights = self._evaluator.weights
+        vector = self.group.draw(Kind.RELATIVE, 0, weights).vector(self._leaf)
+        ranges = self.group.derivative_noise.term_ranges(vector, weights, STAIRCASE_STEPS[0])
+        return size_of(ranges) / (
+            size_of(self._evaluator.terms(self._leaf, vector, weights)) or 1.0
+        )
 
-    def differences(self, route: Route, effort: Effort) -> Differences:
-        if Effort.JOINT in effort:
-            found = self._settled.differences(self._leaf, effort)
-            self._curves[route, effort] = self._settled.line.error_by_step(self._leaf)
-            return found
-        probes = self._probes_of(route, effort)
-        if Effort.MORE_DIRECTIONS in effort:
-            probes.extend()
-        self._curves[route, effort] = probes.error_by_step
-        return replace(probes.differences(), rough=rough.is_rough(probes))
-
-    def lone_defect(self, route: Route, effort: Effort) -> EntryGap | None:
-        found = search.lone_defect(self._probes_of(route, effort))
-        return self._located(Need("lone_defect", (route, effort)), found)
-
-    def worst_entry(self, route: Route, effort: Effort) -> EntryGap | None:
-        probes = self._probes_of(route, effort)
-        found = entries.sweep(probes.view, probes.weights)
-        return self._located(Need("worst_entry", (route, effort)), found)
-
-    def roughness(self, route: Route, effort: Effort) -> Roughness:
-        found = rough.roughness(self._probes_of(route, effort))
-        return self._located(Need("roughness", (route, effort)), found)
-
-    def _located(self, need: Need, found: tuple[Any, Location] | None) -> Any:
-        if found is None:
-            return None
-        result, self._locations[need] = found
-        return result
-
-    def rough_elsewhere(self, route: Route) -> bool:
-        evaluator, rtol = self._evaluator(route), self._stage.options.rtol
+    def has_infinite_slope_elsewhere(self) -> bool:
+        evaluator = self._evaluator
         if evaluator.reverse or np.isfinite(evaluator.push({}).tangent()).all():
             return False
-        others = (i for i, x in enumerate(evaluator.xs) if i != self._leaf and x.size)
-        views = (View(evaluator, i, rtol, Effort.FULL_LADDER) for i in others)
-        return any(rough.is_rough(Probes(view)) for view in views)
+        others = ([i] for i, x in enumerate(evaluator.xs) if i != self._leaf and x.size)
+        each = (ProbesAlone(replace(self.group, leaves=leaves)) for leaves in others)
+        return any(probes.differences(Effort.ALL_STEPS).nondifferentiable for probes in each)
 
-    def is_noise(self, route: Route, effort: Effort) -> bool:
-        if Effort.JOINT in effort:
-            return self._settled.line.kind is SILENT
-        return self._probes_of(route, effort).is_noise()
-
-    def is_constant(self, route: Route) -> bool:
-        view = self._view(route, Effort.LONG_STEPS)
-        return bool((view.values(view.draw(view.relative), view.full) == view.evaluator.base).all())
-
-    def coarse_gaps(self, route: Route, effort: Effort) -> tuple[Comparison, ...]:
-        if Effort.JOINT in effort:
-            return self._settled.coarse_gaps(self._leaf)
-        probes, steps = self._probes_of(route, effort), np.array(STAIRCASE_STEPS)
-        view, weights = probes.view, probes.weights
-        direction = view.draw(view.relative)
-        terms = view.terms(direction, weights)
-        analytic, noise = float(terms.sum()), view.noise * view.weighted_size(weights)
-        changes = view.weighted_changes(view.values(direction, steps), weights)
-        return one_sided(analytic, size_of(terms), steps, changes, noise)
-
-    def slope_swing(self, route: Route) -> float:
-        view = self._view(route, Effort.QUICK)
-        direction, weights = view.draw(view.relative), view.evaluator.weights
-        swing = size_of(view.spread(direction, weights, STAIRCASE_STEPS[0]))
-        return swing / (size_of(view.terms(direction, weights)) or 1.0)
-
-    # Rules.
-
-    def plain_slope(self, basis: Need) -> PlainSlope | None:
-        at, plain = self._location(basis), self._stage.plain
-        if plain is None or plain.widened is None or self._routes.widened is None:
-            return None
-        direction = at.direction if at.entry is None else at.entry_direction()
-        sides = self._routes.widened, plain.widened
-        view, plain_view = (View(side, self._leaf, None, Effort.QUICK) for side in sides)
-        ours, theirs = view.terms(direction, at.weights), plain_view.terms(direction, at.weights)
-        if not np.isfinite(theirs).all():  # A rule may be there because plain autodiff gives NaN.
-            change = math.inf
-        elif not ours.any() and plain_view.is_noise(direction, at.weights):
-            change = 0.0
-        else:
-            change = size_of(ours - theirs)
-        return PlainSlope(change, max(size_of(ours), at.size), complete=not self._opaque_rules)
-
-    @cached_property
-    def _mask(self) -> int:
-        """The leaf among those of the base. A higher order's seed stands for all of them."""
-        return 1 << self._leaf if self._leaf < len(self._stage.base.xs) else -1
-
-    @cached_property
-    def _rules(self) -> list[Suspect]:
-        return [s for s in self._inspector.outermost if union(s.masks) & self._mask]
-
-    @cached_property
-    def _opaque_rules(self) -> list[Suspect]:
-        return [suspect for suspect in self._rules if suspect.irreplaceable]
-
-    def rules_alone(self, opaque: bool) -> tuple[PartResult, ...]:
-        inspections = self._inspector.inspect(self._opaque_rules if opaque else self._rules)
-        return tuple(found.result(self._mask) for found in inspections)
-
-    def distinct_rules(self) -> tuple[PartResult, ...]:
-        results = []
-        for found in self._inspector.each(self._inspector.likeliest(self._rules), self._rules):
-            results.append(found.result(self._mask))
-            if results[-1].verdict is Verdict.FAIL:
-                break
-        return tuple(results)
-
-    def around_rules(self) -> PartResult:
-        stage, base = self._stage, self._stage.base
-        assert base.program is not None
-        cut = [suspect.site for suspect in self._opaque_rules]
-        options = replace(stage.options, max_rounding=math.inf)
-        try:
-            part = stage.part(variants.around(base.program, base.xs, cut), options)
-            return part_result([self._inspector.decide(part, self._leaf).decision])
-        except Exception:  # A rule cannot be cut out where it stands, as in a linear solve.
-            return part_result([])
-
-    # Precision.
-
-    def _precision(self, route: Route) -> Precision:
-        if route not in self._precisions:
-            # The widened trace has the user's own constants, so it differs by rounding alone.
-            widened, leaf = self._routes.widened, self._leaf
-            is_exact = widened is not None and widened.derivative_noise(leaf) <= FLOAT64
-            retraced = route is Route.RETRACED and not is_exact
-            exact = self._evaluator(Route.RETRACED if retraced else Route.WIDENED)
-            self._precisions[route] = Precision(self._own, exact, leaf)
-        return self._precisions[route]
-
-    def rounding(self, route: Route) -> Rounding:
-        self._probes.clear()  # Precision comes last, and a large leaf needs the room.
-        return self._precision(route).rounding()
-
-    def lost_beyond_rounding(self, route: Route) -> bool:
-        precision = self._precision(route)
-        return precision.lost_beyond(self._routes.rounded or precision.exact)
-
-    def value_errors(self, route: Route) -> tuple[float, ...]:
-        return self._precision(route).value_errors()
-
-    def elasticity(self, route: Route) -> float:
-        return self._precision(route).elasticity()
-
-    def _baseline(self, route: Route) -> Evaluator | None:
-        """Plain autodiff in the user's dtypes, or an emulation where that cannot stand in."""
-        plain, error_of = self._stage.without_rules, self._precision(route).error_of
-        if plain is None:
-            return self._routes.rounded
-        baseline = plain.rounded if self._opaque_rules else plain.own
-        if baseline is None or math.isinf(error := error_of(baseline)):
-            return self._routes.rounded
-        # Without its rule, a straight-through estimator has another gradient altogether.
-        other_gradient = error > MAX_SENSITIVITY_FOR_PASS and (
-            not plain.widened or error_of(plain.widened) > MAX_SENSITIVITY_FOR_PASS
-        )
-        return self._routes.rounded if other_gradient else baseline
-
-    def plain_rounding(self, route: Route) -> float | None:
-        baseline = self._baseline(route)
-        return self._precision(route).error_of(baseline) if baseline else None
-
-    def rounding_nearby(self, route: Route) -> NearbyRounding:
-        precision, baseline = self._precision(route), self._baseline(route)
-        assert baseline is not None
-        emulation = self._routes.rounded or precision.exact
-        return NearbyRounding(*precision.errors_nearby([self._own, baseline, emulation]))
+    def rounding(self) -> Rounding:
+        # The widened trace has the user's own constants, so it differs from theirs by rounding alone.
+        evaluators, exact = self._subcheck.evaluators, self._subcheck.evaluators.widened
+        is_partly_narrow = exact is None or exact.derivative_noise(self._leaf) > FLOAT64
+        if exact is None or (is_partly_narrow and self.precision is Precision.RETRACED):
+            exact = self._evaluator
+        return Rounding(evaluators, exact, self._leaf, self._rules.plain_autodiff)

@@ -1,26 +1,29 @@
-"""Check the rules inside a program, each alone, at the values that it really sees."""
+"""Check the rules inside a program, each alone, at the operands that it really gets."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from jgradcheck._judge.evidence import PartResult
 from jgradcheck._judge.findings import GAPS, Decision, Fault
+from jgradcheck._judge.parts import any_fails, as_cancelling, cancels_in_use, is_cleared
 from jgradcheck._judge.thresholds import MAX_FAULT_DILUTION
-from jgradcheck._judge.verdict import SKIPPED, as_gauge, clears_rule, is_gauge, overall
+from jgradcheck._judge.verdict import overall
 from jgradcheck._measure.context import as_used, in_context
-from jgradcheck._measure.stage import Judged, Stage, stages
+from jgradcheck._measure.judged import Judged, shown
+from jgradcheck._measure.subcheck import Subcheck, subchecks
 from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem
 from jgradcheck._program.analyses.suspects import Suspect, is_rule, operand_watcher, reached
 from jgradcheck._program.core.walk import union
 from jgradcheck._report.results import Verdict
+from jgradcheck._runtime.errors import Attempt
 from jgradcheck._runtime.progress import Meter
 
-Decide = Callable[[Stage, int], Judged]
+Decide = Callable[[Subcheck, int], Judged]
 
-_MOTION_ACCURACY = 1e-3  # Of the operands' motions, which are differences in float32.
+_MOTION_ACCURACY = 1e-3  # Of the operands' motions in `in_context`, which are float32 differences.
 
 
 @dataclass(frozen=True)
@@ -28,8 +31,8 @@ class Inspection:
     """What checking one suspect alone showed, at its worst call.
 
     Attributes:
-        operands: One for each operand, order and mode. None at all if it could not be checked.
-        masks: For each of those, the program's leaves that flow into it.
+        operands: One for each operand, order and mode. Empty if it could not be checked.
+        masks: For each of those, a bit mask of the program's leaves that flow into it.
     """
 
     suspect: Suspect
@@ -38,62 +41,65 @@ class Inspection:
 
     @property
     def verdict(self) -> Verdict:
-        return overall(judged.decision.verdict for judged in self.operands)
+        return overall(judged.verdict for judged in self.operands)
 
     @property
     def affected(self) -> int:
         """A mask of the program's leaves that flow into a wrong operand."""
         pairs = zip(self.operands, self.masks, strict=True)
-        return union([mask for judged, mask in pairs if judged.decision.verdict is Verdict.FAIL])
+        return union([mask for judged, mask in pairs if judged.verdict is Verdict.FAIL])
 
     @property
     def plainly_wrong(self) -> bool:
-        reasons = (judged.decision.finding.reason for judged in self.operands)
+        reasons = (judged.finding.reason for judged in self.operands)
         return any(isinstance(r, Fault) and r is not Fault.SLIGHTLY_OFF for r in reasons)
-
-    @property
-    def worst_operand(self) -> Judged:
-        alike = [judged for judged in self.operands if judged.decision.verdict is self.verdict]
-        return max(alike, key=lambda judged: _known(judged.decision.finding.error))
 
     def result(self, leaves: int = -1) -> PartResult:
         """For the operands that a mask of the program's leaves flows into."""
         pairs = zip(self.operands, self.masks, strict=True)
-        return part_result([judged.decision for judged, mask in pairs if mask & leaves])
+        return part_result([judged for judged, mask in pairs if mask & leaves])
 
 
-def part_result(decisions: Sequence[Decision]) -> PartResult:
-    """The worst of some decisions. A part that has none was skipped."""
-    decisions = decisions or [SKIPPED]
-    verdict = overall(decision.verdict for decision in decisions)
-    errors = [d.finding.error for d in decisions if d.verdict is verdict]
-    finite = [d.finding.sensitivity for d in decisions if math.isfinite(d.finding.sensitivity)]
-    return PartResult(verdict, max(errors, key=_known), max(finite, default=math.inf))
+def worst_of(leaves: Sequence[Judged]) -> Judged:
+    """The one with the largest error, among those with the worst verdict."""
+    verdict = overall(judged.verdict for judged in leaves)
+    alike = (judged for judged in leaves if judged.verdict is verdict)
+    return max(alike, key=lambda j: -1.0 if math.isnan(j.finding.error) else j.finding.error)
 
 
-def _known(error: float) -> float:
-    return -1.0 if math.isnan(error) else error
+def part_result(leaves: Sequence[Judged]) -> PartResult:
+    if not leaves:  # The part could not be checked.
+        return PartResult(overall([]), math.nan, math.inf)
+    finite = [j.finding.sensitivity for j in leaves if math.isfinite(j.finding.sensitivity)]
+    worst = worst_of(leaves)
+    return PartResult(worst.verdict, worst.finding.error, max(finite, default=math.inf))
 
 
+@dataclass(eq=False)
 class Inspector:
-    """Checks suspects of one program, and remembers what it found.
+    """Checks the suspects of one program, and remembers what it found in `done`.
 
-    With `gauges` it looks at a faulty rule's real cotangents, which compiles the gradient again.
+    Attributes:
+        decide: Judges one leaf of a rule. It is `leaf.decide`, which in turn uses an inspector.
+        tries_real_cotangents: Whether to see if a rule's fault cancels in the cotangents that it
+            really gets. That compiles the gradient again.
     """
 
-    def __init__(
-        self,
-        problem: Problem,
-        options: Options,
-        meter: Meter,
-        decide: Decide,
-        *,
-        gauges: bool = False,
-    ) -> None:
-        self.problem, self.options, self.meter, self.decide = problem, options, meter, decide
-        self._gauges = gauges
-        self.done: dict[Suspect, Inspection] = {}
-        self._calls: dict[Suspect, tuple[list[list], Callable]] = {}
+    problem: Problem
+    options: Options
+    meter: Meter
+    decide: Decide
+    tries_real_cotangents: bool = False
+    done: dict[Suspect, Inspection] = field(default_factory=dict, init=False)
+    _calls: dict[Suspect, tuple[list[list], Callable]] = field(default_factory=dict, init=False)
+
+    @staticmethod
+    def of(subcheck: Subcheck, decide: Decide) -> "Inspector":
+        """It judges the rules' formulas only. Their rounding is judged in the whole function."""
+        options = replace(subcheck.options, max_rounding=math.inf)
+        # In a large model, trying the real cotangents would double the time of a failing check.
+        is_affordable = subcheck.whole and not subcheck.evaluators.own.large
+        return Inspector(subcheck.base, options, Meter(), decide, is_affordable)
 
     @cached_property
     def rules(self) -> list[Suspect]:
@@ -105,6 +111,12 @@ class Inspector:
     def outermost(self) -> list[Suspect]:
         return outermost(self.rules)
 
+    def likeliest(self, suspects: Sequence[Suspect]) -> list[Suspect]:
+        """One call of each rule: that which most leaves flow into. The user's own come first."""
+        groups = by_definition(suspects)
+        calls = (max(group, key=lambda call: union(call.masks).bit_count()) for group in groups)
+        return sorted(calls, key=lambda suspect: suspect.definition.installed)
+
     def inspect(self, suspects: Sequence[Suspect]) -> list[Inspection]:
         """An inspection of each suspect that runs at the point."""
         return list(self.each(suspects, suspects))
@@ -114,10 +126,9 @@ class Inspector:
         for suspect in suspects:
             if suspect.moving and suspect not in self.done and suspect not in self._calls:
                 self._record([suspect, *watched])
-            calls, watch = self._calls.get(suspect, ([], None))
-            if calls and watch:
-                self.done[suspect] = self._unless_gauge(self._worst_call(suspect, calls, watch))
-                del self._calls[suspect]
+            if self._calls.get(suspect, [None])[0]:
+                found = self._worst_call(suspect, *self._calls.pop(suspect))
+                self.done[suspect] = self._unless_it_cancels(found)
             if suspect in self.done:
                 yield self.done[suspect]
 
@@ -125,40 +136,32 @@ class Inspector:
         known = self.done.keys() | self._calls.keys()
         new = [s for s in dict.fromkeys(suspects) if s.moving and s not in known]
         assert self.problem.program is not None
-        try:
+        with Attempt("record the operands of the rules") as attempt:
             watch = operand_watcher(self.problem.program, new)
             self._calls |= {s: (calls, watch) for s, calls in watch(self.problem.xs).items()}
-        except Exception:  # Its operands cannot be brought to the host.
+        if attempt.error:
             self.done |= {suspect: Inspection(suspect) for suspect in new}
 
-    def likeliest(self, suspects: Sequence[Suspect]) -> list[Suspect]:
-        """One call of each rule: that behind which most leaves lie. The user's own come first."""
-        calls = (max(group, key=_reach) for group in by_definition(suspects))
-        return sorted(calls, key=lambda suspect: suspect.definition.installed)
-
     def _worst_call(self, suspect: Suspect, calls: list[list], watch: Callable) -> Inspection:
-        worst: Inspection | None = None
+        inspections = []
         for call, operands in enumerate(calls):
-            try:
+            # A rule may need its surroundings, such as a mesh, or more memory than there is.
+            with Attempt(f"check `{suspect.definition.name}` alone") as attempt:
                 found = self._alone(suspect, operands)
                 if found.plainly_wrong:
-                    found = (
-                        self._acquittal(found, lambda xs, i=call: watch(xs)[suspect][i]) or found
-                    )
-            except Exception:  # It needs its surroundings, such as a mesh, or more memory.
-                found = Inspection(suspect)
-            if found.plainly_wrong:
+                    found = self._unless_tied(found, lambda xs, i=call: watch(xs)[suspect][i])
+            inspections.append(Inspection(suspect) if attempt.error else found)
+            if inspections[-1].plainly_wrong:
                 return found
-            if worst is None or overall([worst.verdict, found.verdict]) is not worst.verdict:
-                worst = found
-        assert worst is not None
-        return worst
+            # Keep only the first of the worst, since each holds its evaluators.
+            verdict = overall(each.verdict for each in inspections)
+            inspections = [next(each for each in inspections if each.verdict is verdict)]
+        return inspections[0]
 
     def _alone(self, suspect: Suspect, operands: list) -> Inspection:
-        xs = [operands[i] for i in suspect.moving]
-        fn, masks = suspect.alone(operands), [suspect.masks[i] for i in suspect.moving]
-        problem = Problem(fn, xs, suspect.names, suspect.output_names, generic=False)
-        problem = replace(problem, eager=self.problem.eager)
+        xs, masks = ([each[i] for i in suspect.moving] for each in (operands, suspect.masks))
+        fn, eager = suspect.alone(operands), self.problem.eager
+        problem = Problem(fn, xs, suspect.names, suspect.output_names, generic=False, eager=eager)
         found = self._check(suspect, problem, self.options)
         # The leaves beyond the operands are the seeds of a higher order, which all of them share.
         flows = [masks[j.leaf] if j.leaf < len(masks) else union(masks) for j in found]
@@ -168,60 +171,41 @@ class Inspector:
         modes = [m for m in options.modes if m == "rev" or suspect.kind != "custom_vjp"] or ["rev"]
         return [
             judged
-            for stage in stages(problem, replace(options, modes=modes), self.meter, whole=False)
-            for judged in shown([self.decide(stage, i) for i in range(len(stage.problem.xs))])
+            for each in subchecks(problem, replace(options, modes=modes), self.meter, whole=False)
+            for judged in shown([self.decide(each, i) for i in range(len(each.problem.xs))])
         ]
 
-    def _acquittal(self, found: Inspection, operands_at: Callable) -> Inspection | None:
+    def _unless_tied(self, found: Inspection, operands_at: Callable) -> Inspection:
         """A pass, if the fault vanishes when the operands move only as the program moves them."""
         suspect, error = found.suspect, found.result().error
         if len(suspect.masks) < 2 or not error < math.inf:
-            return None
+            return found
         leaves = [leaf for leaf in range(len(self.problem.xs)) if found.affected >> leaf & 1]
-        tied = in_context(self.problem, suspect, leaves, operands_at, self.options.seed)
-        if tied is None:
-            return None
+        if not (tied := in_context(self.problem, suspect, leaves, operands_at, self.options.seed)):
+            return found
         rtol = min(error / MAX_FAULT_DILUTION, _MOTION_ACCURACY)
         again = self._check(suspect, tied, replace(self.options, rtol=rtol))
-        if not clears_rule([judged.decision for judged in again], rtol):
-            return None
+        if not is_cleared([judged.decision for judged in again], rtol):
+            return found
         return Inspection(suspect, again, [union(suspect.masks)] * len(again))
 
-    def _unless_gauge(self, found: Inspection) -> Inspection:
+    def _unless_it_cancels(self, found: Inspection) -> Inspection:
         """Undecided, if the fault lies in a freedom of the results that the program ignores."""
         suspect, options = found.suspect, replace(self.options, order=1, modes=("rev",))
-        finding = found.worst_operand.decision.finding if found.operands else None
-        if not (self._gauges and finding and finding.reason in GAPS) or suspect.elementwise:
+        has_gap = bool(found.operands) and worst_of(found.operands).finding.reason in GAPS
+        if not (self.tries_real_cotangents and has_gap) or suspect.elementwise:
             return found
-
-        def decisions(problem: Problem) -> list[Decision]:
-            return [judged.decision for judged in self._check(suspect, problem, options)]
-
         used, scrambled = list[Decision](), list[Decision]()
-        try:
+        with Attempt("record the cotangents of a rule") as attempt:
             for real, other in as_used(self.problem, suspect, options.seed):
-                used += decisions(real)
-                if part_result(used).verdict is Verdict.FAIL:
+                used += [judged.decision for judged in self._check(suspect, real, options)]
+                if any_fails(used):
                     break
-                scrambled += decisions(other)
-        except Exception:  # The program has no backward pass, or none that can be watched.
+                scrambled += [judged.decision for judged in self._check(suspect, other, options)]
+        if attempt.error or not cancels_in_use(used, scrambled):
             return found
-        if not is_gauge(used, scrambled):
-            return found
-        excused = [replace(judged, decision=as_gauge(judged.decision)) for judged in found.operands]
+        excused = [replace(j, decision=as_cancelling(j.decision)) for j in found.operands]
         return replace(found, operands=excused)
-
-
-def _reach(suspect: Suspect) -> int:
-    return union(suspect.masks).bit_count()
-
-
-def shown(leaves: Sequence[Judged]) -> list[Judged]:
-    """A higher order's seeds are checked as leaves too, and shown if they fare worse."""
-    count = len(leaves[0].stage.base.xs)
-    own = overall(judged.decision.verdict for judged in leaves[:count])
-    worse = [j for j in leaves[count:] if overall([own, j.decision.verdict]) is not own]
-    return [*leaves[:count], *worse]
 
 
 def by_definition(suspects: Sequence[Suspect]) -> list[list[Suspect]]:
@@ -231,12 +215,12 @@ def by_definition(suspects: Sequence[Suspect]) -> list[list[Suspect]]:
 
 
 def outermost(suspects: Sequence[Suspect]) -> list[Suspect]:
-    """A rule inside another one is overridden by it."""
+    """Those that lie inside no other. A rule overrides the rules that its function calls."""
     sites = {suspect.site for suspect in suspects}
     return [s for s in suspects if sites.isdisjoint(s.site.ancestors())]
 
 
 def innermost(inspections: Sequence[Inspection]) -> list[Inspection]:
-    """The faulty ones with no faulty one inside them."""
+    """The faulty ones that have no faulty one inside them."""
     faulty = [found for found in inspections if found.verdict is Verdict.FAIL]
     return [a for a in faulty if not any(a.suspect.contains(b.suspect) for b in faulty)]

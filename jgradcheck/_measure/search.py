@@ -1,159 +1,139 @@
-"""Narrow a direction down to one entry, in a number of evaluations logarithmic in its size."""
+"""Narrow trouble down to a leaf or an entry, in a number of evaluations logarithmic in their count."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
-from jgradcheck._judge.evidence import EntryGap
-from jgradcheck._judge.thresholds import (
-    MAX_FAULT_DILUTION,
-    MAX_NEGLIGIBLE_GAP,
-    NOISE_SAFETY_FACTOR,
-    SMALL_GAP_FACTOR,
-)
-from jgradcheck._measure.probes import Probes
-from jgradcheck._measure.view import Location, View
-from jgradcheck._numerics.comparison import Comparison, norm, size_of
-from jgradcheck._numerics.directions import part
-from jgradcheck._numerics.ladder import one_difference, richardson
+from jgradcheck._evaluate import leafwise
+from jgradcheck._judge import thresholds as limits
+from jgradcheck._judge.differences import EntryGap, Location
+from jgradcheck._measure.group import Group
+from jgradcheck._measure.probe import Probe
+from jgradcheck._numerics.arrays import only
+from jgradcheck._numerics.bisection import bisect, largest_share
+from jgradcheck._numerics.comparison import Comparison
+from jgradcheck._numerics.slopes import both_sides, richardson
 
-_SHARE = 16  # A wrong part's error is under 1/16 of the whole's only by an unlikely cancellation.
+# A group is split into this many parts. Where all leaves differ, that takes a seventh more
+# differences than there are leaves. Where one does among 512, it takes 25.
+WAYS_TO_SPLIT = 8
+# A wrong part's error is under this share of the whole's only by an unlikely cancellation.
+_MIN_SHARE_OF_ERROR = 1 / 16
 
 
-def bisect(size: int, gap: Callable[[int, int], float], least: float = 0.0) -> int | None:
-    """The position that holds most of an additive, signed `gap`; None once that is below `least`.
+def suspect_leaves(leaves: Sequence[int], score: Callable[[Sequence[int]], float]) -> set[int]:
+    """The leaves that show trouble alone. A negative score clears a part of them."""
+    if score(leaves) < 0:
+        return set()
+    parts = bisect(range(len(leaves)), lambda part: score([leaves[i] for i in part]), WAYS_TO_SPLIT)
+    return {leaves[part.start] for part in parts if len(part) == 1}
 
-    A defect keeps its gap as the range shrinks, while diffuse rounding fades away.
+
+class CoarseSteps:
+    """Looks for the leaves of a probe that follow a slope of their own at `STAIRCASE_STEPS`."""
+
+    def __init__(self, probe: Probe) -> None:
+        self._probe, self._noise = probe, probe.group.noise * probe.group.size_of_sum(probe.weights)
+
+    def gaps(self, leaf: int) -> list[Comparison]:
+        if leaf not in self._suspects:
+            return []
+        steps, claimed = np.array(limits.STAIRCASE_STEPS), self._probe.claimed(leaf)
+        changes = self._probe.part([leaf]).changes(steps).tolist()
+        return [
+            Comparison(claimed.slope, change / step, 2 * self._noise / abs(step), claimed.size)
+            for change, step in zip(changes, both_sides(steps).tolist(), strict=True)
+        ]
+
+    @cached_property
+    def _suspects(self) -> set[int]:
+        """A missed slope is the same on both sides, so one central difference is enough to look."""
+        probe, step = self._probe, limits.STAIRCASE_STEPS[-1]
+        harmless = limits.MAX_SENSITIVITY_FOR_PASS / limits.NOISE_SAFETY_FACTOR
+
+        def excess_gap(leaves: Sequence[int]) -> float:
+            part, weakest = probe.part(leaves), min(probe.claimed(leaf).size for leaf in leaves)
+            gap = abs(part.central(step)[0] - part.total.slope) - self._noise / step
+            return -1.0 if gap <= harmless * weakest else gap
+
+        stepped = (i for i in probe.direction.factors if probe.group.evaluator.flows[i].stepped)
+        return suspect_leaves(sorted(stepped, key=lambda i: probe.claimed(i).size), excess_gap)
+
+
+class EntrySearch:
+    """Measures parts of one direction through a leaf, at the steps that suited the whole of it.
+
+    Attributes:
+        whole: The comparison along the whole direction.
+        typical: A typical entry's share of the slope. An entry far below it is mostly cancellation.
     """
-    start, stop, total = 0, size, gap(0, size)
-    while stop - start > 1:
-        middle = (start + stop) // 2
-        left = gap(start, middle)
-        if abs(left) >= abs(total - left):
-            stop, total = middle, left
-        else:
-            start, total = middle, total - left
-        if abs(total) < least:
-            return None
-    return start
 
+    def __init__(self, group: Group, at: Location) -> None:
+        self.group, self.direction, self.weights = group, at.direction, at.weights
+        probe = Probe.along(group, at.direction, at.weights)
+        self._reading = probe.measure(group.quick_steps)
+        sharp = limits.MAX_NEGLIGIBLE_GAP_IN_TOLERANCES * self._reading.comparison.gap
+        if not (self._reading.comparison.bound < sharp and self._reading.slopes.converged[0]):
+            self._reading = probe.measure(group.all_steps)
+        self.whole, entries = self._reading.comparison, probe.direction.entries
+        self.typical = probe.total.norm / entries**0.5
+        self.rng = np.random.default_rng([group.evaluator.setting.seed, 6, group.leaf])
+        # One difference is enough for a part if its error is far below an average entry's gap.
+        error = max(entries * self._reading.one_step_bound, probe.central(self._reading.step)[1])
+        self._one_step = group.in_float64 and limits.MAX_FAULT_DILUTION * error < self.whole.gap
 
-class Search:
-    """Parts of one direction, measured on the three rungs that suited the whole of it.
+    def claimed(self, vector: np.ndarray, weights: np.ndarray) -> float:
+        return Probe.along(self.group, vector, weights).total.slope
 
-    Where the gap is far above the error of the finest of them, one difference is enough.
-    """
+    def redrawn(self) -> np.ndarray:
+        """Another random direction, on the same scale."""
+        key = self.rng.integers(2**32, dtype=np.uint32)
+        return leafwise.drawn(np, self.direction, key, 0.0, 0.0, 1.0, None)
 
-    def __init__(self, view: View, direction: np.ndarray, weights: np.ndarray) -> None:
-        self.view, self.direction, self.weights = view, direction, weights
-        for steps in (view.short, view.full)[not view.exact :]:
-            changes = view.weighted_changes(view.values(direction, steps), weights)
-            slopes = view.climb_sums(steps, changes[:, None], weights)
-            rung = int(slopes.rung[0])
-            self.steps = steps[rung:][:3]
-            self.whole = view.comparison(direction, weights, slopes)
-            if self.whole.bar < MAX_NEGLIGIBLE_GAP * self.whole.gap and slopes.converged[0]:
-                break
-        # A typical entry's share of the slope. An entry far below it is mostly cancellation.
-        terms = view.terms(direction, weights)
-        self.typical = float(np.sqrt(np.sum(terms**2) / max(np.count_nonzero(direction), 1)))
+    def compare(self, vector: np.ndarray) -> Comparison:
+        probe = Probe.along(self.group, vector, self.weights)
+        if self._one_step:
+            return self._reading.at_one_step(probe)
+        return probe.measure(self._reading.best_steps).comparison
 
-        central, bend = one_difference(self.steps[2], *changes.reshape(2, -1)[:, rung + 2])
-        self._one_step_bar = self.whole.bar + NOISE_SAFETY_FACTOR * abs(
-            central - self.whole.numeric
-        )
-        entry_gap = self.whole.gap / max(int(np.count_nonzero(direction)), 1)
-        sharp = (
-            MAX_FAULT_DILUTION * self._one_step_bar < entry_gap
-            and MAX_FAULT_DILUTION * bend < self.whole.gap
-        )
-        self._one_step = view.exact and sharp
-
-    def compare(self, direction: np.ndarray) -> Comparison:
-        view, weights, step = self.view, self.weights, self.steps[2:]
-        if not self._one_step:
-            return view.compare(direction, weights, self.steps)
-        changes = view.weighted_changes(view.values(direction, step), weights)
-        (central, bend), terms = one_difference(step[0], *changes), view.terms(direction, weights)
-        return Comparison(float(terms.sum()), central, self._one_step_bar + bend, size_of(terms))
-
-    def entry(self, position: int) -> Comparison:
-        return self.compare(part(self.direction, position, position + 1))
-
-    def is_wrong(self, comparison: Comparison) -> bool:
+    def is_wrong(self, part: Comparison) -> bool:
         """Whether a part shares in the gap of a leaf that is known to be wrong."""
         # An error near the tolerance is below it in many entries, which are no less wrong.
-        return comparison.strays(min(self.whole.error / _SHARE, self.view.tolerance.relative))
+        least = min(_MIN_SHARE_OF_ERROR * self.whole.error, self.group.tolerance.relative)
+        return part.exceeds(least)
 
     def widest_gap(self, least: float = 0.0) -> int | None:
-        def gap(start: int, stop: int) -> float:
-            if stop - start == self.direction.size:
+        """The position that holds most of the gap, if that is more than `least`."""
+
+        def gap(positions: range) -> float:
+            if len(positions) == self.direction.size:
                 return self.whole.analytic - self.whole.numeric
+            probe = Probe.along(self.group, only(self.direction, positions), self.weights)
             if self._one_step:
-                found = self.compare(part(self.direction, start, stop))
-                return found.analytic - found.numeric
-            # Choosing a half needs no error bar, so two rungs will do.
-            view, steps, direction = self.view, self.steps[:2], part(self.direction, start, stop)
-            up, down = np.split(
-                view.weighted_changes(view.values(direction, steps), self.weights), 2
-            )
-            (numeric,) = richardson((up - down) / (2 * steps), steps)
-            return float(view.terms(direction, self.weights).sum() - numeric)
+                return probe.total.slope - probe.central(self._reading.step)[0]
+            steps = self._reading.best_steps[:2]  # Choosing a half needs no error bound.
+            up, down = np.split(probe.changes(steps), 2)
+            return probe.total.slope - richardson((up - down) / (2 * steps), steps).item()
 
-        return bisect(self.direction.size, gap, least)
+        return largest_share(self.direction.size, gap, least)
 
 
-def entry_alone(view: View, at: Location, typical: float) -> EntryGap | None:
-    """One entry on the full ladder, with all known noise in its bar. None if it is not smooth."""
-    view, direction = view.careful(), at.entry_direction()
-    slopes = view.weighted_slope(direction, at.weights, view.full)
-    if slopes.rough[0]:
+def entry_alone(group: Group, at: Location, typical: float) -> EntryGap | None:
+    """One entry at all steps, with all known noise in its bound. None if it has no derivative."""
+    assert at.entry is not None
+    group, vector = group.with_noise(), only(at.direction, at.entry)
+    reading = Probe.along(group, vector, at.weights).measure(group.all_steps)
+    if reading.slopes.nondifferentiable[0]:
         return None
-    found = view.comparison(direction, at.weights, slopes)
     # At a tie, autodiff has no one answer, and the neighbours show the range of those it has.
-    jitter = max(norm(view.jitter(direction, at.weights)), view.island_noise(direction, at.weights))
-    return EntryGap(replace(found, bar=found.bar + 2 * jitter), typical)
+    bound = reading.comparison.bound + 2 * group.derivative_noise.of_slope(vector, at.weights)
+    return EntryGap(replace(reading.comparison, bound=bound), typical, at)
 
 
-def widest_entry(view: View, at: Location, least: float = 0.0) -> tuple[EntryGap, Location] | None:
+def widest_entry(group: Group, at: Location, least: float = 0.0) -> EntryGap | None:
     """The entry that holds most of the gap along a direction, if that is more than `least`."""
-    search = Search(view, at.direction, at.weights)
-    if (entry := search.widest_gap(least)) is None:
-        return None
-    at = replace(at, entry=entry)
-    found = entry_alone(view, at, search.typical)
-    return (found, at) if found else None
-
-
-def lone_defect(probes: Probes) -> tuple[EntryGap, Location] | None:
-    """The same for the widest probe, unless its gap is too small to come from a wrong entry."""
-    tolerance = probes.view.tolerance
-    random = [probe for probe in probes.made if not probe.kind.startswith("aligned")]
-    probe, found = probes.widest(random)
-    least = SMALL_GAP_FACTOR * tolerance.relative * found.size / np.sqrt(probe.direction.size)
-    if found.gap <= found.bar + max(least, tolerance.constants * found.curvature):
-        return None
-    return widest_entry(probes.view, Location(probe.direction, probe.weights), least)
-
-
-def rough_entry(view: View, direction: np.ndarray, output: int) -> int:
-    """An entry that takes away an output's derivative, alone or with its neighbours."""
-
-    def is_rough(start: int, stop: int) -> bool:
-        values = view.values(part(direction, start, stop), view.short)
-        return bool(view.climb_output(view.short, values, output).rough[0])
-
-    start, stop = 0, direction.size
-    if np.isnan(view.evaluator.base[output]):  # Undefined wherever any entry goes.
-        same_shape = view.outputs.size == direction.size
-        return output if same_shape else int(np.argmax(np.isnan(direction)))
-    while stop - start > 1:
-        middle = (start + stop) // 2
-        if is_rough(start, middle):
-            stop = middle
-        elif is_rough(middle, stop):
-            start = middle
-        else:
-            break
-    return start + int(np.argmax(direction[start:stop] != 0))
+    search = EntrySearch(group, at)
+    entry = search.widest_gap(least)
+    return None if entry is None else entry_alone(group, replace(at, entry=entry), search.typical)

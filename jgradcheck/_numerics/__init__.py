@@ -1,1 +1,1 @@
-"""Slopes, error bars and comparisons, as pure functions of numbers. Nothing here imports JAX."""
+"""Slopes, error bounds and comparisons, as pure functions of numbers. Nothing here imports JAX."""

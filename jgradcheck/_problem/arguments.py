@@ -178,16 +178,17 @@ class Arguments:
     ) -> FlatFunction:
         """`fn` as a function of `values`. `label` names it in errors."""
 
-        def call(*values: Any) -> Any:
-            # Copies, because a function may write into a NumPy argument.
-            leaves = [x.copy() if isinstance(x, np.ndarray) else x for x in self.leaves]
-            for i, value in zip(self.chosen, values, strict=True):
-                leaves[i] = _in_form_of(value, leaves[i])
-            if not any(map(_is_abstract, values)):
-                leaves = list(map(_expendable, leaves))
-            return call_user(fn, *self.tree.unflatten(leaves))
+        return FlatFunction(lambda *values: call_user(fn, *self.rebuilt(values)), label, has_aux)
 
-        return FlatFunction(call, label, has_aux)
+    def rebuilt(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        """The user's arguments, with `values` in place of the chosen leaves."""
+        # Copies, because a function may write into a NumPy argument.
+        leaves = [x.copy() if isinstance(x, np.ndarray) else x for x in self.leaves]
+        for i, value in zip(self.chosen, values, strict=True):
+            leaves[i] = _in_form_of(value, leaves[i])
+        if not any(map(_is_abstract, values)):
+            leaves = list(map(_expendable, leaves))
+        return self.tree.unflatten(leaves)
 
 
 def _in_module(keys: Sequence[Any]) -> bool:

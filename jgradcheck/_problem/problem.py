@@ -1,59 +1,57 @@
-"""The function under test, at one point, with its traces and its derivatives as new problems."""
+"""A function at one point with the two sides of its check, and their traces."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 
+from jgradcheck._numerics.arrays import signed
 from jgradcheck._numerics.dataflow import Dataflow
-from jgradcheck._numerics.directions import signed
-from jgradcheck._options import Declaration, Options
-from jgradcheck._problem import intended
-from jgradcheck._problem.arguments import Arguments
-from jgradcheck._problem.constraints import constrained, projections
-from jgradcheck._problem.static import hold_settings
-from jgradcheck._problem.vectors import Layout, from_vector, place, to_host, width
+from jgradcheck._options import Options
+from jgradcheck._problem.sides import Claim, Values
+from jgradcheck._problem.vectors import Layout, from_vector, place, width
 from jgradcheck._program.analyses.dataflow import dataflows
-from jgradcheck._program.core.trace import Flat, Program, differentiate, linearise
+from jgradcheck._program.core.trace import Flat, Program
 from jgradcheck._program.transforms.hosted import hosted
+from jgradcheck._runtime.errors import Attempt
 
 
 @dataclass(frozen=True)
 class Traces:
-    """A function, what its differences are taken on, and its derivative."""
+    """The function under test and the two sides of its check, as programs."""
 
     primal: Program
-    target: Program  # The primal, or its surrogate.
+    values: Program  # The same as `primal`, unless differences are taken on another function.
     derivative: Program
     flows: list[Dataflow]
 
     def on_host(self, backend: str) -> "Traces":
         """The same programs, as they must be written to run on the host in `backend`'s place."""
-        programs = self.primal, self.target, self.derivative
+        programs = self.primal, self.values, self.derivative
         rewritten = {program: hosted(program, backend) for program in set(programs)}
-        primal, target, derivative = (rewritten[program] for program in programs)
-        return Traces(primal, target, derivative, self.flows)
+        primal, values, derivative = (rewritten[program] for program in programs)
+        return Traces(primal, values, derivative, self.flows)
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """A flat function and its point.
+    """A flat function, its point, and the two sides to compare. `pose.py` makes these.
 
     Attributes:
-        fn: From the leaves to a list of floating-point outputs.
+        fn: The function under test, from the leaves to a list of floating-point outputs.
         xs: The leaves.
-        paths: Their names.
+        paths: Their names, such as `params['w']`.
         output_paths: Gives the outputs' names, once `fn` has been called.
-        surrogate: The function whose derivative autodiff is meant to give, if not `fn`.
+        values: What differences are taken on.
+        claim: What gives the derivative that they are compared with.
         generic: Whether `fn` is Python code, which may accept wider inputs, and not a jaxpr.
-        linearised: Whether it is the surrogate's autodiff that counts, and not its true slope.
         reference: The function whose values `fn` must have, for `compare`.
         discrete: The integer and boolean outputs of `compare`: path, value and expected value.
         notes: What the report must say about the arguments and outputs.
-        overflowed: As for `Arguments`.
+        overflowed: Whether a finite argument became infinite when JAX cast it from float64.
         eager: Whether to take the gradient outside `jit`, though the function can be traced.
     """
 
@@ -61,61 +59,19 @@ class Problem:
     xs: Sequence[jax.Array]
     paths: Sequence[str]
     output_paths: Callable[[], Sequence[str]]
-    surrogate: Flat | None = None
+    values: Values = field(default_factory=Values)
+    claim: Claim = field(default_factory=Claim)
     generic: bool = True
-    linearised: bool = False
     reference: Flat | None = None
     discrete: Sequence[tuple[str, np.ndarray, np.ndarray]] = ()
     notes: Sequence[str] = ()
     overflowed: bool = False
     eager: bool = False
 
-    @staticmethod
-    def of(
-        fn: Callable[..., Any],
-        args: Sequence[Any],
-        options: Options,
-        *,
-        comparing: bool = False,
-        every_float: bool = False,
-    ) -> "Problem":
-        """The problem that a call poses.
-
-        With `comparing`, the surrogate in `options` is the reference of `compare`. With
-        `every_float`, no float is taken for a setting.
-        """
-        arguments = Arguments.split(fn, args, options.wrt)
-        if not every_float:
-            arguments = hold_settings(arguments, fn, options)
-        xs, flat = arguments.values, arguments.flat_function(fn, has_aux=options.has_aux)
-        kept = projections(options.constrain or {}, xs, arguments.paths)
-        problem = Problem(
-            constrained(flat, xs, kept),
-            xs,
-            arguments.paths,
-            lambda: flat.output_paths,
-            notes=arguments.notes,
-            overflowed=arguments.overflowed,
-        )
-        if options.surrogate is not None:
-            label = "reference" if comparing else "surrogate"
-            other = arguments.flat_function(options.surrogate, label, has_aux=options.has_aux)
-            surrogate = constrained(other, xs, kept)
-            _require_same_outputs(problem, replace(problem, fn=surrogate), label)
-            problem = replace(problem, surrogate=surrogate)
-            if comparing:
-                problem = replace(problem, reference=surrogate, linearised=True)
-                discrete = flat.discrete_outputs(*xs), other.discrete_outputs(*xs)
-                problem = _with_discrete(problem, *discrete)
-        return _with_trust(problem, options.intended) if options.intended else problem
-
     @cached_property
     def program(self) -> Program | None:
-        """The trace, or None if the function needs concrete values."""
-        try:
-            return Program.trace(self.fn, self.xs)
-        except Exception:  # A fault of the function's own comes up again when it is called.
-            return None
+        """The trace of `fn`, or None if it needs concrete values."""
+        return _traced("the function", self.fn, self.xs)
 
     @cached_property
     def outputs(self) -> Layout:
@@ -128,8 +84,8 @@ class Problem:
         return next(iter(self.xs[0].devices())).platform
 
     def with_function(self, fn: Flat) -> "Problem":
-        """The same point, for an edited copy of the trace."""
-        return replace(self, fn=fn, generic=False)
+        """The same point and values, with autodiff of an edited copy of the trace as the claim."""
+        return replace(self, fn=fn, claim=Claim(), generic=False)
 
     def require_program(self, consequence: str) -> Program:
         """The trace. Without one, the function's own error or else a `TypeError`."""
@@ -138,33 +94,39 @@ class Problem:
             raise TypeError(f"`fn` cannot be traced, so {consequence}")
         return self.program
 
-    def target(self, mode: str) -> Flat:
-        """The function whose differences autodiff must match."""
-        fn = self.surrogate or self.fn
-        return linearise(fn, self.xs, mode) if self.linearised else fn
+    def value_function(self, mode: str) -> Flat:
+        return self.values.function(self.fn, self.xs, mode)
 
-    def traces(self, mode: str, xs: Sequence[Any] | None = None) -> Traces:
-        """The programs of one mode, for the problem's own leaves or for stand-ins `xs`."""
-        primal = (xs is None and self.program) or Program.trace(self.fn, xs or self.xs)
-        xs = xs or self.xs
-        target = Program.trace(self.target(mode), xs) if self.surrogate else primal
+    def traces(self, mode: str, like: Sequence[Any] | None = None) -> Traces | None:
+        """The programs of one mode, or None if one of them needs concrete values.
+
+        They take the problem's own leaves, or else arrays of the shapes and dtypes of `like`.
+        """
+        xs = like or self.xs
+        primal = _traced("the function", self.fn, like) if like else self.program
+        if primal is None:
+            return None
+        # Autodiff gets the trace and not `fn`, so randomness on the host is drawn only once.
+        claimed = self.claim.derivative(primal, mode, len(xs))
         cotangents = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in primal.outputs]
         seeds = {"rev": cotangents, "values": []}.get(mode, xs)
-        # The trace is what is differentiated, so randomness on the host is drawn only once.
-        derivative = Program.trace(differentiate(primal, mode, len(xs)), [*xs, *seeds])
-        primals = [primal] if target is primal else [primal, target]
-        return Traces(
-            primal, target, derivative, dataflows(primals, derivative, len(xs), self.backend)
-        )
+        function = self.value_function(mode)
+        values = primal if function is self.fn else _traced("the values", function, xs)
+        derivative = values and _traced("the derivative", claimed, [*xs, *seeds])
+        if values is None or derivative is None:
+            return None
+        primals = [primal] if values is primal else [primal, values]
+        flows = dataflows(primals, derivative, len(xs), self.backend)
+        return Traces(primal, values, derivative, flows)
 
     def orders(self, options: Options) -> Iterator["Problem"]:
         """One problem for each order. A higher order checks the derivatives of the one below."""
         problem, rng = self, np.random.default_rng([options.seed, 3])
         yield problem
         for _ in range(options.order - 1):
-            yield (problem := problem._derivative(options.modes, rng))
+            yield (problem := problem._next_order(options.modes, rng))
 
-    def _derivative(self, modes: Sequence[str], rng: np.random.Generator) -> "Problem":
+    def _next_order(self, modes: Sequence[str], rng: np.random.Generator) -> "Problem":
         """The derivatives in `modes`, as a function of the leaves and then of random seeds."""
         count, outputs = len(self.xs), self.outputs
         seeds: list[jax.Array] = []
@@ -183,68 +145,35 @@ class Problem:
                 names += [f"tangent of {path}" for path in outputs.paths]
             spans[mode] = slice(start, count + len(seeds))
 
-        def derived(fn: Flat) -> Flat:
-            return lambda *args: [
-                result
-                for mode, span in spans.items()
-                for result in differentiate(fn, mode, count)(*args[:count], *args[span])[
-                    len(outputs.arrays) :
-                ]
-            ]
+        def derivatives_by(claim: Claim, fn: Flat) -> Flat:
+            def derivatives(*args: Any) -> list[Any]:
+                runs = (
+                    claim.derivative(fn, m, count)(*args[:count], *args[spans[m]]) for m in modes
+                )
+                return [result for run in runs for result in run[len(outputs.arrays) :]]
+
+            return derivatives
 
         return Problem(
-            derived(self.fn),
+            derivatives_by(self.claim, self.fn),
             [*self.xs, *seeds],
             [*self.paths, *seed_paths],
             lambda: names,
-            derived(self.surrogate) if self.surrogate else None,
-            self.generic,
-            self.linearised,
+            values=self.values.transformed(lambda other: derivatives_by(Claim(), other)),
+            generic=self.generic,
             overflowed=self.overflowed,
             eager=self.eager,
         )
+
+
+def _traced(what: str, fn: Flat, args: Sequence[Any]) -> Program | None:
+    """An error of the user's own is not lost here: it is raised again when `fn` is called."""
+    with Attempt(f"trace {what}"):
+        return Program.trace(fn, args)
+    return None
 
 
 def _seed(rng: np.random.Generator, like: Any) -> np.ndarray:
     """Random, but 1 for a real scalar, so that the entries reported are those of the Hessian."""
     size = int(np.prod(like.shape)) * width(like.dtype)
     return from_vector(signed(rng, size) if size != 1 else np.ones(1), like.shape, like.dtype)
-
-
-def _with_trust(problem: Problem, items: Sequence[Declaration]) -> Problem:
-    """The problem with its declared stops and rules cut out."""
-    program = problem.require_program(
-        "the stops and rules in `intended` cannot be found. Replace its Python branches on values "
-        "with jnp.where or lax.cond, or pass the function that autodiff stands for as `surrogate`."
-    )
-    notes = [intended.note(intended.trusted(program, items)), *problem.notes]
-    surrogate = problem.surrogate and intended.without(problem.surrogate, problem.xs, items)
-    if problem.reference is not None:  # Its autodiff need not depart in the same places.
-        surrogate = None
-        notes.insert(1, "The reference gave the values. Derivatives were judged by differences.")
-    fn = intended.without(problem.fn, problem.xs, items)
-    return replace(problem, fn=fn, surrogate=surrogate, linearised=False, notes=notes)
-
-
-def _with_discrete(problem: Problem, ours: dict[str, Any], theirs: dict[str, Any]) -> Problem:
-    """Pair the integer outputs in order, as the floating-point ones are."""
-    if list(map(np.shape, ours.values())) != list(map(np.shape, theirs.values())):
-        note = (
-            "Integer and boolean outputs were not compared: those of `fn` and `reference` differ "
-            "in number or in shape."
-        )
-        return replace(problem, notes=[*problem.notes, note])
-    pairs = zip(ours.items(), theirs.values(), strict=True)
-    return replace(problem, discrete=[(path, to_host(a), to_host(b)) for (path, a), b in pairs])
-
-
-def _require_same_outputs(problem: Problem, other: Problem, label: str) -> None:
-    ours, theirs = (
-        [f"{'complex ' * (width(y.dtype) - 1)}{y.shape}" for y in side.outputs.arrays]
-        for side in (problem, other)
-    )
-    if ours != theirs:
-        raise ValueError(
-            f"`{label}` returns arrays of shapes {', '.join(theirs)}, but `fn` returns "
-            f"{', '.join(ours)}. Make their outputs match."
-        )

@@ -1,4 +1,4 @@
-"""The evaluators of one function, made only when they are needed."""
+"""The evaluators of one problem, one for each precision. Each is made when it is first needed."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +14,8 @@ from jgradcheck._evaluate.evaluator import Evaluator, Setting
 from jgradcheck._evaluate.memory import TooLargeError, is_exhaustion
 from jgradcheck._evaluate.staged import Staged
 from jgradcheck._judge.tolerance import same_function_rtol
-from jgradcheck._numerics.comparison import close
+from jgradcheck._numerics.arrays import close, signed
 from jgradcheck._numerics.dataflow import BFLOAT16, FLOAT64
-from jgradcheck._numerics.directions import signed
 from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem, Traces
 from jgradcheck._program.analyses.dataflow import keeps_rounded_constants
@@ -24,14 +23,15 @@ from jgradcheck._program.core.features import has_solver
 from jgradcheck._program.interpreters.interpret import Interpreter
 from jgradcheck._program.interpreters.tap import trip_limit
 from jgradcheck._program.interpreters.widen import Rounded, Widened, wide
+from jgradcheck._runtime.errors import Attempt
 from jgradcheck._runtime.progress import Meter
 from jgradcheck._runtime.scope import no_warnings
 from jgradcheck._runtime.x64 import enable_x64, x64_enabled
 
 FAST_FLOAT64 = {"cpu", "gpu"}
 
-# A scalar's cotangent. It is as large as `jax.grad`'s, so that it trips a clip that that would, but
-# has another sign and size, so that a rule that ignores either shows.
+# A scalar's cotangent. It is as large as `jax.grad`'s, so that it trips any clip that `jax.grad`
+# would. But it has another sign and size, so that a rule that ignores either one shows.
 FIRST_WEIGHT = -17 / 16
 
 _REFUSED_MODES = {
@@ -49,7 +49,7 @@ def float64_device(backend: str) -> Any:
     return None if backend in FAST_FLOAT64 else host_device()
 
 
-class Routes:
+class Evaluators:
     """Up to four evaluators. One that cannot be built or run is None.
 
     Attributes:
@@ -57,34 +57,30 @@ class Routes:
         widened: Its trace in float64, with the bodies of Pallas kernels if they allow it.
         retraced: A new trace, or plain calls, with float64 inputs. Its constants are exact, and it
             reaches inside kernels that accept any dtype. It may not be the same function.
-        rounded: The widened trace with the user's rounding put back.
+        rounded: The widened trace with the user's rounding put back, but with float64's range.
+        notes: What the report should say about them.
     """
 
     def __init__(self, problem: Problem, mode: str, options: Options, meter: Meter) -> None:
         self.problem, self.mode, self.x64 = problem, mode, x64_enabled()
         self.notes: list[str] = []
-        weights = _plain_weights(options.seed, problem.outputs.size)
         self._setting = Setting(
             problem.xs,
             problem.outputs,
             mode,
             meter,
             options.seed,
-            weights,
+            _default_weights(options.seed, problem.outputs.size),
             options.max_memory,
-            problem.linearised,
+            problem.values.is_linear,
         )
-        self._early: Evaluator | Exception | None = None
+        self._wide_device = float64_device(problem.backend)
+        self._early_widened: Evaluator | Exception | None = None
         self._why_eager = "cannot be traced"
 
     @cached_property
     def traces(self) -> Traces | None:
-        if self.problem.program is None or self.problem.eager:
-            return None
-        try:
-            return self.problem.traces(self.mode)
-        except Exception:  # A rule may need concrete values. Its own faults come up again eagerly.
-            return None
+        return self.problem.traces(self.mode) if not self.problem.eager else None
 
     def describe(self, evaluator: Evaluator) -> str:
         """Words for the report."""
@@ -95,70 +91,66 @@ class Routes:
     @cached_property
     def _has_solver(self) -> bool:
         assert self.traces is not None
-        return has_solver(self.traces.target) or has_solver(self.traces.derivative)
+        return has_solver(self.traces.values) or has_solver(self.traces.derivative)
 
     @cached_property
     def _trip_limit(self) -> int | None:
         assert self.traces is not None
-        return trip_limit(self.traces.target, self.problem.xs) if self._has_solver else None
-
-    @cached_property
-    def _wide_device(self) -> Any:
-        return float64_device(self.problem.backend)
+        return trip_limit(self.traces.values, self.problem.xs) if self._has_solver else None
 
     def compile_side_by_side(self) -> None:
         """Make the widened evaluator while the user's gradient compiles, which takes as long.
 
-        Islands and loops must run in the user's dtype first, so that their faults show there.
+        We do not if there are opaque operations or solvers. Those must run in the user's dtypes
+        first, so that any error of theirs is raised from there.
         """
         if self.traces is None or self.mode != "rev" or self._has_solver:
             return
-        if not any(
-            path.foreign or path.opaque_in_derivative > FLOAT64 for path in self.traces.flows
-        ):
-            own = Staged(self._setting, self.traces, Interpreter(self.x64))
-            try:
-                lowered = own.lowered_gradient()
-            except Exception:  # `own` finds out why.
-                return
+        if any(flow.foreign or flow.opaque_in_derivative > FLOAT64 for flow in self.traces.flows):
+            return
+        own = Staged(self._setting, self.traces, Interpreter(self.x64))
+        with Attempt("lower the gradient") as attempt:  # `own` will meet the error again.
+            lowered = own.lowered_gradient()
+        if attempt.error is None:
             with ThreadPoolExecutor(1) as aside:
                 aside.submit(lowered.compile)
-                self._early = _attempt(self._widen)
+                self._early_widened = _first_run("in float64", self._widen)
 
     @cached_property
     def own(self) -> Evaluator:
         try:
-            evaluator = self._first_run()
+            evaluator = self._jitted_if_possible()
             finite = evaluator.finite
         except (TypeError, ValueError) as error:
             for refusal, mend in _REFUSED_MODES.items():
                 if refusal in str(error):
                     error.add_note(mend)
             raise
-        if not finite.all():
+        if not finite.all():  # Outputs that are not finite are left out of the default cotangent.
             self._setting = replace(self._setting, weights=np.where(finite, evaluator.weights, 0))
-            evaluator, self._early = self._as_it_stands(), None
+            evaluator, self._early_widened = self._as_it_stands(), None
         if isinstance(evaluator, Staged):  # Only now, so that the user's own errors came first.
             evaluator.interpreter.trip_limit = self._trip_limit
         elif not self.problem.eager:
             self.notes.append(f"The function {self._why_eager}, so it ran step by step, unjitted.")
         return evaluator
 
-    def _first_run(self) -> Evaluator:
-        """Under `jit`, unless that refuses what `jax.grad` alone runs, such as `checkify.check`."""
+    def _jitted_if_possible(self) -> Evaluator:
+        """`jit` refuses some code that `jax.grad` alone can run, such as `checkify.check`."""
         evaluator = self._as_it_stands()
-        try:
+        with Attempt("run the derivative") as attempt:
             _ = evaluator.finite
+        if (error := attempt.error) is None:
             return evaluator
-        except Exception as error:
-            if not isinstance(evaluator, Staged) or is_exhaustion(error) or evaluator.compiles():
-                raise
-        self.traces, self._early, self._why_eager = None, None, "cannot be compiled as a whole"
+        if not isinstance(evaluator, Staged) or is_exhaustion(error) or evaluator.compiles():
+            raise error
+        self.traces, self._early_widened = None, None
+        self._why_eager = "cannot be compiled as a whole"
         return self._as_it_stands()
 
     def _as_it_stands(self) -> Evaluator:
         if self.traces is None:
-            return self._eager(widened=False, device=None)
+            return Eager(self._setting, self.problem, widened=False)
         return Staged(self._setting, self.traces, Interpreter(self.x64))
 
     @cached_property
@@ -166,31 +158,25 @@ class Routes:
         own = self.own
         if self.traces is None:
             return None
-        has_islands = any(path.opaque_in_derivative > FLOAT64 for path in own.flows)
-        if has_islands and all(path.only_kernels for path in own.flows):
-            opened = _attempt(self._widen_kernels)
+        has_opaque = any(flow.opaque_in_derivative > FLOAT64 for flow in own.flows)
+        if has_opaque and all(flow.only_kernels for flow in own.flows):
+            opened = _first_run("with its kernels in float64", lambda: self._widen(kernels=True))
             if isinstance(opened, Evaluator) and has_same_values(opened, own):
                 return opened
-        evaluator = self._early or _attempt(self._widen)
+        evaluator = self._early_widened or _first_run("in float64", self._widen)
         if isinstance(evaluator, Exception):
             reason = str(evaluator).strip().partition("\n")[0][:200]
-            self.notes.append(f"The function could not run in float64 ({reason}).")
+            self.notes.append(f"jgradcheck could not run the function in float64 ({reason}).")
             return None
         return evaluator
 
-    def _widen(self) -> Evaluator:
-        assert self.traces is not None
-        interpreter = Widened(self.x64, self._trip_limit)
-        return self._in_float64(self.traces, interpreter)
-
-    def _widen_kernels(self) -> Evaluator:
-        assert self.traces is not None
-        paths = [
-            replace(p, opaque=FLOAT64, opaque_in_derivative=FLOAT64) for p in self.traces.flows
-        ]
-        traces = replace(self.traces, flows=paths)
-        interpreter = Widened(self.x64, self._trip_limit, kernels=True)
-        return self._in_float64(traces, interpreter)
+    def _widen(self, *, kernels: bool = False) -> Evaluator:
+        traces = self.traces
+        assert traces is not None
+        if kernels:
+            flows = [replace(f, opaque=FLOAT64, opaque_in_derivative=FLOAT64) for f in traces.flows]
+            traces = replace(traces, flows=flows)
+        return self._in_float64(traces, Widened(self.x64, self._trip_limit, kernels))
 
     def _in_float64(self, traces: Traces, interpreter: Widened) -> Evaluator:
         if self._wide_device is not None:
@@ -200,62 +186,51 @@ class Routes:
     @cached_property
     def retraced(self) -> Evaluator | None:
         _ = self.own
-        evaluator = _attempt(self._retrace) if self.problem.generic else None
-        return evaluator if isinstance(evaluator, Evaluator) else None
+        found = _first_run("on float64 inputs", self._retrace) if self.problem.generic else None
+        return found if isinstance(found, Evaluator) else None
 
-    def _retrace(self) -> Evaluator:
+    def _retrace(self) -> Evaluator | None:
         if self.traces is None:
-            return self._eager(widened=True, device=self._wide_device)
+            return Eager(self._setting, self.problem, widened=True, device=self._wide_device)
         with enable_x64(True):
             xs = [jax.typeof(x).update(dtype=wide(x.dtype)) for x in self.problem.xs]
-            traces = self.problem.traces(self.mode, xs)
+            if (traces := self.problem.traces(self.mode, xs)) is None:
+                return None
         if keeps_rounded_constants(self.traces.primal, traces.primal):
             pairs = zip(traces.flows, self.traces.flows, strict=True)
-            paths = [replace(new, constants=old.constants) for new, old in pairs]
-            traces = replace(traces, flows=paths)
+            flows = [replace(new, constants=old.constants) for new, old in pairs]
+            traces = replace(traces, flows=flows)
         return self._in_float64(traces, Widened(True, self._trip_limit))
 
     @cached_property
     def rounded(self) -> Evaluator | None:
-        widened = self.widened
-        if not (isinstance(widened, Staged) and isinstance(widened.interpreter, Widened)):
+        if not isinstance(self.widened, Staged):
             return None
-        kernels = widened.interpreter.kernels
-        interpreter = Rounded(self.x64, self._trip_limit, kernels, self.problem.backend)
-        evaluator = Staged(self._setting, widened.traces, interpreter, self._wide_device)
-        evaluator.leaves = widened.leaves
-        return evaluator
-
-    def _eager(self, *, widened: bool, device: Any) -> Evaluator:
-        fn, target = self.problem.fn, self.problem.target(self.mode)
-        return Eager(self._setting, fn, target, widened=widened, device=device)
+        return self.widened.with_interpreter(Rounded, self.problem.backend)
 
 
 def has_same_values(evaluator: Evaluator, own: Evaluator) -> bool:
     """Whether an evaluator computes what the user's function does, to within ordinary rounding."""
-    theirs, ours = evaluator.values, own.at_point.values()
-    relative = same_function_rtol(max(path.working for path in own.flows))
-    return all(close(theirs[span], ours[span], relative) for span in own.outputs.spans)
+    theirs, ours, rtol = evaluator.values, own.values, same_function_rtol(own.working_roundoff)
+    return all(close(theirs[span], ours[span], rtol) for span in own.outputs.spans)
 
 
-def _plain_weights(seed: int, size: int) -> np.ndarray:
-    """Random weights that bfloat16 holds exactly, so that every route gets the same cotangent."""
+def _default_weights(seed: int, size: int) -> np.ndarray:
+    """Random weights that bfloat16 holds exactly, so that all precisions get the same cotangent."""
     weights = signed(np.random.default_rng([seed]), size).astype(np.float64)
     weights = np.round(weights / BFLOAT16) * BFLOAT16
     weights[:1] = FIRST_WEIGHT
     return weights
 
 
-def _attempt(build: Callable[[], Evaluator]) -> Evaluator | Exception:
-    """An evaluator that has run once, or the reason why it cannot."""
-    try:
-        with no_warnings():
-            evaluator = build()
+def _first_run(how: str, build: Callable[[], Evaluator | None]) -> Evaluator | Exception | None:
+    """An evaluator that has run once, or the error that stopped it.
+
+    Such an error rules out only this precision. The function's own errors are raised from `own`.
+    """
+    with Attempt(f"run the function {how}", unless=(TooLargeError,)) as attempt, no_warnings():
+        if evaluator := build():
             _ = evaluator.at_point
             if evaluator.setting.mode != "values":
                 _ = evaluator.base
-    except TooLargeError:
-        raise
-    except Exception as error:  # Only this route is closed. The function's faults show in `own`.
-        return error
-    return evaluator
+    return attempt.error or evaluator

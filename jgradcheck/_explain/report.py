@@ -1,0 +1,91 @@
+"""Put a report together from the judged leaves of each order and mode."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from jgradcheck._explain import culprits, notes, rules
+from jgradcheck._explain.leaf import leaf_results, skipped_result
+from jgradcheck._judge.verdict import overall
+from jgradcheck._measure.judged import Judged
+from jgradcheck._measure.rules import Inspection, Inspector, innermost
+from jgradcheck._options import Options
+from jgradcheck._problem.problem import Problem
+from jgradcheck._program.core.source import defined_at
+from jgradcheck._report.results import Culprit, LeafResult, Report, RuleResult, Verdict
+from jgradcheck._runtime.progress import Meter
+
+
+@dataclass
+class ReportBuilder:
+    """The parts of a report, as they come in.
+
+    Attributes:
+        fn: The user's function.
+        deliberate: The names, for `intended`, of the culprits that may well be meant.
+        precisions: Words for each precision at which differences were taken.
+    """
+
+    fn: object
+    problem: Problem
+    options: Options
+    meter: Meter
+    leaves: list[LeafResult] = field(default_factory=list)
+    culprits: list[Culprit] = field(default_factory=list)
+    rules: list[RuleResult] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    deliberate: list[str] = field(default_factory=list)
+    precisions: list[str] = field(default_factory=list)
+
+    def add_leaves(self, leaves: Sequence[Judged], inspector: Inspector) -> None:
+        """The leaves of one order and mode of the whole function."""
+        evaluators = leaves[0].subcheck.evaluators
+        self.culprits += culprits.find(leaves, inspector, self.notes, self.deliberate)
+        self.leaves += leaf_results(leaves, inspector, self.notes)
+        self.notes += [*notes.of_evaluators(evaluators), *notes.gaps_within_tolerance(leaves)]
+        self._add_rules(inspector)
+        used = [judged.group.evaluator for judged in leaves if judged.group]
+        self.precisions += map(evaluators.describe, used or [evaluators.widened or evaluators.own])
+
+    def add_audit(self, inspections: Sequence[Inspection], inspector: Inspector) -> None:
+        """Rules that were checked alone, whose operands take the place of the leaves."""
+        self.precisions.append("each rule alone")
+        for found in inspections:
+            name = found.suspect.definition.name
+            results = leaf_results(found.operands, inspector, self.notes)
+            self.leaves += [replace(leaf, path=f"{name}: {leaf.path}") for leaf in results]
+            self.leaves += [] if results else [skipped_result(name, self.options.modes[0])]
+            self.notes += notes.gaps_within_tolerance(found.operands, f"{name}: ")
+        for found in innermost(inspections):
+            self.culprits += rules.culprits(found, inspector)
+        self.deliberate += rules.declarable(found.suspect for found in innermost(inspections))
+        self._add_rules(inspector)
+        if not inspections:
+            self.notes.append(
+                "No custom rule was checked. Use `check` for the function as a whole."
+            )
+
+    def _add_rules(self, inspector: Inspector) -> None:
+        inspections = [found for found in inspector.done.values() if found.suspect.kind]
+        self.rules += [rules.rule_result(found) for found in inspections if found.operands]
+        self.notes += notes.skipped_rules(inspections)
+
+    def build(self, kind: str) -> Report:
+        verdict = overall(leaf.verdict for leaf in self.leaves)
+        found = self.culprits
+        if verdict is Verdict.FAIL and not found and kind not in ("compare", "audit"):
+            found = culprits.untraced_culprit(self.fn)
+        first_of_each = {(c.name, c.file, c.line): c for c in reversed(found)}
+        to_paste = notes.line_to_paste(self.options.intended, self.deliberate)
+        return Report(
+            kind=kind,
+            function=defined_at(self.fn).name,
+            verdict=verdict,
+            leaves=tuple(self.leaves),
+            culprits=tuple(reversed(first_of_each.values())),
+            rules=tuple(self.rules),
+            notes=tuple(dict.fromkeys([*to_paste, *self.problem.notes, *self.notes])),
+            evaluations=self.meter.evaluations,
+            seed=int(self.options.seed),
+            backend=self.problem.backend,
+            route=", and ".join(dict.fromkeys(self.precisions)),
+        )

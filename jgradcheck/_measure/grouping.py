@@ -1,0 +1,199 @@
+"""Move all the leaves together, and split the group only where it shows trouble.
+
+This is why a check of 400 leaves takes no more evaluations than one of 4. A leaf that no group
+settles is measured alone afterwards.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+from jgradcheck._evaluate import leafwise
+from jgradcheck._evaluate.evaluator import Evaluator
+from jgradcheck._evaluate.evaluators import Evaluators
+from jgradcheck._judge.differences import Kind
+from jgradcheck._judge.escalation import escalate
+from jgradcheck._judge.evidence import Precision
+from jgradcheck._judge.groups import GroupOutcome, judge_group
+from jgradcheck._measure.group import Group
+from jgradcheck._measure.noise import relative_scatter
+from jgradcheck._measure.probe import Reading
+from jgradcheck._measure.search import WAYS_TO_SPLIT, CoarseSteps, suspect_leaves
+from jgradcheck._measure.sum_survey import SumSurvey, WeightedSum, allowed_gap, negligible_gap
+from jgradcheck._numerics.bisection import split
+from jgradcheck._numerics.dataflow import FLOAT64
+
+_EVALUATIONS_TO_SPLIT = 2.3  # For each leaf, where all of them differ.
+_EVALUATIONS_TO_FAIL = 100  # About what a leaf takes that fails alone.
+_LONGEST_USEFUL_STEP = 2.0**-8  # No error bound comes from a longer step.
+
+
+@dataclass(frozen=True)
+class Settlement:
+    """What a group showed about some leaves.
+
+    Attributes:
+        agreed: If not, these are the leaves that the group's gap was narrowed down to.
+        reading: The group's first if it agreed, and otherwise the one with the gap.
+    """
+
+    precision: Precision
+    agreed: bool
+    total: WeightedSum
+    reading: Reading
+    claims_zero: bool = False
+
+    @cached_property
+    def careful_reading(self) -> Reading:
+        probe = self.reading.probe
+        return replace(probe, group=probe.group.with_noise()).measure(probe.group.all_steps)
+
+    @cached_property
+    def coarse_steps(self) -> CoarseSteps:
+        return CoarseSteps(self.total.probe(Kind.RELATIVE).part(self.reading.probe.group.leaves))
+
+
+class Grouping:
+    """Settles as many leaves as it can.
+
+    Args:
+        evaluators: Those of the problem.
+        rtol: The user's.
+        affordable: The evaluations that may be spent on failing leaves alone, which says more about
+            each than a single difference does.
+    """
+
+    def __init__(self, evaluators: Evaluators, rtol: float | None, affordable: int) -> None:
+        self._evaluators, self._rtol, self._affordable = evaluators, rtol, affordable
+        own = evaluators.own
+        # Summing the outputs first pays off for a single leaf only if it or its outputs are large.
+        self._is_large = own.large or own.outputs.size > leafwise.LARGE
+        self._fewest = 1 if self._is_large else 2
+        self._settled: dict[int, Settlement] = {}
+
+    def settle(self) -> dict[int, Settlement]:
+        evaluator = self._evaluators.widened
+        if evaluator is None or len(leaves := _in_float64(evaluator)) < self._fewest:
+            return {}
+        self._evaluators.own.forget_gradient()
+        kinked = _at_kinks(evaluator)
+        if len(smooth := [leaf for leaf in leaves if leaf not in kinked]) < self._fewest:
+            return {}
+        total = WeightedSum(Group(evaluator, smooth, self._rtol))
+        strong = {leaf for leaf in smooth if _can_resolve(total, leaf)}
+        zeros = [leaf for leaf in smooth if leaf not in strong and _claims_zero(total, leaf)]
+        self._settle(total, sorted(strong))
+        if zeros:
+            self._settle(WeightedSum(Group(evaluator, zeros, self._rtol)), zeros, claims_zero=True)
+        return self._settled
+
+    def _settle(
+        self,
+        total: WeightedSum,
+        leaves: list[int],
+        *,
+        claims_zero: bool = False,
+        split_up: bool = True,
+    ) -> None:
+        """Take the troubled leaves out of a group, until the rest agree."""
+        while len(leaves) >= (1 if claims_zero else self._fewest):
+            outcome, reading = _survey(total, leaves, claims_zero=claims_zero)
+            agreed = outcome is GroupOutcome.AGREES
+            settlement = Settlement(Precision.WIDENED, agreed, total, reading, claims_zero)
+            if outcome is GroupOutcome.CONSTANTS_MAY_DIFFER:
+                settlement = self._agreement_when_retraced(leaves) or settlement
+            if settlement.agreed:
+                self._settled |= dict.fromkeys(leaves, settlement)
+                return
+            if outcome is GroupOutcome.UNRESOLVED:
+                # Fewer leaves cross fewer kinks, and strong ones are not held back by weak ones.
+                ranked = sorted(leaves, key=partial(allowed_gap, total.probe(reading.probe.kind)))
+                parts = split(range(len(leaves)), WAYS_TO_SPLIT)
+                for part in parts if split_up and len(parts) > 1 else ():
+                    self._settle(total, ranked[part.start : part.stop], split_up=False)
+                return
+            if not (troubled := self._troubled(outcome, settlement)):
+                return
+            leaves = [leaf for leaf in leaves if leaf not in troubled]
+
+    def _agreement_when_retraced(self, leaves: Sequence[int]) -> Settlement | None:
+        evaluator = self._evaluators.retraced
+        if evaluator is None or not set(leaves) <= set(_in_float64(evaluator)):
+            return None
+        total = WeightedSum(Group(evaluator, leaves, self._rtol))
+        if not all(_can_resolve(total, leaf) for leaf in leaves):
+            return None
+        outcome, reading = _survey(total, leaves)
+        agreed = outcome is GroupOutcome.AGREES
+        return Settlement(Precision.RETRACED, agreed, total, reading) if agreed else None
+
+    def _troubled(self, outcome: GroupOutcome, settlement: Settlement) -> set[int]:
+        """The leaves to take out of a group, so that the rest may agree."""
+        reading, meter = settlement.reading, self._evaluators.own.meter
+        probe, leaves = reading.probe, reading.probe.group.leaves
+        if meter.doing == "checking":  # The progress bar falls back now, so it says why.
+            meter.doing = "narrowing down"
+        meter.expect(_EVALUATIONS_TO_SPLIT * len(leaves))
+
+        def lacks_derivative(part: Sequence[int]) -> float:
+            found = probe.part(part).measure(probe.group.quick_steps)
+            return 0.0 if found.slopes.nondifferentiable[0] else -1.0
+
+        def excess_gap(part: Sequence[int]) -> float:
+            negligible = min(negligible_gap(probe, leaf) for leaf in part)
+            return reading.at_one_step(probe.part(part)).gap - reading.one_step_bound - negligible
+
+        if outcome is GroupOutcome.NONDIFFERENTIABLE:
+            return suspect_leaves(leaves, lacks_derivative)
+        meter.later["diagnosis"] = min(self._affordable, _EVALUATIONS_TO_FAIL * len(leaves))
+        suspects = suspect_leaves(leaves, excess_gap)
+        if self._is_large or _EVALUATIONS_TO_FAIL * len(suspects) > self._affordable:
+            self._settled |= dict.fromkeys(suspects, settlement)
+        return suspects
+
+
+def _survey(
+    total: WeightedSum, leaves: Sequence[int], *, claims_zero: bool = False
+) -> tuple[GroupOutcome, Reading]:
+    """Try one kind of direction after another, as far as the first that does not agree."""
+    kinds = [Kind.ABSOLUTE] if claims_zero else [Kind.ALIGNED, Kind.ABSOLUTE]
+    if total.weights.size > 1 and not claims_zero:
+        # A leaf that moves little because it is strong in one output may be wrong in another.
+        kinds.append(Kind.RELATIVE)
+    surveys = [SumSurvey(total, leaves, kind, claims_zero=claims_zero) for kind in kinds]
+    for survey in surveys:
+        outcome = judge_group(escalate(survey.measure))
+        if outcome is not GroupOutcome.AGREES:
+            return outcome, survey.widest(survey.readings)[0]
+    return GroupOutcome.AGREES, surveys[0].readings[0]
+
+
+def _in_float64(evaluator: Evaluator) -> list[int]:
+    """The leaves that meet no opaque operation, whose noise would drown those that move along."""
+    sized = (leaf for leaf, x in enumerate(evaluator.xs) if x.size and evaluator.outputs.size)
+    return [leaf for leaf in sized if evaluator.derivative_noise(leaf) <= FLOAT64]
+
+
+def _at_kinks(evaluator: Evaluator) -> set[int]:
+    """Where the gradient jumps. A zero one scatters too, but by less than a step could show."""
+    leaves = evaluator.discontinuous
+    if not (evaluator.reverse and leaves):
+        return leaves
+    size = Group(evaluator, sorted(leaves)).size_of_sum(evaluator.weights)
+    jumps = {i: evaluator.gradient_scatter[i].gap * evaluator.leaves.sizes(i)[0] for i in leaves}
+    return {i for i, jump in jumps.items() if not jump <= FLOAT64 * size / _LONGEST_USEFUL_STEP}
+
+
+def _can_resolve(total: WeightedSum, leaf: int) -> bool:
+    """Whether a leaf's slope is large enough to be judged beside the noise of the whole sum."""
+    gaps = (allowed_gap(total.probe(kind), leaf) for kind in (Kind.ALIGNED, Kind.ABSOLUTE))
+    return all(gap > 0 and total.steps_to_resolve(gap) is not None for gap in gaps)
+
+
+def _claims_zero(total: WeightedSum, leaf: int) -> bool:
+    """Whether a leaf's gradient is zero, or nothing but rounding."""
+    aligned, group = total.probe(Kind.ALIGNED).claimed(leaf), total.group
+    if aligned.slope == 0:
+        return total.probe(Kind.ABSOLUTE).claimed(leaf).size == 0
+    too_small_to_see = aligned.norm <= total.noise / group.all_steps[0]
+    return too_small_to_see and 2 * relative_scatter(group.evaluator, leaf) >= 1

@@ -1,0 +1,168 @@
+"""The gradient that the user really gets, against the same one in float64."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jgradcheck._evaluate import leafwise
+from jgradcheck._evaluate.evaluator import Evaluator
+from jgradcheck._evaluate.evaluators import Evaluators
+from jgradcheck._evaluate.leaves import Direction, reals
+from jgradcheck._judge.differences import Location
+from jgradcheck._judge.thresholds import MIN_ERROR_OF_LOST_ENTRY, NOISE_SAFETY_FACTOR
+from jgradcheck._numerics.arrays import finite_sizes, norm, rms
+from jgradcheck._numerics.dataflow import BFLOAT16
+from jgradcheck._numerics.slopes import both_sides
+from jgradcheck._problem.vectors import to_vector
+
+# Each opposite pair of these points flips about every branch that the real rounding can flip.
+_SAMPLES = 16
+_SAMPLE_ROUNDINGS = 8  # How far the samples lie from the point, in unit roundoffs.
+# From a step that bfloat16 resolves well to one that float32 does, on any ordinary function.
+_VALUE_STEPS = 2.0 ** -np.arange(3, 11)
+
+PlainAutodiff = Callable[[Callable[[Evaluator], float]], Evaluator | None]
+
+
+class Rounding:
+    """Implements `RoundingEvidence`, for a leaf's gradient or, in forward mode, its tangent.
+
+    Args:
+        evaluators: Their `own` gives the real derivative.
+        exact: Gives the true one.
+        leaf: The leaf.
+        plain: Given `error_of`, finds the evaluator of plain autodiff in the user's dtypes.
+    """
+
+    def __init__(
+        self, evaluators: Evaluators, exact: Evaluator, leaf: int, plain: PlainAutodiff
+    ) -> None:
+        self._evaluators, self._exact, self._leaf, self._plain = evaluators, exact, leaf, plain
+        own = self._own = evaluators.own
+        # Even where the leaf meets an 8-bit float, the samples must stay near the point.
+        self._sample_step = _SAMPLE_ROUNDINGS * min(own.flows[leaf].working, BFLOAT16)
+        self.value_overflows = bool((exact.finite > own.finite).any())
+        if (found := exact.distance(leaf, own)) is None:
+            self.error = _relative(self._gap, self._true)
+            self.has_lost_entries = bool(self._lost.any())
+            return
+        # The same test as `_lost`, made on the device for a large input.
+        real, true = (side.at_point.derivatives[leaf] for side in (own, exact))
+        x, typical, share = own.xs[leaf], exact.leaves.sizes(leaf)[0], MIN_ERROR_OF_LOST_ENTRY
+        (effects,) = exact.leaves.sums(leafwise.effects, true, x, typical)
+        least = [share * size / x.size**0.5 for size in (found.size, effects**0.5)]
+        (lost,) = exact.leaves.sums(leafwise.count_lost, real, true, x, typical, share, least)
+        self.error, self.has_lost_entries = found.gap / (found.size or np.inf), lost > 0
+
+    @cached_property
+    def _scale(self) -> np.ndarray:
+        return self._exact.leaves.scale(self._leaf) if self._own.reverse else np.ones(1)
+
+    @cached_property
+    def _exact_and_ignored(self) -> tuple[np.ndarray, np.ndarray]:
+        """An infinite input does not move, and an infinite slope is no gradient to be lost."""
+        exact = self._exact.derivative(self._leaf)
+        ignored = ~np.isfinite(exact) | (self._scale == 0)
+        return np.where(ignored, 0.0, exact) if ignored.any() else exact, ignored
+
+    @property
+    def _true(self) -> np.ndarray:
+        return self._exact_and_ignored[0]
+
+    def _distance(self, found: np.ndarray, true: np.ndarray) -> np.ndarray:
+        gap = np.nan_to_num(np.abs(found - true), copy=False, nan=np.inf, posinf=np.inf)
+        gap[self._exact_and_ignored[1]] = 0
+        return gap
+
+    @cached_property
+    def _gap(self) -> np.ndarray:
+        return self._distance(self._own.derivative(self._leaf), self._true)
+
+    @cached_property
+    def _lost(self) -> np.ndarray:
+        return _stands_out(self._gap, MIN_ERROR_OF_LOST_ENTRY * np.abs(self._true), self._scale)
+
+    def is_lost_beyond_rounding(self) -> bool:
+        """We emulate the rounding at a few points nearby, and see how far it moves each entry."""
+        emulation, spread, lost = self._evaluators.rounded or self._exact, 0.0, self._lost
+        for point in self._exact.neighbours(self._sample_step, _SAMPLES):
+            sample = self._distance(emulation.derivative(self._leaf, point), self._true)
+            spread = np.maximum(spread, np.where(np.isfinite(sample), sample, self._gap))
+            lost = lost & _stands_out(self._gap, NOISE_SAFETY_FACTOR * spread, self._scale)
+            if not lost.any():
+                return False
+        self._lost = lost
+        return True
+
+    def value_errors(self) -> list[float]:
+        own, leaf, steps = self._own, self._leaf, both_sides(_VALUE_STEPS)
+        signs = np.sign(self._true) * (self._lost if self._lost.any() else 1)
+        if own.reverse:
+            vector, weights = self._scale * signs.astype(np.float32), own.weights
+        else:
+            vector, weights = reals(own.default_tangent(leaf)), signs * np.abs(own.weights)
+        direction = Direction.of(leaf, vector)
+        real, true = (side.sum_along(direction, steps, weights) for side in (own, self._exact))
+        errors = np.nan_to_num(np.abs(real / true - 1), nan=np.inf)
+        return errors.reshape(2, -1).max(axis=0).tolist()
+
+    def elasticity(self) -> float:
+        weights = np.abs(self._own.weights)
+        change = np.abs(self._true) @ (self._scale if self._own.reverse else weights)
+        return float(change / (finite_sizes(self._exact.base) @ weights))
+
+    def error_of(self, evaluator: Evaluator) -> float:
+        """The relative error of another evaluator's derivative, at the point."""
+        if (found := self._exact.distance(self._leaf, evaluator)) is not None:
+            return found.gap / (found.size or np.inf)
+        return _relative(self._distance(evaluator.derivative(self._leaf), self._true), self._true)
+
+    @cached_property
+    def _baseline(self) -> Evaluator | None:
+        return self._plain(self.error_of) or self._evaluators.rounded
+
+    def plain_error(self) -> float | None:
+        return self.error_of(self._baseline) if self._baseline else None
+
+    def errors_nearby(self) -> list[float]:
+        """The points are ones that the user's dtypes hold exactly."""
+        assert self._baseline is not None
+        compared = self._own, self._baseline, self._evaluators.rounded or self._exact
+
+        def derivative(evaluator: Evaluator, point: Sequence[Any]) -> np.ndarray:
+            placed = [evaluator.leaves.placed(i, to_vector(x)) for i, x in enumerate(point)]
+            return evaluator.derivative(self._leaf, placed)
+
+        errors = []
+        for point in self._own.neighbours(self._sample_step):
+            true = np.where(self._exact_and_ignored[1], 0.0, derivative(self._exact, point))
+            gaps = (self._distance(derivative(each, point), true) for each in compared)
+            errors.append([_relative(gap, true) for gap in gaps])
+        return np.median(errors, axis=0).tolist()
+
+    def location(self) -> Location:
+        own, gap = self._own, self._gap
+        affected = self._lost if self._lost.any() else gap >= rms(gap) / NOISE_SAFETY_FACTOR
+        worst = int(np.argmax(np.where(affected, gap * self._scale, -1)))
+        vector = reals(own.default_tangent(self._leaf))
+        if not own.reverse:
+            return Location(vector, own.weights, output=worst)
+        errors = np.where(affected & (gap > 0), gap / np.abs(self._true), 0)
+        return Location(vector, own.weights, entry=worst, errors=errors)
+
+
+def _stands_out(gap: np.ndarray, allowed: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """The entries whose gap exceeds both their own allowance and the leaf's typical one.
+
+    The second test leaves out minor entries. It is made on the gaps as they are, and also on their
+    effect for a relative change of the input.
+    """
+    if not (beyond := gap > allowed).any():
+        return beyond
+    return beyond & ((gap > rms(allowed)) | (gap * scale > rms(allowed * scale)))
+
+
+def _relative(gap: np.ndarray, true: np.ndarray) -> float:
+    return norm(gap) / (norm(true) or np.inf) if np.isfinite(gap).all() else np.inf

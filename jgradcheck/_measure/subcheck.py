@@ -1,0 +1,124 @@
+"""One order and one mode of a check, with the measurements that all of its leaves share."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from jgradcheck._evaluate.evaluator import Evaluator
+from jgradcheck._evaluate.evaluators import Evaluators
+from jgradcheck._evaluate.staged import Staged
+from jgradcheck._measure.grouping import Grouping, Settlement
+from jgradcheck._measure.values import ValueChecks
+from jgradcheck._options import Options
+from jgradcheck._problem.problem import Problem
+from jgradcheck._problem.sides import Surrogate
+from jgradcheck._program.analyses.cost import affordable_evaluations
+from jgradcheck._program.core.primitives import is_irreplaceable
+from jgradcheck._program.core.trace import Flat
+from jgradcheck._program.core.walk import Site
+from jgradcheck._program.transforms import variants
+from jgradcheck._runtime.errors import Attempt
+from jgradcheck._runtime.progress import Meter
+
+
+@dataclass(eq=False)
+class Subcheck:
+    """A problem at one order and in one mode. `order=2` with two modes makes four of these.
+
+    Attributes:
+        base: The function as it was given.
+        problem: The one whose first derivative is checked: `base`, or derivatives of it. Its leaves
+            are those of `base`, followed by the seeds of those derivatives.
+        options: With this order, and the modes that lead to it.
+        whole: Whether `base` is the user's function, and not a rule or another part of it.
+    """
+
+    base: Problem
+    problem: Problem
+    mode: str
+    options: Options
+    meter: Meter
+    whole: bool
+
+    def _evaluators_of(self, problem: Problem) -> Evaluators:
+        return Evaluators(problem, self.mode, self.options, self.meter)
+
+    @cached_property
+    def evaluators(self) -> Evaluators:
+        evaluators = self._evaluators_of(self.problem)
+        evaluators.compile_side_by_side()
+        return evaluators
+
+    @cached_property
+    def values(self) -> ValueChecks:
+        base, with_reference = self.base, None
+        if base.reference and self.whole and self.problem is base:
+            with_reference = self._evaluators_of(replace(base, values=Surrogate(base.reference)))
+        return ValueChecks(self.evaluators, with_reference, self.options.rtol)
+
+    @cached_property
+    def affordable(self) -> int:
+        """The evaluations that may go into saying more about a failure than its verdict."""
+        return affordable_evaluations(self.problem.program)
+
+    @cached_property
+    def settled(self) -> dict[int, Settlement]:
+        """The leaves that need not be measured alone. Beside a sweep, that would save nothing."""
+        if self.options.exhaustive:
+            return {}
+        return Grouping(self.evaluators, self.options.rtol, self.affordable).settle()
+
+    # Edited copies of the function. JAX may refuse to run one, though the user's own has run.
+
+    def of_copy(self, fn: Flat, options: Options | None = None) -> "Subcheck":
+        """The same order and mode of an edited copy of `base`, to be judged in its own right."""
+        base = self.base.with_function(fn)
+        *_, problem = base.orders(self.options)
+        return Subcheck(base, problem, self.mode, options or self.options, self.meter, whole=False)
+
+    def amplified(self, leaf: int) -> Evaluator | None:
+        base = self.base
+        is_autodiff_of_values = base.claim.author is None and not base.values.is_surrogate
+        if base.program is not None and is_autodiff_of_values and leaf < len(base.xs):
+            with Attempt("amplify a leaf's term"):
+                fn = variants.magnified(base.program, base.xs, leaf)
+                return self._evaluators_of(self.of_copy(fn).problem).widened if fn else None
+        return None
+
+    def without(self, removed: Collection[Site]) -> Evaluators | None:
+        """Autodiff with some rules and stops taken out. None if there is then no derivative."""
+        if not removed and self.base.claim.author is None:
+            return self.evaluators
+        if self.base.program is not None:
+            with Attempt("differentiate the function without its rules"):
+                copy = self.of_copy(variants.plain(self.base.program, removed))
+                evaluators = self._evaluators_of(copy.problem)
+                return (
+                    evaluators if evaluators.traces and isinstance(evaluators.own, Staged) else None
+                )
+        return None
+
+    @cached_property
+    def _overrides(self) -> list[Site]:
+        return variants.overrides(self.base.program, is_irreplaceable) if self.base.program else []
+
+    @cached_property
+    def removable_rules(self) -> list[Site]:
+        return [site for site in self._overrides if site.name != "stop_gradient"]
+
+    @cached_property
+    def plain(self) -> Evaluators | None:
+        """The function without the rules and stops that plain autodiff can do without."""
+        return self.without(self._overrides)
+
+    @cached_property
+    def without_rules(self) -> Evaluators | None:
+        """The same with its stops, which bear on rounding: a softmax has one on its maximum."""
+        return self.without(self.removable_rules)
+
+
+def subchecks(base: Problem, options: Options, meter: Meter, *, whole: bool) -> Iterator[Subcheck]:
+    for order, problem in enumerate(base.orders(options), start=1):
+        for mode in options.modes:
+            so_far = replace(options, order=order, modes=options.modes if order > 1 else (mode,))
+            yield Subcheck(base, problem, mode, so_far, meter, whole)

@@ -1,0 +1,132 @@
+"""Measure many leaves at once, by one weighted sum of the outputs."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from jgradcheck._judge.differences import Differences, Effort, Kind
+from jgradcheck._measure.group import Group
+from jgradcheck._measure.probe import Probe, Reading
+from jgradcheck._measure.survey import Survey
+from jgradcheck._numerics.arrays import finite_sizes, norm
+from jgradcheck._numerics.comparison import Comparison
+from jgradcheck._numerics.slopes import MIN_STEPS, Slopes, rough_estimates
+from jgradcheck._numerics.weights import equalising
+
+# The rounding noise in a slope must be this far below the gap that the weakest leaf is allowed, so
+# that it costs no leaf any sensitivity.
+_MIN_ALLOWED_GAP_OVER_NOISE = 16
+
+
+class WeightedSum:
+    """The weights and directions of a group. Its parts reuse them, and so their claimed slopes."""
+
+    def __init__(self, group: Group) -> None:
+        self.group, evaluator = group, group.evaluator
+        self.weights = evaluator.weights
+        self._probes: dict[tuple[Kind, int], Probe] = {}
+        if self.weights.size > 1:
+            evaluator.forget_gradient()  # Other weights give another gradient.
+            pilots = map(self._pilot, (Kind.RELATIVE, Kind.ABSOLUTE))
+            self.weights = equalising(pilots, evaluator.outputs.spans, group.tolerance.relative)
+            self.weights *= evaluator.weights
+
+    def _pilot(self, kind: Kind) -> Slopes:
+        group, steps = self.group, self.group.quick_steps[:1]
+        values = group.values(group.draw(kind, 0, self.weights), steps)
+        return rough_estimates(steps.item(), values, group.evaluator.base, group.noise)
+
+    def probe(self, kind: Kind, index: int = 0) -> Probe:
+        """With every leaf moving as far as it would alone."""
+        if (kind, index) not in self._probes:
+            direction = self.group.draw(kind, index, self.weights)
+            self._probes[kind, index] = Probe(self.group, direction, self.weights, kind)
+        return self._probes[kind, index]
+
+    @cached_property
+    def noise(self) -> float:
+        """The expected noise in one value of the sum. The inputs round too, even if it cancels."""
+        norms = [self.probe(Kind.ALIGNED).claimed(leaf).norm for leaf in self.group.leaves]
+        of_inputs = norm(finite_sizes(np.array(norms)))
+        return self.group.noise * max(self.group.size_of_sum(self.weights), of_inputs)
+
+    def steps_to_resolve(self, gap: float) -> np.ndarray | None:
+        """The quick steps, or longer ones if their noise would hide `gap`. None if none will do."""
+        steps, quick = self.group.all_steps, self.group.quick_steps
+        # We never start at the longest step, which is of use only beside many finer ones.
+        for start in range(max(int(np.argmax(steps == quick[0])), 1), 0, -1):
+            if _MIN_ALLOWED_GAP_OVER_NOISE * self.noise / steps[start + 2] <= gap < math.inf:
+                return steps[start : start + MIN_STEPS]
+        return None
+
+
+def allowed_gap(probe: Probe, leaf: int) -> float:
+    return probe.group.tolerances[leaf].relative * share_size(probe, leaf)
+
+
+def negligible_gap(probe: Probe, leaf: int) -> float:
+    entries = 1 if probe.is_aligned else probe.group.evaluator.xs[leaf].size
+    return probe.group.tolerances[leaf].negligible(entries) * share_size(probe, leaf)
+
+
+def share_size(probe: Probe, leaf: int) -> float:
+    """Forward mode cannot align a direction, and then a uniform error shows only in the sum."""
+    claimed = probe.claimed(leaf)
+    return abs(claimed.slope) if probe.is_aligned else claimed.size
+
+
+def with_whole_gap(reading: Reading, slope: float, size: float) -> Comparison:
+    """A share of the slope, compared as if the group's whole gap and bound were its own."""
+    found = reading.comparison
+    return Comparison(slope, slope + (found.numeric - found.analytic), found.bound, size)
+
+
+class SumSurvey(Survey):
+    """For some of a weighted sum's leaves, starting from one kind of direction."""
+
+    repeated_kinds = (Kind.ABSOLUTE,)
+
+    def __init__(
+        self, total: WeightedSum, leaves: Sequence[int], kind: Kind, *, claims_zero: bool = False
+    ) -> None:
+        super().__init__(replace(total.group, leaves=leaves), [kind])
+        self._total, self._claims_zero = total, claims_zero
+
+    def _read(self, kind: Kind, index: int) -> Reading:
+        probe, quick = self._total.probe(kind, index), self.group.quick_steps
+        factors = dict.fromkeys(self.group.leaves, 1.0)
+        if kind is not Kind.RELATIVE and not self._claims_zero:
+            # The weakest leaf moves as it would alone. The others move less, so that their share of
+            # the slope, and so of the truncation error, is no larger than its own.
+            allowed = np.array([allowed_gap(probe, leaf) for leaf in factors])
+            powers = np.nan_to_num(2.0 ** np.ceil(np.log2(allowed.min() / allowed)), nan=1.0)
+            factors = dict(zip(factors, powers.tolist(), strict=True))
+            longer = self._total.steps_to_resolve(allowed.min())
+            quick = quick if longer is None else longer
+        probe = replace(
+            probe, group=self.group, direction=replace(probe.direction, factors=factors)
+        )
+        reading = probe.measure(self._steps(quick))
+        if Effort.CLOSE_STEPS in self.effort:
+            return probe.measure(reading.best_steps[0] / 2.0 ** np.arange(MIN_STEPS))
+        return reading
+
+    def _comparison(self, reading: Reading) -> Comparison:
+        probe, leaves = reading.probe, self.group.leaves
+        allowed = np.array([allowed_gap(probe, leaf) for leaf in leaves])
+        # Along the relative direction the strong leaves set the error bound, whatever we do.
+        reachable = norm(allowed) if probe.kind is Kind.RELATIVE else float(allowed.min())
+        size = 0.0 if self._claims_zero else reachable / self.group.tolerance.relative
+        return replace(
+            with_whole_gap(reading, size, size),
+            negligible=min(negligible_gap(probe, leaf) for leaf in leaves),
+            group_size=norm(np.array([share_size(probe, leaf) for leaf in leaves])),
+        )
+
+    def differences(self) -> Differences:
+        smooth = not any(reading.slopes.nondifferentiable[0] for reading in self.readings)
+        found = replace(super().differences(), nondifferentiable=not smooth)
+        return replace(found, in_group=True, claims_zero=self._claims_zero)
