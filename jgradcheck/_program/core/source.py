@@ -13,7 +13,7 @@ import jax
 from jgradcheck._program.core.walk import Site, bodies, opened
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep  # This package.
 _HOOKS = _OURS + "_watch"  # While a watch is open, JAX's own calls pass through the files here.
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _JAX_OPERATIONS = re.compile(r"_src.(numpy|scipy|nn|ops|lax|random|image|third_party)")
