@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jgradcheck._program.core.control_flow import CONTROL_FLOW, bodies_with_operands
 from jgradcheck._program.core.source import Line, user_line
 from jgradcheck._program.core.trace import Flat, Program
 from jgradcheck._program.core.walk import (
@@ -176,18 +177,11 @@ def _credit(value: Value, source: Value) -> None:
         value.origin, value.line = source.origin, source.line
 
 
-def _nested(site: Site, operands: list[Value]) -> Iterator[tuple[Any, list[Value]]]:
+def _nested(site: Site, operands: list[Value]) -> list[tuple[Any, list[Value]]]:
     """The bodies of a loop, branch or shard_map, with the operands that their inputs stand for."""
-    params = site.eqn.params
-    if site.name == "while":
-        split = params["cond_nconsts"]
-        carry = operands[split + params["body_nconsts"] :]
-        yield params["cond_jaxpr"], operands[:split] + carry
-        yield params["body_jaxpr"], operands[split:]
-    elif site.name == "cond":
-        yield from ((branch, operands[1:]) for branch in bodies(site.eqn))
-    elif site.name in {"scan", "shard_map"}:
-        yield bodies(site.eqn)[0], operands
+    if site.name in CONTROL_FLOW:
+        return bodies_with_operands(site.eqn, operands)
+    return [(bodies(site.eqn)[0], operands)] if site.name == "shard_map" else []
 
 
 def _flows(program: Program, reached: Sequence[int]) -> list[Flow]:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jgradcheck._program.core.control_flow import known_trips
 from jgradcheck._program.core.trace import Program
 from jgradcheck._program.core.walk import sites
 
@@ -40,7 +41,7 @@ def footprint(program: Program) -> tuple[int, int]:
     for site in sites(program.jaxpr):
         size = sum(_size(var.aval) for var in site.eqn.outvars)
         largest = max(largest, size)
-        computed += size * int(np.prod([up.eqn.params.get("length", 1) for up in site.ancestors()]))
+        computed += size * int(np.prod([known_trips(up.eqn) for up in site.ancestors()]))
     return held + 2 * largest, computed
 
 

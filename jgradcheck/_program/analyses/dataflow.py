@@ -11,6 +11,7 @@ from jax.extend import core
 
 from jgradcheck._numerics.dataflow import FLOAT64, Dataflow
 from jgradcheck._program.core import primitives
+from jgradcheck._program.core.control_flow import CondParts, platform_branch
 from jgradcheck._program.core.dtypes import narrowest, roundoff, roundoffs
 from jgradcheck._program.core.features import expanded_sites
 from jgradcheck._program.core.trace import Flat, Program
@@ -78,8 +79,8 @@ def _reach(program: Program, masks: list[int], backend: str) -> dict[Any, int]:
         if (expanded := primitives.expansion(site.eqn, program.x64)) is not None:
             reach["rule"] |= union(operands)  # Its derivative is written by hand.
             return propagate(expanded, operands, transfer, site)
-        if (branch := primitives.platform_branch(site.eqn, backend)) is not None:
-            return propagate(branch, operands[1:], transfer, site)
+        if (branch := platform_branch(site.eqn, backend)) is not None:
+            return propagate(branch, CondParts.of(site.eqn, operands).operands, transfer, site)
         pairs = zip(operands, site.eqn.invars, strict=True)
         bits = site.name == "bitcast_convert_type"
         mask = union([mask for mask, var in pairs if bits or is_float(var.aval)])

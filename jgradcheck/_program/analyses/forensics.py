@@ -10,11 +10,11 @@ import jax.numpy as jnp
 
 from jgradcheck._numerics.dataflow import FLOAT32
 from jgradcheck._program.core import primitives, source
+from jgradcheck._program.core.control_flow import CONTROL_FLOW
 from jgradcheck._program.core.dtypes import narrowest
 from jgradcheck._program.core.source import Line
 from jgradcheck._program.core.trace import Program
 from jgradcheck._program.core.walk import (
-    CONTROL_FLOW,
     CUSTOM_RULES,
     Site,
     Transfer,

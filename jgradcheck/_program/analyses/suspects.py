@@ -10,12 +10,12 @@ import numpy as np
 
 from jgradcheck._program.analyses.authors import authors
 from jgradcheck._program.core import primitives, source
+from jgradcheck._program.core.control_flow import CONTROL_FLOW
 from jgradcheck._program.core.isolate import isolated
 from jgradcheck._program.core.sharding import placed_as
 from jgradcheck._program.core.source import Line
 from jgradcheck._program.core.trace import Flat, Program
 from jgradcheck._program.core.walk import (
-    CONTROL_FLOW,
     CUSTOM_RULES,
     Site,
     bodies,

@@ -10,6 +10,7 @@ import numpy as np
 from jax.extend import core
 
 from jgradcheck._numerics.dataflow import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from jgradcheck._program.core.control_flow import WhileParts
 from jgradcheck._program.core.known import OPAQUE, belongs_to_jax, is_known
 from jgradcheck._program.core.walk import (
     CUSTOM_RULES,
@@ -58,8 +59,6 @@ _ALGORITHM_OPERANDS |= {"F32": np.float32}
 # The floating-point types of StableHLO text, as in `tensor<4xbf16>`, and their unit roundoffs.
 _FLOAT_TYPES = re.compile(r"[<x](b?f\d+(?:E\d+M[1-9])?)[A-Z]*>")
 _ROUNDOFFS = {"f64": FLOAT64, "f32": FLOAT32, "f16": FLOAT16, "bf16": BFLOAT16}
-# What `lax.platform_dependent` may call each backend.
-_PLATFORMS = {"gpu": {"cuda", "rocm"}}
 
 
 def hijax_object(eqn: core.JaxprEqn) -> Any:
@@ -138,21 +137,12 @@ def _blocks_autodiff(jaxpr: Any) -> bool:
     return any(blocks(site.eqn) for site in sites(jaxpr))
 
 
-def platform_branch(eqn: core.JaxprEqn, backend: str) -> Any:
-    """The branch of a `lax.platform_dependent` that `backend` takes. None for other equations."""
-    platforms = eqn.params.get("branches_platforms") if eqn.primitive.name == "cond" else None
-    if not platforms:
-        return None
-    names = {backend, *_PLATFORMS.get(backend, ())}
-    pairs = zip(eqn.params["branches"], platforms, strict=True)
-    return next((branch for branch, among in pairs if among is None or names & set(among)), None)
-
-
 def is_solver(eqn: core.JaxprEqn) -> bool:
     """Whether an equation is a loop that runs until a test on computed values holds."""
     if eqn.primitive.name != "while":
         return False
-    tests = (site for site in sites(eqn.params["cond_jaxpr"]) if site.name != "reduce_or")
+    loop = WhileParts.of(eqn, eqn.invars)
+    tests = (site for site in sites(loop.test) if site.name != "reduce_or")
     tested = (var.aval for site in tests for var in site.eqn.invars)
     counts = [jnp.issubdtype(getattr(aval, "dtype", bool), jnp.integer) for aval in tested]
     return not (counts and all(counts))

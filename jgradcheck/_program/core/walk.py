@@ -9,10 +9,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend import core
 
+from jgradcheck._program.core.control_flow import CondParts, ScanParts, WhileParts
 from jgradcheck._program.core.known import CALLS, belongs_to_jax
 
 CUSTOM_RULES = {"custom_vjp_call": "custom_vjp", "custom_jvp_call": "custom_jvp"}
-CONTROL_FLOW = {"scan", "while", "cond"}
 _KERNELS = {"pallas_call", "core_map", "mpmd_map"}
 
 
@@ -140,26 +140,26 @@ def follow(site: Site, operands: list[int], transfer: Transfer) -> list[int]:
     def through(body: Any, masks: Sequence[int]) -> list[int]:
         return propagate(body, masks, transfer, site)
 
-    def loop(body: Any, before: list[int], carry: list[int], after: list[int]) -> list[int]:
+    def until_settled(body: Any, consts: list[int], carry: list[int], xs: list[int]) -> list[int]:
         while True:
-            results = through(body, before + carry + after)
+            results = through(body, consts + carry + xs)
             grown = [old | new for old, new in zip(carry, results, strict=False)]
             if grown == carry:
                 return carry + results[len(carry) :]
             carry = grown
 
     if site.name == "cond":
-        branches = [through(branch, operands[1:]) for branch in inner]
-        return [union(masks) | operands[0] for masks in zip(*branches, strict=True)]
+        cond = CondParts.of(eqn, operands)
+        branches = [through(branch, cond.operands) for branch in cond.branches]
+        return [union(masks) | cond.index for masks in zip(*branches, strict=True)]
     if site.name == "while":
-        first = eqn.params["cond_nconsts"]
-        start = first + eqn.params["body_nconsts"]
-        carry = loop(eqn.params["body_jaxpr"], operands[first:start], operands[start:], [])
-        (going,) = through(eqn.params["cond_jaxpr"], operands[:first] + carry)
-        return [mask | going for mask in carry]
+        loop = WhileParts.of(eqn, operands)
+        carry = until_settled(loop.body, loop.body_consts, loop.carry, [])
+        (tested,) = through(loop.test, loop.test_consts + carry)
+        return [mask | tested for mask in carry]
     if site.name == "scan":
-        start, stop = scan_carries(eqn)
-        return loop(inner[0], operands[:start], operands[start:stop], operands[stop:])
+        scan = ScanParts.of(eqn, operands)
+        return until_settled(scan.body, scan.consts, scan.carry, scan.xs)
     if is_call(eqn):
         return through(inner[0], operands)
     for body in inner:
@@ -186,16 +186,3 @@ def in_kernel(site: Site) -> bool:
 def manual_axes(eqn: core.JaxprEqn) -> frozenset[str]:
     """The mesh axes that a `shard_map` maps over. Older JAX has another name for them."""
     return eqn.params["manual_axes" if "manual_axes" in eqn.params else "newly_manual_axes"]
-
-
-def scan_carries(eqn: core.JaxprEqn) -> tuple[int, int]:
-    """Where the carries start and stop among a scan's operands."""
-    # The parameters that count the carries differ between JAX versions; the ranks do not.
-    body = opened(eqn.params["jaxpr"])
-    stop = _count_same_rank(eqn.invars, body.invars)
-    return stop - _count_same_rank(eqn.outvars, body.outvars), stop
-
-
-def _count_same_rank(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-    ranks = [[len(getattr(v.aval, "shape", ())) for v in side] for side in (outer, inner)]
-    return sum(a == b for a, b in zip(*ranks, strict=True))

@@ -5,6 +5,7 @@ are already inside a traced derivative, so here they are plain calls.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ import numpy as np
 from jax.extend import core
 
 from jgradcheck._program.core import primitives
+from jgradcheck._program.core.control_flow import WhileParts
 from jgradcheck._program.core.isolate import run_equation
 from jgradcheck._program.core.trace import with_refs
 from jgradcheck._program.core.walk import (
@@ -109,27 +111,9 @@ class Interpreter:
 
     def loop(self, site: Site, operands: list[Any]) -> tuple[Any, list[Any]]:
         """A `while` loop's count of trips, and its results."""
-        params = site.eqn.params
-        first = params["cond_nconsts"]
-        start = first + params["body_nconsts"]
         limit = self.trip_limit if self.every_loop or primitives.is_solver(site.eqn) else None
-
-        def going(state: tuple[Any, list[Any]]) -> Any:
-            (test,) = self.run(params["cond_jaxpr"], operands[:first] + state[1], site)
-            return test
-
-        def step(state: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
-            trips, carry = state
-            stepped = self.run(params["body_jaxpr"], operands[first:start] + carry, site)
-            if params["cond_jaxpr"].out_avals[0].shape:  # Under vmap, each lane stops on its own.
-                lanes = going(state)
-                stepped = [select_lanes(lanes, *pair) for pair in zip(stepped, carry, strict=True)]
-            return trips + np.int32(1), stepped
-
-        def allowed(state: tuple[Any, list[Any]]) -> Any:
-            return jnp.any(going(state)) & (limit is None or state[0] < limit)
-
-        trips, carry = jax.lax.while_loop(allowed, step, (np.int32(0), operands[start:]))
+        loop = WhileParts.of(site.eqn, operands)
+        trips, carry = loop.rebuild_counting(partial(self.run, parent=site), limit)
         if limit is not None:
             carry = [self._unless_cut_off(x, trips < limit) for x in carry]
         return trips, carry
@@ -181,9 +165,3 @@ def _bind(eqn: core.JaxprEqn, operands: list[Any], params: dict[str, Any]) -> Se
 
 def _convert(value: Any, dtype: Any) -> Any:
     return value if value.dtype == dtype else jax.lax.convert_element_type(value, dtype)
-
-
-def select_lanes(lanes: Any, new: Any, old: Any) -> Any:
-    """In a loop under vmap: the new carry where a lane is still going, and else the old."""
-    mask = jax.lax.broadcast_in_dim(lanes, jnp.shape(new), tuple(range(lanes.ndim)))
-    return jax.lax.select(mask, new, old)

@@ -11,15 +11,14 @@ import numpy as np
 from jax.extend import core
 
 from jgradcheck._program.core import primitives, source
+from jgradcheck._program.core.control_flow import CondParts, ScanParts, WhileParts
 from jgradcheck._program.core.trace import Program
 from jgradcheck._program.core.walk import (
     Site,
-    bodies,
     dtype_of,
     is_call,
     is_float,
     propagate,
-    scan_carries,
     union,
 )
 from jgradcheck._program.interpreters.widen import Widened
@@ -131,37 +130,37 @@ class Margins(Widened):
         if site in self._enclosing and site.name == "cond":
             return self._cond(site, operands)
         if site in self._enclosing and site.name == "while":
-            params = site.eqn.params
-            self.run(params["body_jaxpr"], operands[params["cond_nconsts"] :], site)
+            loop = WhileParts.of(site.eqn, operands)
+            self.run(loop.body, loop.body_consts + loop.carry, site)
         return self._collecting(plainly, None)[0]
 
     def _body(self, body: Any, inputs: Sequence[Any], site: Site) -> tuple[Any, _Readings]:
         return self._collecting(partial(self.run, body, inputs, site), [])
 
     def _scan(self, site: Site, operands: list[Any]) -> Sequence[Any]:
-        params, (start, stop), inner = site.eqn.params, scan_carries(site.eqn), list[Site]()
+        inner: list[Site] = []
 
-        def step(carry: list[Any], row: list[Any]) -> Any:
-            results, readings = self._body(params["jaxpr"], operands[:start] + carry + row, site)
+        def run_body(body: Any, inputs: list[Any]) -> list[Any]:
+            results, readings = self._body(body, inputs, site)
             inner[:] = [place for place, _ in readings]
-            return results[: stop - start], (results[stop - start :], [r for _, r in readings])
+            return [*results, [reading for _, reading in readings]]
 
-        order = {name: params[name] for name in ("length", "reverse")}
-        carry, (rows, trips) = jax.lax.scan(step, operands[start:stop], operands[stop:], **order)
+        *results, stacked_readings = ScanParts.of(site.eqn, operands).rebuild(run_body)
         assert self._readings is not None
-        for place, (margins, counts) in zip(inner, trips, strict=True):
+        for place, (margins, counts) in zip(inner, stacked_readings, strict=True):
             self._readings.append((place, (_sampled(margins), counts.sum(axis=0))))
-        return [*carry, *rows]
+        return results
 
     def _cond(self, site: Site, operands: list[Any]) -> Sequence[Any]:
+        cond = CondParts.of(site.eqn, operands)
         inner: dict[int, list[Site]] = {}
 
         def branch(index: int) -> tuple[Any, list[Reading]]:
-            results, readings = self._body(bodies(site.eqn)[index], operands[1:], site)
+            results, readings = self._body(cond.branches[index], cond.operands, site)
             inner[index] = [place for place, _ in readings]
             return results, [reading for _, reading in readings]
 
-        indices = range(len(bodies(site.eqn)))
+        indices = range(len(cond.branches))
         shapes = [jax.eval_shape(partial(branch, index))[1] for index in indices]
 
         def with_blanks(index: int) -> tuple[Any, list[list[Reading]]]:
@@ -169,7 +168,7 @@ class Margins(Widened):
             blanks = [[(jnp.full(m.shape, np.nan), jnp.zeros(3)) for m, _ in s] for s in shapes]
             return results, [*blanks[:index], own, *blanks[index + 1 :]]
 
-        results, taken = jax.lax.switch(operands[0], [partial(with_blanks, i) for i in indices])
+        results, taken = cond.switch([partial(with_blanks, index) for index in indices])
         assert self._readings is not None
         for index in indices:
             self._readings += zip(inner[index], taken[index], strict=True)

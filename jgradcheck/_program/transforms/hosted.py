@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jgradcheck._program.core import primitives
+from jgradcheck._program.core.control_flow import CondParts, platform_branch
 from jgradcheck._program.core.trace import Program
 from jgradcheck._program.core.walk import Site
 from jgradcheck._program.interpreters.unsharded import NO_MESH, Unsharded
@@ -41,8 +41,8 @@ class _Rewriter(Unsharded):
 
     def apply(self, site: Site, operands: list[Any]) -> Sequence[Any]:
         eqn = site.eqn
-        if (branch := primitives.platform_branch(eqn, self._backend)) is not None:
-            return self.run(branch, operands[1:], site)
+        if (branch := platform_branch(eqn, self._backend)) is not None:
+            return self.run(branch, CondParts.of(eqn, operands).operands, site)
         if site.name == "pallas_call":  # A CPU compiles no kernels.
             interpreted = eqn.params | {"interpret": eqn.params["interpret"] or True}
             with jax.sharding.use_abstract_mesh(NO_MESH):

@@ -19,17 +19,17 @@ from jgradcheck._program.core.walk import (
     propagate,
     sites,
 )
-from jgradcheck._program.transforms.cut import Lanes
+from jgradcheck._program.transforms.cut import SideBySide, original_values
 
 _SIGNS_SEED = 0  # Any signs will do, but every trace of a program must draw the same.
 
 
-def constant(site: Site, operands: Lanes, results: list[Any]) -> list[Any]:
+def constant(site: Site, operands: list[SideBySide], results: list[Any]) -> list[Any]:
     """For a `stop_gradient`: the value that autodiff takes it to keep."""
     return results
 
 
-def own_slope(site: Site, operands: Lanes, results: list[Any]) -> list[Any]:
+def own_slope(site: Site, operands: list[SideBySide], results: list[Any]) -> list[Any]:
     """For a rule: the linear function whose slope is what the rule says, so the gradient stays.
 
     A rule that clips or rounds its cotangent, or hides in a kernel, has no such function. Then
@@ -42,11 +42,12 @@ def own_slope(site: Site, operands: Lanes, results: list[Any]) -> list[Any]:
         push = _tangent_map(site.eqn, moving, floats)
     except Exception:  # JAX refuses to transpose what is not linear, with errors of several kinds.
         return _passed_or_random(site, operands, results)
-    changes = dict(zip(floats, push(*operands.held, *_moves(operands, moving)), strict=True))
+    tangents = push(*original_values(operands), *_moves(operands, moving))
+    changes = dict(zip(floats, tangents, strict=True))
     return [y + changes[i] if i in changes else y for i, y in enumerate(results)]
 
 
-def random_slope(site: Site, operands: Lanes, results: list[Any]) -> list[Any]:
+def random_slope(site: Site, operands: list[SideBySide], results: list[Any]) -> list[Any]:
     """A random linear map, through which every entry of every operand reaches every result."""
     return _with_random_map(results, operands, _moving(site, operands))
 
@@ -64,14 +65,14 @@ def _floats(atoms: Sequence[Any]) -> list[int]:
     return [i for i, atom in enumerate(atoms) if is_float(atom.aval) and not is_ref(atom.aval)]
 
 
-def _moving(site: Site, operands: Lanes) -> list[int]:
+def _moving(site: Site, operands: list[SideBySide]) -> list[int]:
     first = site.eqn.params.get("num_consts", 0)
     floats = (i for i in _floats(site.eqn.invars) if i >= first)
-    return [i for i in floats if operands.moved[i] is not operands.held[i]]
+    return [i for i in floats if operands[i].perturbed is not operands[i].original]
 
 
-def _moves(operands: Lanes, moving: Sequence[int]) -> list[Any]:
-    pairs = ((operands.moved[i], operands.held[i]) for i in moving)
+def _moves(operands: list[SideBySide], moving: Sequence[int]) -> list[Any]:
+    pairs = (operands[i] for i in moving)
     return [jnp.where(jnp.isfinite(at), x - at, 0) for x, at in pairs]
 
 
@@ -113,15 +114,19 @@ def _keeps_cotangent(pull: core.Jaxpr) -> bool:
     return all(mask or is_zero(atom) for mask, atom in zip(seeded, pull.outvars, strict=True))
 
 
-def _passed_or_random(site: Site, operands: Lanes, results: list[Any]) -> list[Any]:
+def _passed_or_random(site: Site, operands: list[SideBySide], results: list[Any]) -> list[Any]:
     passed, moving = passed_through(site), _moving(site, operands)
     if passed.keys() >= set(_floats(site.eqn.outvars)):
-        results = [operands.moved[passed[i]] if i in passed else y for i, y in enumerate(results)]
+        results = [
+            operands[passed[i]].perturbed if i in passed else y for i, y in enumerate(results)
+        ]
         moving = [i for i in moving if i not in passed.values()]
     return _with_random_map(results, operands, moving)
 
 
-def _with_random_map(results: list[Any], operands: Lanes, moving: Sequence[int]) -> list[Any]:
+def _with_random_map(
+    results: list[Any], operands: list[SideBySide], moving: Sequence[int]
+) -> list[Any]:
     rng = np.random.default_rng(_SIGNS_SEED)
 
     def typical(x: Any) -> Any:
@@ -132,7 +137,7 @@ def _with_random_map(results: list[Any], operands: Lanes, moving: Sequence[int])
         return rng.choice([-1.0, 1.0], x.shape).astype(x.dtype)
 
     parts = [
-        (move * signs(move)).sum().real / typical(operands.held[i]) / move.size**0.5
+        (move * signs(move)).sum().real / typical(operands[i].original) / move.size**0.5
         for i, move in zip(moving, _moves(operands, moving), strict=True)
         if move.size
     ]
