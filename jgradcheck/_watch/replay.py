@@ -10,18 +10,16 @@ import jax
 import numpy as np
 
 from jgradcheck._program.analyses.suspects import is_key, restored
+from jgradcheck._program.core.control_flow import CONTROL_FLOW, platform_branch, scan_carries
 from jgradcheck._program.core.fingerprint import jit_briefly
 from jgradcheck._program.core.isolate import of_primitive, with_constants_as_inputs
-from jgradcheck._program.core.primitives import platform_branch
 from jgradcheck._program.core.record import record
 from jgradcheck._program.core.walk import (
-    CONTROL_FLOW,
     Site,
     is_float,
     is_jaxpr,
     opened,
     propagate,
-    scan_carries,
 )
 from jgradcheck._program.interpreters.tap import recorded
 from jgradcheck._program.interpreters.unsharded import NO_MESH, Unsharded
