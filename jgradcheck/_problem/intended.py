@@ -14,9 +14,10 @@ from jgradcheck._options import Declaration
 from jgradcheck._problem.arguments import listing
 from jgradcheck._program.analyses.authors import authors, decorated_in, registered_by
 from jgradcheck._program.core import source
+from jgradcheck._program.core.rules import rule_kind
 from jgradcheck._program.core.source import Line
 from jgradcheck._program.core.trace import Flat, Program
-from jgradcheck._program.core.walk import CUSTOM_RULES, Site, bodies, is_float, sites
+from jgradcheck._program.core.walk import Site, bodies, is_float, sites
 from jgradcheck._program.transforms import variants
 from jgradcheck._program.transforms.cut import can_cut
 
@@ -47,15 +48,15 @@ class Departure:
     def __str__(self) -> str:
         if self.is_stop:
             return f"the stop_gradient in `{self.name}` at {self.owners[0]}"
-        if self.site.name in CUSTOM_RULES:
-            return f"the {CUSTOM_RULES[self.site.name]} rule `{self.name}` at {self.owners[0]}"
+        if rule_kind(self.site):
+            return f"the {rule_kind(self.site)} rule `{self.name}` at {self.owners[0]}"
         return f"the sampler `{self.name}` at {source.user_line(self.site) or self.owners[0]}"
 
     @staticmethod
     def at(site: Site) -> "Departure | None":
         if not any(is_float(var.aval) for var in site.eqn.outvars) or not can_cut(site):
             return None
-        if site.name in CUSTOM_RULES:
+        if rule_kind(site):
             return Departure(site, (authors(site).function, *source.library_calls(site)))
         if site.name == "random_gamma":  # By the name of JAX's function, such as `dirichlet`.
             calls = [source.definition(up) for up in site.ancestors() if up.name == "jit"]

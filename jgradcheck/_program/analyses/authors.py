@@ -18,6 +18,7 @@ import jax
 from jax.extend import core, linear_util
 
 from jgradcheck._program.core import source
+from jgradcheck._program.core.rules import wrapped_derivative, wrapped_forward
 from jgradcheck._program.core.source import Line, defined_at
 from jgradcheck._program.core.walk import Site
 
@@ -50,7 +51,7 @@ class Authors:
 
 def authors(site: Site) -> Authors:
     eqn = site.eqn
-    wrapped = eqn.params.get("bwd") or eqn.params["jvp_jaxpr_fun"]
+    wrapped = wrapped_derivative(eqn)
     function, derivative = source.definition(site), source.described(wrapped.debug_info)
     registered = _python_function(wrapped)
     if registered is not None and derivative.in_library:
@@ -104,8 +105,8 @@ def _is_plumbing(fn: FunctionType) -> bool:
 def _decorated(eqn: core.JaxprEqn, registered: Any) -> Line | None:
     def wrappers() -> Iterator[Any]:
         yield registered
-        if "fwd_jaxpr_thunk" in eqn.params:
-            yield _python_function(eqn.params["fwd_jaxpr_thunk"])
+        if (forward := wrapped_forward(eqn)) is not None:
+            yield _python_function(forward)
         # A JVP function need not refer to the function that it belongs to, but JAX's object does.
         holders = gc.get_referrers(registered)
         for holder in (h if isinstance(h, dict) else getattr(h, "__dict__", {}) for h in holders):

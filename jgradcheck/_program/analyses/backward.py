@@ -12,10 +12,10 @@ import numpy as np
 from jax.extend import core
 
 from jgradcheck._program.core.control_flow import CONTROL_FLOW, bodies_with_operands
+from jgradcheck._program.core.rules import rule_kind
 from jgradcheck._program.core.source import Line, user_line
 from jgradcheck._program.core.trace import Flat, Program
 from jgradcheck._program.core.walk import (
-    CUSTOM_RULES,
     Site,
     bodies,
     is_call,
@@ -221,7 +221,7 @@ def _differentiable_paths(
         if site.name == "stop_gradient":
             reads[site] = operands[0]
             return [bits[site]]
-        if bodies(site.eqn) and site.name not in CUSTOM_RULES:
+        if bodies(site.eqn) and not rule_kind(site):
             return None
         mask = 0 if site.name in _STAIRCASES else union(operands)
         return [mask if is_float(var.aval) else 0 for var in site.eqn.outvars]

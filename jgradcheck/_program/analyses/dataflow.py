@@ -14,9 +14,9 @@ from jgradcheck._program.core import primitives
 from jgradcheck._program.core.control_flow import CondParts, platform_branch
 from jgradcheck._program.core.dtypes import narrowest, roundoff, roundoffs
 from jgradcheck._program.core.features import expanded_sites
+from jgradcheck._program.core.rules import rule_kind
 from jgradcheck._program.core.trace import Flat, Program
 from jgradcheck._program.core.walk import (
-    CUSTOM_RULES,
     Site,
     in_kernel,
     is_float,
@@ -111,7 +111,7 @@ def _features(site: Site, masks: list[int], backend: str, x64: bool) -> Iterator
     if island and site.name != "pallas_call":
         bits = site.name == "bitcast_convert_type" or in_kernel(site)
         yield from ("bits",) if bits else ("foreign", "piecewise")
-    if site.name in CUSTOM_RULES or island:
+    if rule_kind(site) or island:
         yield "rule"
     if site.name == "stop_gradient":
         yield "stop"

@@ -12,10 +12,10 @@ from jgradcheck._numerics.dataflow import FLOAT32
 from jgradcheck._program.core import primitives, source
 from jgradcheck._program.core.control_flow import CONTROL_FLOW
 from jgradcheck._program.core.dtypes import narrowest
+from jgradcheck._program.core.rules import rule_kind
 from jgradcheck._program.core.source import Line
 from jgradcheck._program.core.trace import Program
 from jgradcheck._program.core.walk import (
-    CUSTOM_RULES,
     Site,
     Transfer,
     bodies,
@@ -60,7 +60,7 @@ def stops(program: Program, leaves: Sequence[int]) -> dict[Place, set[Site]]:
             place = Place.of(site)
             places.setdefault(place.line, place)
             found[place.line].add(site)
-        return [union(operands)] * len(site.eqn.outvars) if site.name in CUSTOM_RULES else None
+        return [union(operands)] * len(site.eqn.outvars) if rule_kind(site) else None
 
     propagate(program.jaxpr, program.masks_of(leaves), transfer)
     return {places[line]: group for line, group in found.items()}

@@ -12,11 +12,11 @@ from jgradcheck._program.analyses.authors import authors
 from jgradcheck._program.core import primitives, source
 from jgradcheck._program.core.control_flow import CONTROL_FLOW
 from jgradcheck._program.core.isolate import isolated
+from jgradcheck._program.core.rules import closed_over_count, rule_kind
 from jgradcheck._program.core.sharding import placed_as
 from jgradcheck._program.core.source import Line
 from jgradcheck._program.core.trace import Flat, Program
 from jgradcheck._program.core.walk import (
-    CUSTOM_RULES,
     Site,
     bodies,
     follow,
@@ -50,7 +50,7 @@ class Suspect:
     @property
     def kind(self) -> str | None:
         """`"custom_vjp"`, `"custom_jvp"`, or None for an operation with a built-in rule."""
-        return CUSTOM_RULES.get(self.site.name)
+        return rule_kind(self.site)
 
     @property
     def is_custom(self) -> bool:
@@ -118,7 +118,7 @@ class Suspect:
     def moving(self) -> list[int]:
         """The operands that are differentiated."""
         eqn = self.site.eqn
-        first = eqn.params.get("num_consts", 0) if self.kind else 0
+        first = closed_over_count(eqn)
         return [
             i
             for i, mask in enumerate(self.masks)
@@ -130,7 +130,7 @@ class Suspect:
         """The names of the `moving` operands."""
         eqn = self.site.eqn
         known = opened(bodies(eqn)[0]).debug_info.arg_names if is_call(eqn) else None
-        first = eqn.params.get("num_consts", 0) if self.kind else 0
+        first = closed_over_count(eqn)
         return [(known and known[i]) or f"args[{i - first}]" for i in self.moving]
 
     def output_names(self) -> list[str]:
@@ -183,12 +183,12 @@ def reached(
 
 
 def is_rule(site: Site) -> bool:
-    return site.name in CUSTOM_RULES and not in_kernel(site)
+    return rule_kind(site) is not None and not in_kernel(site)
 
 
 def is_composite(site: Site) -> bool:
     """Whether an equation has a built-in derivative that is more than elementary calculus."""
-    if not _can_stand_alone(site) or any(up.name in CUSTOM_RULES for up in site.ancestors()):
+    if not _can_stand_alone(site) or any(rule_kind(up) for up in site.ancestors()):
         return False
     if site.name == "jit" and source.definition(site).in_jax:
         return any(_is_intricate(inner) for inner in sites(bodies(site.eqn)[0]))

@@ -9,7 +9,8 @@ import numpy as np
 from jax.extend import core
 
 from jgradcheck._program.core.known import OPAQUE, belongs_to_jax, is_known
-from jgradcheck._program.core.walk import CUSTOM_RULES, is_jaxpr, opened
+from jgradcheck._program.core.rules import primal_jaxpr, rule_kind
+from jgradcheck._program.core.walk import is_jaxpr, opened
 from jgradcheck._runtime.scope import current_check
 
 # A check makes up to six executables, and about as many for each rule that it checks alone.
@@ -50,8 +51,8 @@ def _operation(eqn: core.JaxprEqn) -> Hashable:
 
 
 def _parameters(eqn: core.JaxprEqn) -> Hashable:
-    if eqn.primitive.name in CUSTOM_RULES:  # Only the primal function of a rule is compiled.
-        return fingerprint(eqn.params["call_jaxpr"])
+    if rule_kind(eqn):  # Only the primal function of a rule is compiled.
+        return fingerprint(primal_jaxpr(eqn))
     return tuple((name, _parameter(value)) for name, value in eqn.params.items())
 
 

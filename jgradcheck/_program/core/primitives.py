@@ -12,8 +12,8 @@ from jax.extend import core
 from jgradcheck._numerics.dataflow import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from jgradcheck._program.core.control_flow import WhileParts
 from jgradcheck._program.core.known import OPAQUE, belongs_to_jax, is_known
+from jgradcheck._program.core.rules import primal_jaxpr, rule_kind
 from jgradcheck._program.core.walk import (
-    CUSTOM_RULES,
     Site,
     bodies,
     dtype_of,
@@ -150,12 +150,12 @@ def is_solver(eqn: core.JaxprEqn) -> bool:
 
 def is_sampler(site: Site) -> bool:
     """Whether an equation draws by rejection, so that its gradient is of the distribution."""
-    if site.name not in CUSTOM_RULES:
+    if not rule_kind(site):
         return site.name == "random_gamma"
     return any(
         inner.name == "random_gamma"
         or (inner.name == "random_bits" and any(up.name == "while" for up in inner.ancestors()))
-        for inner in sites(bodies(site.eqn)[0])
+        for inner in sites(primal_jaxpr(site.eqn))
     )
 
 

@@ -12,7 +12,6 @@ from jax.extend import core
 from jgradcheck._program.core.control_flow import CondParts, ScanParts, WhileParts
 from jgradcheck._program.core.known import CALLS, belongs_to_jax
 
-CUSTOM_RULES = {"custom_vjp_call": "custom_vjp", "custom_jvp_call": "custom_jvp"}
 _KERNELS = {"pallas_call", "core_map", "mpmd_map"}
 
 

@@ -21,9 +21,9 @@ from jax.extend import core, source_info_util
 from jgradcheck._program.core import control_flow
 from jgradcheck._program.core.control_flow import CONTROL_FLOW
 from jgradcheck._program.core.isolate import run_equation
+from jgradcheck._program.core.rules import primal_jaxpr, rule_kind, with_primal
 from jgradcheck._program.core.trace import Program, with_refs
 from jgradcheck._program.core.walk import (
-    CUSTOM_RULES,
     Site,
     bodies,
     is_call,
@@ -121,7 +121,7 @@ class _Cutter:
     def _enter(self, site: Site, operands: list[SideBySide]) -> list[SideBySide]:
         """Run an equation that has a stand-in somewhere inside it."""
         params = site.eqn.params
-        if site.name in CUSTOM_RULES:
+        if rule_kind(site):
             return self._rule(site, operands)
         if site.name in CONTROL_FLOW:
             run_body = partial(self.run, parent=site)
@@ -147,18 +147,12 @@ class _Cutter:
         closed-over constants, which the rule's derivative does not see.
         """
         eqn, count = site.eqn, len(operands)
-        body = eqn.params["call_jaxpr"]
+        body = primal_jaxpr(eqn)
 
         def function(*xs: Any) -> list[Any]:
             return perturbed_values(self.run(body, _paired(xs[count:], xs[:count]), site))
 
         traced = jax.make_jaxpr(function)(*(2 * [var.aval for var in eqn.invars]))
-        info = opened(body).debug_info
-        info = info._replace(arg_names=("",) * count + info.safe_arg_names(count))
-        changed = {
-            "call_jaxpr": core.ClosedJaxpr(traced.jaxpr.replace(debug_info=info), traced.consts),
-            "num_consts": count + eqn.params["num_consts"],
-        }
-        rule = eqn.replace(invars=[*eqn.invars, *eqn.invars], params=eqn.params | changed)
+        rule = with_primal(eqn, traced, closed_over=list(eqn.invars))
         perturbed = run_equation(rule, original_values(operands) + perturbed_values(operands))
         return _paired(perturbed, run_equation(eqn, original_values(operands)))

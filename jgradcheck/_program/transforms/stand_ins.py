@@ -10,8 +10,8 @@ from jax.extend import core
 
 from jgradcheck._program.core.dtypes import narrowest
 from jgradcheck._program.core.isolate import run_equation
+from jgradcheck._program.core.rules import closed_over_count, primal_jaxpr, rule_kind
 from jgradcheck._program.core.walk import (
-    CUSTOM_RULES,
     Site,
     is_float,
     is_ref,
@@ -54,9 +54,9 @@ def random_slope(site: Site, operands: list[SideBySide], results: list[Any]) -> 
 
 def passed_through(site: Site) -> dict[int, int]:
     """For each result of a custom rule that is one of its operands: which operand."""
-    if site.name not in CUSTOM_RULES:
+    if not rule_kind(site):
         return {}
-    body = opened(site.eqn.params["call_jaxpr"])
+    body = opened(primal_jaxpr(site.eqn))
     pairs = ((i, j, y, x) for i, y in enumerate(body.outvars) for j, x in enumerate(body.invars))
     return {i: j for i, j, y, x in pairs if y is x}
 
@@ -66,7 +66,7 @@ def _floats(atoms: Sequence[Any]) -> list[int]:
 
 
 def _moving(site: Site, operands: list[SideBySide]) -> list[int]:
-    first = site.eqn.params.get("num_consts", 0)
+    first = closed_over_count(site.eqn)
     floats = (i for i in _floats(site.eqn.invars) if i >= first)
     return [i for i in floats if operands[i].perturbed is not operands[i].original]
 

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jgradcheck._program.core.rules import primal_jaxpr, rule_kind
 from jgradcheck._program.core.trace import Flat, Program
 from jgradcheck._program.core.walk import (
-    CUSTOM_RULES,
     Site,
     in_combiner,
     is_float,
@@ -37,8 +37,8 @@ def plain(program: Program, removed: Collection[Site]) -> Program:
     """The program with some of its custom rules and stops taken out."""
 
     def remove(eqn: core.JaxprEqn) -> core.JaxprEqn:
-        if eqn.primitive.name in CUSTOM_RULES:
-            return _as_call(eqn, eqn.params["call_jaxpr"])
+        if rule_kind(eqn):
+            return _as_call(eqn, primal_jaxpr(eqn))
         return eqn.replace(primitive=jax.lax.copy_p)
 
     return _edited(program, dict.fromkeys(removed, remove))
@@ -53,10 +53,10 @@ def overrides(program: Program, keep: Callable[[Site], bool]) -> list[Site]:
     """The custom rules and stops in a program, but for the rules to `keep` and what they hold."""
 
     def is_kept(site: Site) -> bool:
-        return any(up.name in CUSTOM_RULES and keep(up) for up in (site, *site.ancestors()))
+        return any(rule_kind(up) and keep(up) for up in (site, *site.ancestors()))
 
-    names = {"stop_gradient", *CUSTOM_RULES}
-    return [site for site in sites(program.jaxpr) if site.name in names and not is_kept(site)]
+    found = (s for s in sites(program.jaxpr) if s.name == "stop_gradient" or rule_kind(s))
+    return [site for site in found if not is_kept(site)]
 
 
 def around(program: Program, point: Sequence[Any], rules: Collection[Site]) -> Flat:
@@ -84,7 +84,7 @@ def magnified(program: Program, point: Sequence[Any], leaf: int) -> Flat | None:
     def transfer(site: Site, operands: list[int]) -> list[int] | None:
         if site.name in ("add", "sub") and is_float(site.eqn.outvars[0].aval):
             moving[site] = [side for side, mask in enumerate(operands) if mask]
-        opaque = site.name in CUSTOM_RULES or in_combiner(site)
+        opaque = rule_kind(site) or in_combiner(site)
         return [union(operands)] * len(site.eqn.outvars) if opaque else None
 
     propagate(program.jaxpr, program.masks_of([leaf]), transfer)
