@@ -20,8 +20,9 @@ from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem
 from jgradcheck._program.analyses.cost import affordable_evaluations
 from jgradcheck._program.core.primitives import is_irreplaceable
+from jgradcheck._program.core.rules import rule_kind
 from jgradcheck._program.core.trace import Flat
-from jgradcheck._program.core.walk import CUSTOM_RULES, Site
+from jgradcheck._program.core.walk import Site
 from jgradcheck._program.transforms import variants
 from jgradcheck._runtime.progress import Meter
 
@@ -119,7 +120,7 @@ class Stage:
 
     @cached_property
     def removable_rules(self) -> list[Site]:
-        return [site for site in self._overrides if site.name in CUSTOM_RULES]
+        return [site for site in self._overrides if rule_kind(site)]
 
     @cached_property
     def plain(self) -> Routes | None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from jgradcheck._program.core.walk import CUSTOM_RULES, bodies, opened
+from jgradcheck._program.core.walk import bodies, opened
 from jgradcheck._watch.identity import Identity
 from jgradcheck._watch.internals import Source
 from jgradcheck._watch.state import State
@@ -20,7 +20,14 @@ from jgradcheck._watch.state import State
 # The oldest are forgotten. A model has some hundred rule calls in one trace.
 _ANCHORS_KEPT = 4096
 # JAX traces the bodies of these while it binds them, so their runs are not seen.
-_TRACED_IN_PLACE = {*CUSTOM_RULES, "shard_map", "closed_call", "call", "xla_pmap"}
+_TRACED_IN_PLACE = {
+    "custom_vjp_call",
+    "custom_jvp_call",
+    "shard_map",
+    "closed_call",
+    "call",
+    "xla_pmap",
+}
 
 serials = itertools.count()
 
