@@ -10,6 +10,7 @@ from jgradcheck._options import Options
 from jgradcheck._problem.arguments import Arguments
 from jgradcheck._program.analyses.forensics import stopped_by_libraries
 from jgradcheck._program.core.trace import Flat, Program
+from jgradcheck._runtime.errors import Attempt, marking_own_bugs
 from jgradcheck._runtime.scope import interruptible, no_warnings
 
 
@@ -63,15 +64,19 @@ def _needed(
 
 
 def _has_derivative(fn: Flat, xs: Sequence[Any], mode: str, *, traced: bool) -> bool:
+    @marking_own_bugs()
+    def function(*xs: Any) -> Sequence[Any]:
+        return fn(*xs)
+
+    @marking_own_bugs()
     def derivative(*xs: Any) -> Any:
         if mode != "rev":
-            return jax.jvp(fn, xs, xs)
-        ys, pull = jax.vjp(fn, *xs)
+            return jax.jvp(function, xs, xs)
+        ys, pull = jax.vjp(function, *xs)
         return pull([jnp.ones_like(y) for y in ys])
 
-    try:
-        with no_warnings(), interruptible():
-            jax.block_until_ready((jax.make_jaxpr(derivative) if traced else derivative)(*xs))
-    except Exception:  # Libraries refuse a tracer with errors of their own.
-        return False
-    return True
+    run = jax.make_jaxpr(derivative) if traced else derivative
+    # A library that needs a concrete setting may refuse a tracer with any kind of error.
+    with Attempt("differentiate a module's floats") as attempt, no_warnings(), interruptible():
+        jax.block_until_ready(run(*xs))
+    return attempt.error is None

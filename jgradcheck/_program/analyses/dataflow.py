@@ -26,6 +26,7 @@ from jgradcheck._program.core.walk import (
     sites,
     union,
 )
+from jgradcheck._runtime.errors import Attempt, marking_own_bugs
 from jgradcheck._runtime.scope import interruptible
 
 
@@ -168,10 +169,15 @@ def _is_exact(literal: Any) -> bool:
 
 def narrowest_cast(fn: Flat, xs: Sequence[Any]) -> float:
     """The roundoff inside a function that cannot be traced, as its backward pass shows it."""
-    try:
-        with interruptible():
-            ys, pull = jax.block_until_ready(jax.vjp(fn, *xs))
+
+    @marking_own_bugs()
+    def function(*xs: Any) -> Sequence[Any]:
+        return fn(*xs)
+
+    # The function may have no reverse mode, or its backward pass may need concrete values too.
+    with Attempt("trace the backward pass") as attempt, interruptible():
+        ys, pull = jax.block_until_ready(jax.vjp(function, *xs))
         backward = jax.make_jaxpr(pull)(ys)
-    except Exception:  # There is no reverse mode, or it needs concrete values too.
+    if attempt.error is not None:
         return FLOAT64
     return narrowest(var.aval for site in sites(backward) for var in site.eqn.outvars)

@@ -21,6 +21,7 @@ from jgradcheck._program.core.walk import (
     is_float,
     sites,
 )
+from jgradcheck._runtime.errors import Attempt
 from jgradcheck._runtime.scope import current_check
 from jgradcheck._runtime.x64 import enable_x64, x64_enabled
 
@@ -78,10 +79,10 @@ def _traced_implementation(eqn: core.JaxprEqn, x64: bool, check: int) -> Any:
     """JAX keeps equations from call to call, and the code behind one may change between checks."""
     primitive, avals = eqn.primitive, [var.aval for var in eqn.invars]
     implementation = primitive.impl if hijax_object(eqn) is None else primitive.to_lojax
-    try:
-        with enable_x64(x64), eqn.ctx.manager:
-            jaxpr = jax.make_jaxpr(partial(implementation, **eqn.params))(*avals)
-    except Exception:  # The implementation is foreign code that needs concrete arrays.
+    # The implementation is a library's code, which may need concrete arrays.
+    with enable_x64(x64), eqn.ctx.manager, Attempt(f"trace `{primitive.name}`") as attempt:
+        jaxpr = jax.make_jaxpr(partial(implementation, **eqn.params))(*avals)
+    if attempt.error is not None:
         return None
 
     def is_itself(inner: core.JaxprEqn) -> bool:
@@ -107,11 +108,11 @@ def lowered_roundoff(eqn: core.JaxprEqn, x64: bool) -> float:
 
 @lru_cache(maxsize=1024)
 def _lowered_roundoff(eqn: core.JaxprEqn, x64: bool, check: int) -> float:
-    try:
-        with enable_x64(x64), eqn.ctx.manager:
-            alone = jax.jit(partial(eqn.primitive.bind, **eqn.params))
-            code = alone.lower(*(var.aval for var in eqn.invars)).as_text()
-    except Exception:  # It has no lowering, or none outside its kernel.
+    primitive, avals = eqn.primitive, [var.aval for var in eqn.invars]
+    # The primitive may have no lowering at all, or none outside its kernel.
+    with enable_x64(x64), eqn.ctx.manager, Attempt(f"lower `{primitive.name}`") as attempt:
+        code = jax.jit(partial(primitive.bind, **eqn.params)).lower(*avals).as_text()
+    if attempt.error is not None:
         return FLOAT64
     names = set(_FLOAT_TYPES.findall(code))
     # The name of a smaller type ends in the bits of its mantissa, as `f8E4M3` does.

@@ -1,7 +1,7 @@
 """Host callbacks at points that the user never tried, where they may raise or never return."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,6 +12,7 @@ from jax.extend import core
 
 from jgradcheck._program.core.walk import is_float
 from jgradcheck._runtime.deadline import Deadline
+from jgradcheck._runtime.errors import Attempt, call_user
 
 # For each result of a callback in the jaxpr that is being interpreted: whether that call failed.
 _failures: ContextVar[dict[Any, Any]] = ContextVar("failures")
@@ -53,10 +54,12 @@ class _Guarded:
         self._blank, self._deadline = blank, Deadline()
 
     def __call__(self, *args: Any) -> list[Any]:
-        # At the point itself the callback has already run unguarded, so its own faults have shown.
-        if not any(map(np.any, args[: self._earlier])):
-            with np.errstate(all="ignore"), suppress(Exception):
-                return [*self._deadline(self._callback, *args[self._earlier :]), np.False_]
+        earlier_failures, operands = args[: self._earlier], args[self._earlier :]
+        if not any(map(np.any, earlier_failures)):
+            # Swallowing an error hides no plain bug in the callback, because it has already run
+            # without this guard at the user's own arguments.
+            with np.errstate(all="ignore"), Attempt("run a callback at a perturbed point"):
+                return [*self._deadline(call_user, self._callback, *operands), np.False_]
         blanks = (
             np.full(r.shape, self._blank if is_float(r) else 0, r.dtype) for r in self._results
         )

@@ -20,6 +20,7 @@ from jgradcheck._program.core.walk import (
     sites,
 )
 from jgradcheck._program.transforms.cut import SideBySide, original_values
+from jgradcheck._runtime.errors import Attempt, marking_own_bugs
 
 _SIGNS_SEED = 0  # Any signs will do, but every trace of a program must draw the same.
 
@@ -38,9 +39,8 @@ def own_slope(site: Site, operands: list[SideBySide], results: list[Any]) -> lis
     moving, floats = _moving(site, operands), _floats(site.eqn.outvars)
     if not (moving and floats):
         return results
-    try:
-        push = _tangent_map(site.eqn, moving, floats)
-    except Exception:  # JAX refuses to transpose what is not linear, with errors of several kinds.
+    push = _tangent_map(site.eqn, moving, floats)
+    if push is None:
         return _passed_or_random(site, operands, results)
     tangents = push(*original_values(operands), *_moves(operands, moving))
     changes = dict(zip(floats, tangents, strict=True))
@@ -78,10 +78,11 @@ def _moves(operands: list[SideBySide], moving: Sequence[int]) -> list[Any]:
 
 def _tangent_map(
     eqn: core.JaxprEqn, moving: Sequence[int], floats: Sequence[int]
-) -> Callable[..., Sequence[Any]]:
+) -> Callable[..., Sequence[Any]] | None:
     """From the operands and their moves to the changes in the results: the pullback, transposed."""
     count = len(eqn.invars)
 
+    @marking_own_bugs()
     def push(*args: Any) -> Sequence[Any]:
         def function(*xs: Any) -> list[Any]:
             moved = dict(zip(moving, xs, strict=True))
@@ -90,11 +91,15 @@ def _tangent_map(
 
         results, pull = jax.vjp(function, *(args[i] for i in moving))
         if not _keeps_cotangent(jax.make_jaxpr(pull)(results).jaxpr):
-            raise NotImplementedError
+            raise NotImplementedError("The backward function is not linear in its cotangent.")
         return jax.linear_transpose(pull, results)(args[count:])[0]
 
     avals = [var.aval for var in eqn.invars]
-    return core.jaxpr_as_fun(jax.make_jaxpr(push)(*avals, *(avals[i] for i in moving)))
+    avals += [avals[i] for i in moving]
+    # JAX refuses to transpose what is not linear, with errors of several kinds.
+    with Attempt("transpose the backward function of a rule") as attempt:
+        traced = jax.make_jaxpr(push)(*avals)
+    return core.jaxpr_as_fun(traced) if attempt.error is None else None
 
 
 def _keeps_cotangent(pull: core.Jaxpr) -> bool:
