@@ -1,8 +1,17 @@
-"""What lies between each input leaf and the outputs, as far as it bears on the tolerance."""
+"""Find what each input leaf flows through on its way to the outputs.
+
+The tolerance for a leaf depends on that. In `sin(a) + callback(b.astype(bfloat16))`, for example,
+`a` meets only float32 arithmetic that can be widened. But `b` meets an opaque operation in
+bfloat16, so its differences are far less accurate.
+
+We list the features of each equation, follow the leaves through the program to see which of them
+meet each feature, and sum up the answer for each leaf as a `Dataflow`.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,104 +39,197 @@ from jgradcheck._runtime.errors import Attempt, marking_own_bugs
 from jgradcheck._runtime.scope import interruptible
 
 
+class _Trait(Enum):
+    """A kind of operation that a leaf can flow through."""
+
+    RULE = auto()  # Its derivative is written by hand.
+    STOP = auto()  # A `stop_gradient`.
+    SOLVER = auto()  # A loop that stops at a tolerance.
+    SAMPLER = auto()  # A rejection sampler.
+    QUANTISED = auto()  # `round`, `floor`, `ceil` or a cast to integers.
+    STEPPED = auto()  # Any piecewise-constant operation.
+    PIECEWISE = auto()  # The derivative may jump here, at a kink or a step.
+    DISCONTINUOUS = auto()  # The result itself may jump, as that of a comparison does.
+    FOREIGN = auto()  # An opaque operation that runs code we cannot see, such as a callback.
+    BITS = auto()  # A bit cast, or an opaque operation inside a kernel.
+
+
+class _Source(Enum):
+    """Where a rounding happens."""
+
+    DTYPE = auto()  # In the dtype of an operand or a result.
+    HIDDEN = auto()  # Inside a product, as with TF32, or in `reduce_precision`. No dtype shows it.
+    OPAQUE = auto()  # In an opaque operation of the function whose differences are taken.
+    OTHER_OPAQUE = auto()  # In an opaque operation that bears only on the derivative.
+
+
+class _Rounding(NamedTuple):
+    """A rounding that a leaf can flow through, with its unit roundoff."""
+
+    source: _Source
+    roundoff: float
+
+
+_Feature = _Trait | _Rounding
+# For each feature, the leaves that flow through it: bit i stands for leaf i.
+_Reach = dict[_Feature, int]
+
+# These describe the function's values, so they mean nothing when only the derivative has them.
+_TRAITS_OF_VALUES = {_Trait.STEPPED, _Trait.QUANTISED, _Trait.STOP}
+# A derivative can jump only if it holds one of these.
+_MAY_JUMP = {_Trait.DISCONTINUOUS, _Trait.FOREIGN, _Trait.BITS}
+
+
 def dataflows(
     primals: Sequence[Program], derivative: Program, count: int, backend: str
 ) -> list[Dataflow]:
-    """The path of each of `count` leaves through a function, its surrogate and its derivative."""
-    # Metrics that `has_aux` leaves out, or the target behind a declared stop, have no bearing.
+    """The `Dataflow` of each of a function's `count` leaves.
+
+    Args:
+        primals: The function, followed by its surrogate if it has one. Differences are taken on
+            the last of these.
+        derivative: The function's derivative, as autodiff computes it.
+        count: The number of leaves.
+        backend: Where the user runs it, which decides how products are rounded.
+    """
+    # Code that no output needs has no bearing on the tolerance. Examples are the metrics that
+    # `has_aux` leaves out, and the target behind a `stop_gradient` that was declared as intended.
     primals, derivative = [program.pruned for program in primals], derivative.pruned
-    reach: dict[Any, int] = defaultdict(int)
+    reach: _Reach = defaultdict(int)
     for program in primals:
-        for feature, mask in _reach(program, program.masks_of(range(count)), backend).items():
-            differenced = program is primals[-1] or feature[0] != "island"
-            reach[feature if differenced else ("backward island", feature[1])] |= mask
-    # What only the derivative has came from a custom rule, so it bears on the leaves behind one.
-    everything = [0] * len(derivative.consts)
-    everything += [1] * (len(derivative.jaxpr.invars) - len(everything))
-    in_derivative = _reach(derivative, everything, backend)
-    for feature in in_derivative:
-        if isinstance(feature, tuple) and feature[0] == "island":
-            reach["backward island", feature[1]] |= reach["rule"]
-        elif feature not in reach and feature not in ("stepped", "quantised", "stop"):
-            reach[feature] = reach["rule"]
-    # A derivative without a branch is continuous, as where a maximum is only subtracted.
-    if in_derivative.keys().isdisjoint({"branch", "foreign", "bits"}):
-        reach["piecewise"] = 0
-    rounded = {u for program in (*primals, derivative) for u in _rounded_constants(program)}
-    return [_path({f for f, mask in reach.items() if mask >> i & 1}, rounded) for i in range(count)]
+        is_differenced = program is primals[-1]
+        for feature, leaves in _reach(program, program.masks_of(range(count)), backend).items():
+            reach[feature if is_differenced else _outside_differences(feature)] |= leaves
+
+    # A feature that only the derivative has must have come from a custom rule. We do not know from
+    # which, so it counts for every leaf that flows through any rule.
+    behind_rules = reach[_Trait.RULE]
+    in_derivative = _all_features(derivative, backend)
+    for feature in map(_outside_differences, in_derivative):
+        if isinstance(feature, _Rounding) and feature.source is _Source.OTHER_OPAQUE:
+            reach[feature] |= behind_rules
+        elif feature not in reach and feature not in _TRAITS_OF_VALUES:
+            reach[feature] = behind_rules
+
+    # A function can hold a kink and still have a continuous derivative. A softmax does: it takes a
+    # maximum, but only subtracts it, and so its derivative has no comparison.
+    if in_derivative.isdisjoint(_MAY_JUMP):
+        reach[_Trait.PIECEWISE] = 0
+
+    constants = {u for program in (*primals, derivative) for u in _rounded_constants(program)}
+    return [
+        _dataflow({feature for feature, leaves in reach.items() if leaves >> leaf & 1}, constants)
+        for leaf in range(count)
+    ]
 
 
-def _path(features: set[Any], rounded: set[float]) -> Dataflow:
-    def found(*kinds: str) -> set[float]:
-        return {FLOAT64} | {f[1] for f in features if isinstance(f, tuple) and f[0] in kinds}
+def _outside_differences(feature: _Feature) -> _Feature:
+    """What a feature counts as when it lies in a program whose differences are not taken."""
+    if isinstance(feature, _Rounding) and feature.source is _Source.OPAQUE:
+        return _Rounding(_Source.OTHER_OPAQUE, feature.roundoff)
+    return feature
 
-    flags = ("foreign", "rule", "stop", "solver", "sampler", "quantised", "stepped", "piecewise")
+
+def _dataflow(features: set[_Feature], constant_roundoffs: set[float]) -> Dataflow:
+    """Sum up the features that one leaf flows through."""
+
+    def roundoffs_in(*sources: _Source) -> set[float]:
+        roundings = (feature for feature in features if isinstance(feature, _Rounding))
+        return {FLOAT64} | {found.roundoff for found in roundings if found.source in sources}
+
     return Dataflow(
-        working=max(found("dtype", "product")),
-        constants=max(found("dtype") & (rounded | {FLOAT64})),
-        opaque=max(found("island")),
-        opaque_in_derivative=max(found("island", "backward island")),
-        only_kernels=not features & {"foreign", "bits"},
-        **{flag: flag in features for flag in flags},
+        working=max(roundoffs_in(_Source.DTYPE, _Source.HIDDEN)),
+        constants=max(roundoffs_in(_Source.DTYPE) & (constant_roundoffs | {FLOAT64})),
+        opaque=max(roundoffs_in(_Source.OPAQUE)),
+        opaque_in_derivative=max(roundoffs_in(_Source.OPAQUE, _Source.OTHER_OPAQUE)),
+        foreign=_Trait.FOREIGN in features,
+        only_kernels=features.isdisjoint({_Trait.FOREIGN, _Trait.BITS}),
+        rule=_Trait.RULE in features,
+        stop=_Trait.STOP in features,
+        solver=_Trait.SOLVER in features,
+        sampler=_Trait.SAMPLER in features,
+        quantised=_Trait.QUANTISED in features,
+        stepped=_Trait.STEPPED in features,
+        piecewise=_Trait.PIECEWISE in features,
     )
 
 
-def _reach(program: Program, masks: list[int], backend: str) -> dict[Any, int]:
-    """For each feature of a program, the leaves that meet it."""
-    reach: dict[Any, int] = defaultdict(int)
+def _all_features(program: Program, backend: str) -> set[_Feature]:
+    """The features that any argument of a program flows through."""
+    constants = len(program.consts)
+    masks = [0] * constants + [1] * (len(program.jaxpr.invars) - constants)
+    return set(_reach(program, masks, backend))
+
+
+def _reach(program: Program, masks: list[int], backend: str) -> _Reach:
+    """For each feature of a program, the leaves that flow through it."""
+    reach: _Reach = defaultdict(int)
 
     def transfer(site: Site, operands: list[int]) -> list[int] | None:
         if (expanded := primitives.expansion(site.eqn, program.x64)) is not None:
-            reach["rule"] |= union(operands)  # Its derivative is written by hand.
+            reach[_Trait.RULE] |= union(operands)  # Such a primitive has a hand-written derivative.
             return propagate(expanded, operands, transfer, site)
         if (branch := platform_branch(site.eqn, backend)) is not None:
             return propagate(branch, CondParts.of(site.eqn, operands).operands, transfer, site)
+        # Only floats carry a derivative, except where a float is rebuilt from its bits.
+        is_bit_cast = site.name == "bitcast_convert_type"
         pairs = zip(operands, site.eqn.invars, strict=True)
-        bits = site.name == "bitcast_convert_type"
-        mask = union([mask for mask, var in pairs if bits or is_float(var.aval)])
-        if mask:
-            for feature in _features(site, operands, backend, program.x64):
-                reach[feature] |= mask
+        leaves = union([mask for mask, var in pairs if is_bit_cast or is_float(var.aval)])
+        if leaves:
+            for feature in (*_roundings(site, operands, backend, program.x64), *_traits(site)):
+                reach[feature] |= leaves
         return None
 
     propagate(program.jaxpr, masks, transfer)
     return dict(reach)
 
 
-def _features(site: Site, masks: list[int], backend: str, x64: bool) -> Iterator[Any]:
+def _roundings(site: Site, masks: list[int], backend: str, x64: bool) -> Iterator[_Rounding]:
+    """The roundings in one equation. `masks` says which leaves flow into each operand."""
     eqn = site.eqn
     pairs = zip(eqn.invars, masks, strict=True)
     operands = [atom for atom, mask in pairs if mask or not _is_scale(atom.aval)]
     own = roundoffs(var.aval for var in (*operands, *eqn.outvars))
     if primitives.is_opaque(eqn) and not in_kernel(site):
         own.add(primitives.lowered_roundoff(eqn, x64))
-    yield from (("dtype", u) for u in own)
+    yield from (_Rounding(_Source.DTYPE, u) for u in own)
+    if _is_opaque_on_floats(eqn) or in_kernel(site):
+        yield from (_Rounding(_Source.OPAQUE, u) for u in own)
     if (dtype := primitives.product_dtype(eqn, backend)) is not None:
-        yield "product", roundoff(dtype)
+        yield _Rounding(_Source.HIDDEN, roundoff(dtype))
     if site.name == "reduce_precision":
-        yield "product", 2.0 ** -(eqn.params["mantissa_bits"] + 1)
-    island = primitives.is_opaque(eqn) and any(is_float(var.aval) for var in eqn.outvars)
-    if island or in_kernel(site):
-        yield from (("island", u) for u in own)
-    if island and site.name != "pallas_call":
-        bits = site.name == "bitcast_convert_type" or in_kernel(site)
-        yield from ("bits",) if bits else ("foreign", "piecewise")
-    if rule_kind(site) or island:
-        yield "rule"
+        yield _Rounding(_Source.HIDDEN, 2.0 ** -(eqn.params["mantissa_bits"] + 1))
+
+
+def _traits(site: Site) -> Iterator[_Trait]:
+    """The traits of one equation."""
+    eqn = site.eqn
+    is_opaque = _is_opaque_on_floats(eqn)
+    if is_opaque and site.name != "pallas_call":  # We can see the equations inside a kernel.
+        if site.name == "bitcast_convert_type" or in_kernel(site):
+            yield _Trait.BITS
+        else:  # Code that we cannot see may have kinks.
+            yield from (_Trait.FOREIGN, _Trait.PIECEWISE)
+    if rule_kind(site) or is_opaque:
+        yield _Trait.RULE
     if site.name == "stop_gradient":
-        yield "stop"
+        yield _Trait.STOP
     if primitives.is_solver(eqn):
-        yield "solver"
+        yield _Trait.SOLVER
     if primitives.is_sampler(site):
-        yield "sampler"
+        yield _Trait.SAMPLER
     if primitives.is_quantiser(eqn):
-        yield from ("quantised", "stepped", "piecewise")
+        yield from (_Trait.QUANTISED, _Trait.STEPPED, _Trait.PIECEWISE)
     if site.name in primitives.STEPS:
-        yield from ("stepped", "piecewise")
+        yield from (_Trait.STEPPED, _Trait.PIECEWISE)
     if site.name in primitives.SELECTIONS:
-        yield "piecewise"
+        yield _Trait.PIECEWISE
     if primitives.is_discontinuous(eqn):
-        yield "branch"
+        yield _Trait.DISCONTINUOUS
+
+
+def _is_opaque_on_floats(eqn: core.JaxprEqn) -> bool:
+    return primitives.is_opaque(eqn) and any(is_float(var.aval) for var in eqn.outvars)
 
 
 def _is_scale(aval: Any) -> bool:
@@ -136,7 +238,11 @@ def _is_scale(aval: Any) -> bool:
 
 
 def keeps_rounded_constants(original: Program, retraced: Program) -> bool:
-    """Whether a trace with wider inputs still holds constants that were rounded beforehand."""
+    """Whether a trace with wider inputs still holds constants that were rounded to a narrow dtype.
+
+    Tracing `0.1 * x` again with a float64 `x` gives the float64 value of 0.1. A constant that the
+    function had already computed in float32 stays as it was, and shows in both traces.
+    """
     before, after = (
         {np.asarray(a.val, np.complex128).tobytes() for a in _inexact_literals(program)}
         for program in (original, retraced)
@@ -151,7 +257,7 @@ def _inexact_literals(program: Program) -> Iterator[Any]:
 
 
 def _rounded_constants(program: Program) -> set[float]:
-    """The roundoffs of the constants that may have been rounded when they were traced."""
+    """The unit roundoffs of the constants that may have been rounded when they were traced."""
     found = roundoffs(var.aval for var in program.jaxpr.invars[: len(program.consts)])
     for site in expanded_sites(program):
         held = [*site.eqn.params.values(), primitives.expansion(site.eqn, program.x64)]
@@ -161,14 +267,18 @@ def _rounded_constants(program: Program) -> set[float]:
 
 
 def _is_exact(literal: Any) -> bool:
-    """Whether a literal is a power of two, a small integer or infinite: as it was written."""
+    """Whether a literal is a power of two, a small integer or not finite, and so was not rounded."""
     size = np.abs(np.asarray(literal.val).astype(np.complex128))
     whole = (size == np.floor(size)) & (size * roundoff(literal.aval.dtype) <= 1)
     return bool(np.all(whole | (np.frexp(size)[0] == 0.5) | ~np.isfinite(size)))
 
 
 def narrowest_cast(fn: Flat, xs: Sequence[Any]) -> float:
-    """The roundoff inside a function that cannot be traced, as its backward pass shows it."""
+    """The unit roundoff of the narrowest dtype inside a function that cannot be traced.
+
+    Even if the function needs concrete values, its backward pass can usually be traced, and that
+    repeats the function's casts in reverse. Otherwise the answer is the roundoff of float64.
+    """
 
     @marking_own_bugs()
     def function(*xs: Any) -> Sequence[Any]:
