@@ -84,5 +84,5 @@ def out_of_range(stage: Stage, leaves: Sequence[int], *, finite: bool) -> list[P
     return (
         forensics.lossy_operations(*flow, MIN_ERROR_OF_LOST_ENTRY)
         if finite
-        else forensics.births(*flow)
+        else forensics.nan_origins(*flow)
     )

@@ -112,7 +112,7 @@ def _count_ties(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> 
     return jnp.sum(jnp.diff(jnp.sort(jnp.ravel(a))) == 0)
 
 
-def births(
+def nan_origins(
     derivative: Program, args: Sequence[Any], seeds: int, outputs: Sequence[int]
 ) -> list[Place]:
     """The operations that make the NaNs and infinities that arrive at some of the `outputs`.
