@@ -91,7 +91,7 @@ class Stage:
         base = self.base
         if base.program is None or base.surrogate is not None or leaf >= len(base.xs):
             return None
-        fn = variants.magnified(base.program, base.xs, leaf)
+        fn = variants.amplified(base.program, base.xs, leaf)
         return self.variant(fn).widened if fn else None
 
     def variant(self, fn: Flat) -> Routes:

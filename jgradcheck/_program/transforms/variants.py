@@ -72,7 +72,7 @@ def trusting(program: Program, point: Sequence[Any], trusted: Collection[Site]) 
     return partial(cut, program, point, stand_ins)
 
 
-def magnified(program: Program, point: Sequence[Any], leaf: int) -> Flat | None:
+def amplified(program: Program, point: Sequence[Any], leaf: int) -> Flat | None:
     """The program with a leaf's tiny terms scaled up where they join much larger sums.
 
     `big + t` becomes `big + t0 + k (t - t0)`, where t0 is the term at the point, and the outputs
