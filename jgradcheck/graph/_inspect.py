@@ -5,7 +5,7 @@ from typing import Any
 
 from jgradcheck._options import Wrt
 from jgradcheck._problem.arguments import Arguments
-from jgradcheck._program.analyses.backward import Backward, Flow, Value, read_backward
+from jgradcheck._program.analyses.backward import Backward, Flow, TracedArray, read_backward
 from jgradcheck._program.core.source import Line, defined_at
 from jgradcheck.graph._inspection import (
     BackwardOperator,
@@ -32,7 +32,7 @@ def inspect_backward(fn: Callable[..., Any], *args: Any, wrt: Wrt = None) -> Bac
     backward = read_backward(flat, arguments.values)
     names = _names(backward, arguments.paths, flat.output_paths)
 
-    def spell(values: Sequence[Value]) -> tuple[str, ...]:
+    def spell(values: Sequence[TracedArray]) -> tuple[str, ...]:
         return tuple(value.text or names.get(value, "constant") for value in values)
 
     leaves = (
@@ -76,7 +76,9 @@ def inspect_backward(fn: Callable[..., Any], *args: Any, wrt: Wrt = None) -> Bac
     )
 
 
-def _names(backward: Backward, leaves: Sequence[str], outputs: Sequence[str]) -> dict[Value, str]:
+def _names(
+    backward: Backward, leaves: Sequence[str], outputs: Sequence[str]
+) -> dict[TracedArray, str]:
     """Leaves go by their paths, gradients by `d(path)`, and the rest by number."""
     names = dict(zip(backward.leaves, leaves, strict=True))
     unnamed = [value for value in backward.saved if value not in names]

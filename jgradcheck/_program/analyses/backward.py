@@ -33,7 +33,7 @@ _STAIRCASES = {"ceil", "floor", "round", "sign"}
 
 
 @dataclass(eq=False)
-class Value:
+class TracedArray:
     """An array in a program. `origin` is a primitive, or "argument", "constant" or "literal"."""
 
     shape: tuple[int, ...]
@@ -48,8 +48,8 @@ class Equation(NamedTuple):
     """One primitive. `depth` counts the loops and branches around it, which are listed first."""
 
     primitive: str
-    inputs: list[Value]
-    outputs: list[Value]
+    inputs: list[TracedArray]
+    outputs: list[TracedArray]
     line: Line | None
     depth: int
     recomputed: bool
@@ -66,11 +66,11 @@ class Flow(NamedTuple):
 class Backward(NamedTuple):
     """A backward pass. It maps `saved` and `cotangents` to `gradients`, one for each leaf."""
 
-    leaves: list[Value]
-    saved: list[Value]
-    cotangents: list[Value]
+    leaves: list[TracedArray]
+    saved: list[TracedArray]
+    cotangents: list[TracedArray]
     equations: list[Equation]
-    gradients: list[Value]
+    gradients: list[TracedArray]
     flows: list[Flow]
 
 
@@ -123,29 +123,29 @@ def _recomputed(site: Site, carries: dict[Site, int]) -> bool:
     return not carries[site] and any(outer.name in _CHECKPOINTS for outer in site.ancestors())
 
 
-def _value(aval: Any, origin: str, line: Line | None = None, text: str = "") -> Value:
+def _value(aval: Any, origin: str, line: Line | None = None, text: str = "") -> TracedArray:
     if not hasattr(aval, "dtype"):  # An effect's token.
-        return Value((), "token", 0, origin, line, text)
+        return TracedArray((), "token", 0, origin, line, text)
     size = math.prod(aval.shape) * aval.dtype.itemsize
-    return Value(tuple(aval.shape), str(aval.dtype), size, origin, line, text)
+    return TracedArray(tuple(aval.shape), str(aval.dtype), size, origin, line, text)
 
 
-_Listed = tuple[Site, list[Value], list[Value], int]
+_Listed = tuple[Site, list[TracedArray], list[TracedArray], int]
 
 
 def _inline(
     jaxpr: Any,
-    operands: Sequence[Value],
+    operands: Sequence[TracedArray],
     listed: list[_Listed],
     parent: Site | None = None,
     depth: int = 0,
-) -> list[Value]:
+) -> list[TracedArray]:
     """Append a jaxpr's equations to `listed`, with calls inlined, and return its results."""
     jaxpr = opened(jaxpr)
     known = {var: _value(var.aval, "constant") for var in jaxpr.constvars}
     known.update(zip(jaxpr.invars, operands, strict=True))
 
-    def read(atom: Any) -> Value:
+    def read(atom: Any) -> TracedArray:
         if isinstance(atom, core.Literal):
             return _value(atom.aval, "literal", text=str(np.asarray(atom.val)))
         return known[atom]
@@ -171,13 +171,13 @@ def _inline(
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _credit(value: Value, source: Value) -> None:
+def _credit(value: TracedArray, source: TracedArray) -> None:
     """Attribute `value` to the primitive that computed `source`, if one did."""
     if source.line:
         value.origin, value.line = source.origin, source.line
 
 
-def _nested(site: Site, operands: list[Value]) -> list[tuple[Any, list[Value]]]:
+def _nested(site: Site, operands: list[TracedArray]) -> list[tuple[Any, list[TracedArray]]]:
     """The bodies of a loop, branch or shard_map, with the operands that their inputs stand for."""
     if site.name in CONTROL_FLOW:
         return bodies_with_operands(site.eqn, operands)
