@@ -58,4 +58,5 @@ def test_a_rule_keeps_its_derivative_around_another_function(make):
     x = jnp.float32(1)
     eqn = last_equation(make(lax.sin), x)
     rule = with_primal(eqn, jax.make_jaxpr(lax.add)(x, x), closed_over=list(eqn.invars))
-    assert jax.value_and_grad(lambda y: run_equation(rule, [2 * x, y])[0])(x) == (3, 7)
+    assert run_equation(rule, [2 * x, x]) == [3]
+    assert jax.grad(lambda y: run_equation(rule, [2 * x, y])[0])(x) == 7

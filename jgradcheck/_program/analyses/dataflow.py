@@ -176,7 +176,9 @@ def _reach(program: Program, masks: list[int], backend: str) -> _Reach:
         pairs = zip(operands, site.eqn.invars, strict=True)
         leaves = union([mask for mask, var in pairs if is_bit_cast or is_float(var.aval)])
         if leaves:
-            for feature in (*_roundings(site, operands, backend, program.x64), *_traits(site)):
+            features: list[_Feature] = list(_roundings(site, operands, backend, program.x64))
+            features += _traits(site)
+            for feature in features:
                 reach[feature] |= leaves
         return None
 
@@ -267,7 +269,7 @@ def _rounded_constants(program: Program) -> set[float]:
 
 
 def _is_exact(literal: Any) -> bool:
-    """Whether a literal is a power of two, a small integer or not finite, and so was not rounded."""
+    """Whether a literal cannot have been rounded: a power of two, a small integer or not finite."""
     size = np.abs(np.asarray(literal.val).astype(np.complex128))
     whole = (size == np.floor(size)) & (size * roundoff(literal.aval.dtype) <= 1)
     return bool(np.all(whole | (np.frexp(size)[0] == 0.5) | ~np.isfinite(size)))
