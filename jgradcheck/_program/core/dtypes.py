@@ -1,4 +1,4 @@
-"""The unit roundoffs of dtypes."""
+"""Unit roundoffs: the largest relative error of rounding to a dtype, such as 2^-24 for float32."""
 
 from collections.abc import Iterable
 from functools import cache
@@ -17,9 +17,10 @@ def roundoff(dtype: Any) -> float:
 
 
 def narrowest(avals: Iterable[Any]) -> float:
-    """The largest roundoff among some arrays or abstract values."""
+    """The largest unit roundoff among some arrays or abstract values, and at least float64's."""
     return max(roundoffs(avals), default=FLOAT64)
 
 
 def roundoffs(avals: Iterable[Any]) -> set[float]:
+    """The unit roundoffs of the floating-point ones among some arrays or abstract values."""
     return {roundoff(aval.dtype) for aval in avals if is_float(aval)}

@@ -1,4 +1,8 @@
-"""Reuse compiled code between programs of the same structure."""
+"""Reuse compiled code between programs of the same structure.
+
+Every check traces the user's function afresh, so JAX's own cache, which goes by the identity of a
+function, would compile it every time. We key our executables by the contents of the jaxpr instead.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -13,8 +17,9 @@ from jgradcheck._program.core.rules import primal_jaxpr, rule_kind
 from jgradcheck._program.core.walk import is_jaxpr, opened
 from jgradcheck._runtime.scope import current_check
 
-# A check makes up to six executables, and about as many for each rule that it checks alone.
-_EXECUTABLES_KEPT = 96
+# A check makes up to six executables, and about as many for each rule that it checks alone. So this
+# holds a check with fifteen rules.
+_MAX_EXECUTABLES_KEPT = 96
 _executables: OrderedDict[Hashable, Any] = OrderedDict()
 
 
@@ -40,14 +45,16 @@ def fingerprint(jaxpr: Any) -> Hashable:
 
 
 def _operation(eqn: core.JaxprEqn) -> Hashable:
-    """The primitive, and the configuration that it was traced under.
+    """The part of the key that stands for the primitive and the configuration it was traced under.
 
-    Python code that is run for a lowering, as of a hijax primitive or a library's own, can change
-    while the primitive stays the same. So what it compiles to is kept for one check only.
+    A hijax primitive, or a library's own, is lowered by Python code. The user can change that code
+    between two checks while the primitive object stays the same. So the key of such a primitive
+    includes the number of the current check, and its executable is not reused by the next.
     """
     primitive = eqn.primitive
-    is_fixed = is_known(primitive) or (primitive.name in OPAQUE and belongs_to_jax(primitive))
-    return primitive, eqn.ctx, None if is_fixed else current_check()
+    is_jax_opaque = primitive.name in OPAQUE and belongs_to_jax(primitive)
+    has_fixed_lowering = is_known(primitive) or is_jax_opaque
+    return primitive, eqn.ctx, None if has_fixed_lowering else current_check()
 
 
 def _parameters(eqn: core.JaxprEqn) -> Hashable:
@@ -64,12 +71,13 @@ def _parameter(value: Any) -> Hashable:
     try:
         hash(value)
     except TypeError:
-        return object()  # Equal to nothing, so the program is compiled anew.
-    return type(value).__name__, value  # Or 1, 1.0 and True would be the same.
+        return object()  # This equals no other key, so the program is compiled anew.
+    return type(value).__name__, value  # Without the type, 1, 1.0 and True would be equal.
 
 
 def _constant(value: Any) -> Hashable:
-    if isinstance(value, jax.core.Tracer):  # In a jaxpr that a library carries as a static value.
+    # A jaxpr that a library carries as a static value may hold a tracer, which has no bytes.
+    if isinstance(value, jax.core.Tracer):
         return object()
     if jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
@@ -78,17 +86,24 @@ def _constant(value: Any) -> Hashable:
 
 
 def jit_briefly(fn: Callable[..., Any]) -> Any:
-    """For code that is not worth optimising: on a CPU it then compiles about twice as fast."""
+    """`jax.jit` without XLA's optimisations, which on a CPU compiles about twice as fast.
+
+    Use it for code that runs too little to repay the optimisation.
+    """
     return jax.jit(fn, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def jit_once(key: Hashable, fn: Callable[..., Any], *, brief: bool = False) -> Any:
-    """`jax.jit(fn)` or `jit_briefly(fn)`, or what an earlier call made under the same key."""
+    """`jax.jit(fn)`, or the jitted function that an earlier call made under the same key.
+
+    With `brief`, it is `jit_briefly(fn)`. The function that was used least recently is dropped
+    first.
+    """
     key = (key, brief)
     found = _executables.pop(key, None)
     if found is None:
         found = jit_briefly(fn) if brief else jax.jit(fn)
     _executables[key] = found
-    if len(_executables) > _EXECUTABLES_KEPT:
+    if len(_executables) > _MAX_EXECUTABLES_KEPT:
         _executables.popitem(last=False)
     return found

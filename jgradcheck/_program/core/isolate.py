@@ -1,4 +1,4 @@
-"""One equation as a function of its own."""
+"""Turn one equation into a function of its own, so that it can be run or checked alone."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -16,19 +16,29 @@ from jgradcheck._program.core.walk import Site, manual_axes, sites
 def isolated(
     site: Site, operands: Sequence[Any], moving: Sequence[int], kept: Sequence[int]
 ) -> Flat:
-    """The equation's `kept` results as a function of its `moving` operands."""
+    """An equation as a function of some of its operands, with the others held fixed.
+
+    Args:
+        site: The equation.
+        operands: A value for each of its operands.
+        moving: The positions of the operands that become the function's arguments.
+        kept: The positions of the results that the function returns.
+
+    Raises:
+        NotImplementedError: If the equation is in a `shard_map` and cannot be taken out of it.
+    """
     jaxpr = _alone(site.eqn, kept)
-    around = next((up for up in site.ancestors() if up.name == "shard_map"), None)
+    shard_map = next((up for up in site.ancestors() if up.name == "shard_map"), None)
 
     def call(*xs: Any) -> list[Any]:
         moved = dict(zip(moving, xs, strict=True))
         inputs = [moved.get(i, value) for i, value in enumerate(operands)]
-        if around:
-            return _on_every_device(jaxpr, inputs, around)
+        if shard_map:
+            return _on_every_device(jaxpr, inputs, shard_map)
         typed = map(sharding.typed_as, inputs, (var.aval for var in jaxpr.invars))
         return list(map(sharding.plain, evaluate(jaxpr, list(typed))))
 
-    if around and not around.eqn.params["check_vma"]:
+    if shard_map and not shard_map.eqn.params["check_vma"]:
         _require_local(call, [operands[i] for i in moving])
     return call
 
@@ -40,6 +50,7 @@ def run_equation(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
 
 
 def _alone(eqn: core.JaxprEqn, kept: Sequence[int]) -> core.Jaxpr:
+    """A jaxpr that holds only `eqn`, and returns the results at the `kept` positions."""
     invars, outvars = ([core.Var(v.aval) for v in side] for side in (eqn.invars, eqn.outvars))
     eqns = [eqn.replace(invars=[*invars], outvars=outvars)]
     return core.Jaxpr([], invars, [outvars[i] for i in kept], eqns, eqn.effects, _nameless())
@@ -56,21 +67,27 @@ def of_primitive(
 
 
 def with_constants_as_inputs(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """The same jaxpr, taking its constants as its first inputs."""
     inputs = [*jaxpr.constvars, *jaxpr.invars]
     return core.Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, _nameless())
 
 
 @cache
 def _nameless() -> Any:
+    """Debugging information that names no arguments, and so fits a jaxpr with any number of them."""
     return jax.make_jaxpr(lambda: None)().jaxpr.debug_info.with_unknown_names()
 
 
-def _on_every_device(jaxpr: core.Jaxpr, inputs: Sequence[Any], around: Site) -> list[Any]:
-    """Run one device's share of a `shard_map`, with the same operands on all of its devices."""
-    params = around.eqn.params
-    mesh, axes = params["mesh"], manual_axes(around.eqn)
+def _on_every_device(jaxpr: core.Jaxpr, inputs: Sequence[Any], shard_map: Site) -> list[Any]:
+    """Run an equation from the body of a `shard_map`, with the same operands on every device.
+
+    The equation may name the mesh's axes, so it has to run inside a `shard_map` again.
+    """
+    params = shard_map.eqn.params
+    mesh, axes = params["mesh"], manual_axes(shard_map.eqn)
 
     def varying(var: Any) -> tuple[str, ...]:
+        """The mesh axes along which a variable may differ from device to device."""
         kind = getattr(var.aval, "manual_axis_type", None)
         names = (kind.varying if kind else var.aval.vma) if params["check_vma"] else axes
         return tuple(name for name in mesh.axis_names if name in names)
@@ -96,7 +113,11 @@ def _on_every_device(jaxpr: core.Jaxpr, inputs: Sequence[Any], around: Site) -> 
 
 
 def _require_local(call: Flat, xs: Sequence[Any]) -> None:
-    """Without `check_vma`, a rule with collectives is right only for the layout that it has."""
+    """Refuse a rule whose derivative communicates between devices.
+
+    Without `check_vma` we cannot tell which values differ between devices. A rule that uses
+    collectives is right only for the layout that it was written for, which we could not reproduce.
+    """
     seeds = jax.eval_shape(call, *xs)
     derivative = Program.trace(differentiate(call, "rev", len(xs)), [*xs, *seeds])
     for site in sites(derivative.jaxpr):

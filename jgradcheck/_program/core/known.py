@@ -1,7 +1,8 @@
 """The primitives of JAX that are known to compute in the dtype of their operands.
 
-Only these are trusted to be float64 when they are given float64. Any other keeps its dtype, as an
-opaque island, so one that a later JAX adds costs resolution and never gives a false verdict.
+We trust only these to compute in float64 when they are given float64. Any other primitive is
+treated as an opaque operation, which keeps the dtype it was traced with. So a primitive that a
+later JAX adds can make a check less sensitive, but cannot cause a false verdict.
 
 Some are left out on purpose. `scaled_dot`, `dot_general_ext` and Pallas's `reciprocal` may narrow
 their operands when they are lowered. Bit casts and rejection samplers mean something else in
@@ -13,7 +14,7 @@ from functools import cache
 
 from jax.extend import core
 
-# Each runs the first jaxpr among its parameters, once, on its operands.
+# Each of these runs the first jaxpr among its parameters, once, on its operands.
 CALLS = frozenset(
     """
     jit call closed_call core_call eval_jaxpr remat2 checkpoint remat_opt shard_map composite
@@ -22,7 +23,7 @@ CALLS = frozenset(
     """.split()
 )
 
-# These hold jaxprs too, which are widened in place.
+# These hold jaxprs too, but are not plain calls. We widen the jaxprs and bind the primitive again.
 HOLDERS = frozenset(
     """
     scan while cond custom_linear_solve reduce reduce_window select_and_scatter scatter scatter-add
@@ -30,8 +31,8 @@ HOLDERS = frozenset(
     """.split()
 )
 
-# These keep their dtype, but hold no surprise. What they compile to follows from their parameters,
-# and JAX knows how to batch all but the callbacks.
+# The opaque operations that we are familiar with. They keep their dtype like any other. But what
+# they compile to follows from their parameters, and JAX knows how to batch all but the callbacks.
 OPAQUE = frozenset(
     """
     pure_callback io_callback pallas_call bitcast_convert_type random_gamma random_gamma_grad
@@ -93,10 +94,14 @@ _NAMES = CALLS | HOLDERS | {name for group in (*_GROUPS, _MEMORY) for name in gr
 
 @cache
 def belongs_to_jax(primitive: core.Primitive) -> bool:
-    """A name does not tell: a library may call a primitive of its own `square`."""
+    """Whether one of JAX's own modules holds this primitive.
+
+    The name is not enough to tell, because a library may call a primitive of its own `square`.
+    """
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("jax.")]
     return any(value is primitive for module in modules for value in vars(module).values())
 
 
 def is_known(primitive: core.Primitive) -> bool:
+    """Whether a primitive computes in float64 when it is given float64."""
     return primitive.name in _NAMES and belongs_to_jax(primitive)

@@ -1,4 +1,4 @@
-"""What we need to know about each kind of equation."""
+"""Classify equations: which round, which can jump, which are opaque, and which hide other code."""
 
 import re
 from functools import lru_cache, partial
@@ -43,18 +43,22 @@ ELEMENTARY = {
 }
 ELEMENTARY |= {"exp", "expm1", "log", "log1p", "tanh", "logistic", "erf", "erfc", "sin", "cos"}
 ARITHMETIC = ELEMENTARY | PRODUCTS | {"reduce_sum", "reduce_prod", "cumsum", "lgamma", "digamma"}
+# These round to an integer.
 QUANTISERS = {"round", "floor", "ceil"}
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
-# It need not be complete: an operation that is missing only takes a slower way.
+# This need not be complete. Leaving an operation out only makes us miss a shortcut for it.
 ELEMENTWISE = ELEMENTARY | COMPARISONS | {"neg", "max", "min", "abs", "select_n"}
 ELEMENTWISE |= {"convert_element_type", "copy", "stop_gradient"}
+# These are piecewise constant.
 STEPS = QUANTISERS | COMPARISONS | {"sign", "argmax", "argmin"}
+# These choose among their operands' entries. They are continuous, with a kink where two are tied.
 SELECTIONS = {"max", "min", "abs", "clamp", "sort", "top_k", "reduce_max", "reduce_min"}
 SELECTIONS |= {"cummax", "cummin", "reduce_window_max", "reduce_window_min"}
 SELECTIONS |= {"scatter-max", "scatter-min"}
 
 # By default these backends round the operands of a float32 product: to TF32 and to bfloat16.
 _PRODUCT_OPERANDS = {"gpu": np.float16, "tpu": jnp.bfloat16}  # TF32 has float16's mantissa.
+# The same for a `DotAlgorithmPreset`, by the first word of its name.
 _ALGORITHM_OPERANDS = {"BF16": jnp.bfloat16, "F16": np.float16, "TF32": np.float16}
 _ALGORITHM_OPERANDS |= {"F32": np.float32}
 # The floating-point types of StableHLO text, as in `tensor<4xbf16>`, and their unit roundoffs.
@@ -68,7 +72,11 @@ def hijax_object(eqn: core.JaxprEqn) -> Any:
 
 
 def expansion(eqn: core.JaxprEqn, x64: bool) -> Any:
-    """The jaxpr behind a hijax primitive or a library's own, such as Lineax's solve; or None."""
+    """The jaxpr that implements a hijax primitive or a library's own, such as Lineax's solve.
+
+    We can widen such a primitive by running this jaxpr in its place. The result is None for JAX's
+    ordinary primitives, and where the implementation cannot be traced or cannot be trusted.
+    """
     if belongs_to_jax(eqn.primitive) and hijax_object(eqn) is None:
         return None
     return _traced_implementation(eqn, x64, current_check())
@@ -76,7 +84,11 @@ def expansion(eqn: core.JaxprEqn, x64: bool) -> Any:
 
 @lru_cache(maxsize=1024)
 def _traced_implementation(eqn: core.JaxprEqn, x64: bool, check: int) -> Any:
-    """JAX keeps equations from call to call, and the code behind one may change between checks."""
+    """Trace the implementation of a primitive, once for each check.
+
+    `check` is only part of the cache's key. JAX keeps equations from call to call, and the user may
+    change the code behind one between two checks.
+    """
     primitive, avals = eqn.primitive, [var.aval for var in eqn.invars]
     implementation = primitive.impl if hijax_object(eqn) is None else primitive.to_lojax
     # The implementation is a library's code, which may need concrete arrays.
@@ -88,18 +100,22 @@ def _traced_implementation(eqn: core.JaxprEqn, x64: bool, check: int) -> Any:
     def is_itself(inner: core.JaxprEqn) -> bool:
         return inner.primitive is primitive and hijax_object(inner) is hijax_object(eqn)
 
-    if any(is_itself(site.eqn) for site in sites(jaxpr)):
+    if any(is_itself(site.eqn) for site in sites(jaxpr)):  # It only binds the primitive again.
         return None
     if hijax_object(eqn) is not None:  # JAX lowers it from this very expansion.
         return jaxpr
     atoms = [*eqn.invars, *eqn.outvars, *(v for site in sites(jaxpr) for v in site.eqn.outvars)]
     stated = [float(jnp.finfo(dtype_of(atom)).eps) / 2 for atom in atoms if is_float(atom.aval)]
-    # An implementation that is more precise than the lowering does not speak for it.
+    # Under `jit` it is the lowering that runs, and not the implementation. If the lowering uses a
+    # narrower float, then the implementation is not a fair replacement for it.
     return None if lowered_roundoff(eqn, x64) > max(stated, default=FLOAT64) else jaxpr
 
 
 def lowered_roundoff(eqn: core.JaxprEqn, x64: bool) -> float:
-    """That of the narrowest float in the code for an unknown primitive, such as `scaled_dot`."""
+    """The unit roundoff of the narrowest float in the code that an unknown primitive lowers to.
+
+    `scaled_dot`, for example, computes in bfloat16 even when its operands are float32.
+    """
     is_familiar = eqn.primitive.name in OPAQUE and belongs_to_jax(eqn.primitive)
     if is_familiar or not any(is_float(var.aval) for var in eqn.outvars):
         return FLOAT64
@@ -120,12 +136,18 @@ def _lowered_roundoff(eqn: core.JaxprEqn, x64: bool, check: int) -> float:
 
 
 def is_opaque(eqn: core.JaxprEqn) -> bool:
-    """Whether an equation, unless it has an expansion, must keep its dtype in a widened program."""
+    """Whether an equation must keep its dtype in a widened program.
+
+    This does not consider `expansion`. Callers that can run an expansion try that first.
+    """
     return not is_known(eqn.primitive)
 
 
 def is_irreplaceable(site: Site) -> bool:
-    """Whether plain autodiff cannot go through a call: it holds an island, or a `while` loop."""
+    """Whether a rule cannot be taken out, because plain autodiff cannot go through its function.
+
+    That is so when the function holds an opaque operation or a `while` loop.
+    """
     return any(map(_blocks_autodiff, bodies(site.eqn)))
 
 
@@ -139,28 +161,40 @@ def _blocks_autodiff(jaxpr: Any) -> bool:
 
 
 def is_solver(eqn: core.JaxprEqn) -> bool:
-    """Whether an equation is a loop that runs until a test on computed values holds."""
+    """Whether an equation is a `while` loop that runs until a test on computed values is met.
+
+    A test that reads only integers, such as `i < n`, is taken for a counter. A test such as `error
+    > tolerance` makes a solver, which may never end at a perturbed point.
+    """
     if eqn.primitive.name != "while":
         return False
     loop = WhileParts.of(eqn, eqn.invars)
+    # Under `vmap` a test may end in a `reduce_or` over the examples, which says nothing about it.
     tests = (site for site in sites(loop.test) if site.name != "reduce_or")
     tested = (var.aval for site in tests for var in site.eqn.invars)
-    counts = [jnp.issubdtype(getattr(aval, "dtype", bool), jnp.integer) for aval in tested]
-    return not (counts and all(counts))
+    are_integers = [jnp.issubdtype(getattr(aval, "dtype", bool), jnp.integer) for aval in tested]
+    is_counter = bool(are_integers) and all(are_integers)
+    return not is_counter
 
 
 def is_sampler(site: Site) -> bool:
-    """Whether an equation draws by rejection, so that its gradient is of the distribution."""
+    """Whether an equation draws random numbers by rejection, as `jax.random.gamma` does.
+
+    The gradient of such a sampler is that of the distribution. It is not the derivative of the
+    number that one key gives.
+    """
     if not rule_kind(site):
         return site.name == "random_gamma"
-    return any(
-        inner.name == "random_gamma"
-        or (inner.name == "random_bits" and any(up.name == "while" for up in inner.ancestors()))
-        for inner in sites(primal_jaxpr(site.eqn))
-    )
+
+    def rejects(inner: Site) -> bool:
+        in_loop = any(up.name == "while" for up in inner.ancestors())
+        return inner.name == "random_gamma" or (inner.name == "random_bits" and in_loop)
+
+    return any(map(rejects, sites(primal_jaxpr(site.eqn))))
 
 
 def is_quantiser(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation rounds floats to integers, by `round`, `floor`, `ceil` or a cast."""
     if eqn.primitive.name == "convert_element_type":
         return is_float(eqn.invars[0].aval) and not is_float(eqn.outvars[0].aval)
     return eqn.primitive.name in QUANTISERS
@@ -172,11 +206,15 @@ def is_discontinuous(eqn: core.JaxprEqn) -> bool:
     if name in STEPS | {"rem"} or name.startswith("select_and"):
         return True
     discrete = not all(is_float(var.aval) for var in eqn.outvars)
-    return discrete and name != "is_finite" and not is_call(eqn)  # A call's body speaks for it.
+    # A call does not count itself, because the equations of its body are looked at one by one.
+    return discrete and name != "is_finite" and not is_call(eqn)
 
 
 def product_dtype(eqn: core.JaxprEqn, backend: str) -> Any:
-    """The dtype that a product rounds its operands to, which the jaxpr does not show; or None."""
+    """The dtype that a product rounds its operands to, or None if it does not round them.
+
+    The dtypes in the jaxpr do not show this. It follows from `precision` and from the backend.
+    """
     if eqn.primitive.name not in PRODUCTS:
         return None
     precision = eqn.params.get("precision")

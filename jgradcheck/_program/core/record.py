@@ -14,9 +14,10 @@ _record_p.multiple_results = True
 
 
 def record(receiver: Callable[[Any], object], values: Any) -> None:
-    """Inside `jit`: call `receiver` with `values`, a pytree, as NumPy arrays.
+    """From inside `jit`, call `receiver` with the pytree `values` as NumPy arrays.
 
-    It is `jax.debug.callback`, but for needing no CPU device, which `JAX_PLATFORMS` may rule out.
+    This does what `jax.debug.callback` does. But that needs a CPU device, and there is none if
+    `JAX_PLATFORMS` names only an accelerator.
     """
     leaves, structure = jax.tree.flatten(values)
 
@@ -29,12 +30,13 @@ def record(receiver: Callable[[Any], object], values: Any) -> None:
 
 @cache
 def _effects() -> Any:
+    """The effects of a debug callback. They keep JAX from removing an equation without results."""
     return jax.make_jaxpr(lambda: jax.debug.callback(print))().effects
 
 
 def _lowering(context: Any, *operands: Any, receive: Callable[..., Any]) -> Any:
     if getattr(context.module_context.axis_context, "num_devices", None) != 1:
-        # JAX knows where a callback must run among several devices.
+        # With several devices, we leave it to JAX to decide on which the callback runs.
         return mlir.lower_fun(partial(_debug_callback, receive))(context, *operands)
     avals = list(context.avals_in)
     mlir.emit_python_callback(context, receive, None, operands, avals, [], has_side_effect=True)
@@ -47,13 +49,13 @@ def _debug_callback(receive: Callable[..., Any], *values: Any) -> list[Any]:
 
 
 def _batched(operands: Any, axes: Any, *, receive: Callable[..., Any]) -> Any:
-    """Under `vmap`, the first lane is recorded and then the last."""
+    """Under `vmap`, record only the first example of the batch and then the last."""
     for end in (0, -1):
         pairs = zip(operands, axes, strict=True)
-        lane = [
+        example = [
             x if axis is None else jax.lax.index_in_dim(x, end, axis, False) for x, axis in pairs
         ]
-        _record_p.bind(*lane, receive=receive)
+        _record_p.bind(*example, receive=receive)
     return [], []
 
 

@@ -1,7 +1,8 @@
-"""Arrays whose type says how they lie on an explicit mesh.
+"""Handle arrays on an explicit mesh, whose sharding is part of their type.
 
-The gradient of a `reduced` array is `unreduced`: partial sums, which cannot be read or compared. So
-a function takes and gives plain arrays, and changes them to such types and back inside itself.
+The gradient of a `reduced` array is `unreduced`: each device holds a partial sum, so it cannot be
+read or compared. We call an array *plain* if it is neither. The functions that we check take and
+return plain arrays, and convert to and from those two types inside themselves.
 """
 
 from collections.abc import Sequence
@@ -37,18 +38,22 @@ def plain(x: Any) -> Any:
 
 
 def typed_as(x: Any, aval: Any) -> Any:
-    """Undoes `plain`."""
+    """Undo `plain`: make `x` a `reduced` array again if `aval` is one."""
     sharding = _explicit(aval)
     return _with_spec(x, sharding.spec) if sharding and sharding.spec.reduced else x
 
 
 def replicated(x: Any) -> Any:
-    """Whole on every device, from where it goes to the host without a warning from XLA."""
+    """`x`, held whole on every device. From there it can go to the host without an XLA warning."""
     return _with_spec(x, jax.P(*[None] * x.ndim)) if _explicit(jax.typeof(x)) else x
 
 
 def placed_as(values: np.ndarray, aval: Any, others: Sequence[Any]) -> jax.Array:
-    """A plain array on the mesh of `aval`, which is that of one of `others` or the current one."""
+    """Host values as a plain device array, sharded as `aval` says.
+
+    An abstract value knows only the shape of its mesh, and not the devices. We take those from one
+    of the `others` that has such a mesh, or else from the current mesh.
+    """
     if (sharding := _explicit(aval)) is None:
         return jax.device_put(values)
     meshes = (getattr(getattr(x, "sharding", None), "mesh", None) for x in others)

@@ -1,4 +1,7 @@
-"""Which line of whose code an equation came from, and labels for our own wrappers."""
+"""Find the line of source that an equation came from, and whether it is the user's or a library's.
+
+`labelled` goes the other way: it makes one of our own wrappers look like the user's function.
+"""
 
 import itertools
 import os
@@ -16,12 +19,14 @@ _JAX = os.path.dirname(jax.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep  # This package.
 _HOOKS = _OURS + "_watch"  # While a watch is open, JAX's own calls pass through the files here.
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+# The files in which JAX defines operations on arrays, and those of its higher-level libraries.
 _JAX_OPERATIONS = re.compile(r"_src.(numpy|scipy|nn|ops|lax|random|image|third_party)")
 _JAX_LIBRARIES = re.compile(r"_src.(numpy|scipy|nn|ops).")
-# Where the operators are, and the functions that are little more than a comparison.
-_SPELLINGS = re.compile(r"_src.numpy.(array_methods|ufunc_api)")
-_SELECTORS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
-_SELECTORS |= {"maximum", "minimum", "clip", "isclose", "allclose"}
+# A comparison counts as the user's own if it passes only through the files of Python's operators,
+# as `x < 0` does, or through functions that are little more than a comparison.
+_OPERATOR_FILES = re.compile(r"_src.numpy.(array_methods|ufunc_api)")
+_COMPARING_FUNCTIONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
+_COMPARING_FUNCTIONS |= {"maximum", "minimum", "clip", "isclose", "allclose"}
 # The files of those libraries' public functions, without the operators, and of linear algebra.
 _JAX_FUNCTIONS = re.compile(r"_src.((numpy|scipy|nn|ops).(?!array_methods|ufunc_api)|lax.linalg)")
 
@@ -48,10 +53,12 @@ class Line:
 
     @property
     def installed(self) -> bool:
+        """Whether the line is in an installed package."""
         return "site-packages" in self.file or "dist-packages" in self.file
 
     @property
     def in_library(self) -> bool:
+        """Whether the line is in an installed package, in JAX or in this package."""
         return self.installed or self.file.startswith((_JAX, _OURS))
 
     @property
@@ -60,12 +67,18 @@ class Line:
 
     @property
     def named_function(self) -> str:
-        """Such as `Agent.target`. A lambda or comprehension counts as the function around it."""
+        """The name of the function that holds the line, such as `Agent.target`.
+
+        A lambda or a comprehension counts as part of the function around it.
+        """
         nesting = (self.scope or self.name).split(".<locals>.")
         return next((name for name in reversed(nesting) if "<" not in name), self.name)
 
     def is_in(self, function: str, *, nested: bool) -> bool:
-        """Whether it lies in a function of that name, or with `nested` in one defined there."""
+        """Whether the line lies in a function of that name.
+
+        With `nested`, it may also lie in anything that is defined inside that function or class.
+        """
         if nested:
             return f".{function}." in f".{self.scope}"
         return function == self.name or f".{self.named_function}".endswith(f".{function}")
@@ -83,7 +96,7 @@ def stack(site: Site) -> list[Line]:
 
 
 def user_stack(site: Site) -> list[Line]:
-    """The stack without installed libraries, unless they are all there is."""
+    """The stack without the lines of installed libraries, unless that would leave it empty."""
     lines = stack(site)
     return [line for line in lines if not line.installed] or lines
 
@@ -100,7 +113,11 @@ def library_calls(site: Site) -> list[Line]:
 
 
 def jax_line(site: Site) -> Line:
-    """The outermost line behind an equation: the best there is when the function is JAX's own."""
+    """The outermost line of JAX's own operations that led to an equation.
+
+    This is the best that we can name when the function under test is itself JAX's, so that the user
+    has no line in the stack.
+    """
     lines = [line for line in _own_frames(site) if _JAX_OPERATIONS.search(line.file)]
     libraries = [line for line in lines if _JAX_LIBRARIES.search(line.file)]
     return (libraries or lines or [Line("<unknown>", "<unknown>", 0)])[-1]
@@ -115,17 +132,23 @@ def jax_function(site: Site) -> str | None:
 
 
 def is_users_own(site: Site) -> bool:
-    """Whether a comparison is written outside JAX, and is no detail of one of its functions."""
+    """Whether a comparison was written outside JAX.
+
+    `x < 0` and `jnp.maximum(x, 0)` were. A comparison that is a detail of a function such as
+    `jnp.sinc`, or of a built-in derivative, was not.
+    """
     frames = (line for level in (site, *site.ancestors()) for line in _own_frames(level))
     inside = list(itertools.takewhile(lambda line: line.in_jax, frames))
     libraries = [
         line for line in inside if _JAX_LIBRARIES.search(line.file) or "random" in line.file
     ]
-    is_plain = all(_SPELLINGS.search(line.file) or line.name in _SELECTORS for line in libraries)
+    is_direct = all(
+        _OPERATOR_FILES.search(line.file) or line.name in _COMPARING_FUNCTIONS for line in libraries
+    )
     made_by_a_rule = any(
         line.name.endswith(("_jvp", "_jvp_rule")) and "lax" in line.file for line in inside
     )
-    return is_plain and not made_by_a_rule and user_line(site) is not None
+    return is_direct and not made_by_a_rule and user_line(site) is not None
 
 
 def in_jax_library(site: Site) -> bool:
@@ -135,7 +158,9 @@ def in_jax_library(site: Site) -> bool:
 
 
 def _own_frames(site: Site) -> Iterator[Line]:
-    # Frames outside the innermost trace belong to whichever call was traced first and cached.
+    """The frames of an equation's traceback, from the innermost to the start of its own trace."""
+    # JAX caches the trace of a jitted function. The frames outside that trace are those of
+    # whichever call was traced first, which need not be the call that this site belongs to.
     traceback = site.eqn.source_info.traceback
     frames: Any = traceback.frames if traceback else []
     for frame in itertools.takewhile(lambda f: "trace_to_jaxpr" not in f.function_name, frames):
@@ -151,7 +176,7 @@ def definition(site: Site) -> Line:
 
 
 def described(debug_info: Any) -> Line:
-    """The definition of the function that JAX keeps some debugging information about."""
+    """Where a function is defined, read from the debugging information that JAX keeps for it."""
     info = debug_info.func_src_info or "<unknown>"
     found = re.fullmatch(r"(.*?) at (.*):(\d+)", info)
     return Line(found[1], found[2], int(found[3])) if found else Line(info, "<unknown>", 0)
@@ -182,7 +207,7 @@ def _innermost(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def labelled(wrapper: Callable[..., Any], line: Line) -> Callable[..., Any]:
-    """`wrapper`, marked so that a custom rule built on it is reported as `line`, not as ours."""
+    """Mark `wrapper` so that a custom rule built on it is reported at `line`, and not in our code."""
 
     def label(*args: Any) -> None:
         """Never called: JAX reads the name, file and line of what a function wraps."""

@@ -1,4 +1,4 @@
-"""A function traced once, with what it closed over made explicit."""
+"""Trace a function to a `Program`, and run or differentiate the result."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -15,14 +15,19 @@ from jgradcheck._program.core.walk import is_ref, propagate
 from jgradcheck._runtime.errors import marking_own_bugs
 from jgradcheck._runtime.x64 import x64_enabled
 
+# A function that takes arrays, one for each leaf, and returns a list of arrays.
 Flat = Callable[..., Sequence[Any]]
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """A jaxpr whose inputs are `consts`, then the function's arguments.
+    """A traced function, in which the arrays that it closed over have become explicit inputs.
 
-    A closed-over `Ref` is held as a snapshot, so that runs neither see each other nor change it.
+    Attributes:
+        jaxpr: Its inputs are `consts`, followed by the function's arguments.
+        consts: The closed-over arrays. For a `Ref` this is a snapshot of its contents, so that our
+            runs neither affect each other nor change the user's `Ref`.
+        x64: Whether 64-bit types were enabled when the function was traced.
     """
 
     jaxpr: core.Jaxpr
@@ -52,17 +57,17 @@ class Program:
 
     @cached_property
     def structure(self) -> Hashable:
-        """Equal for programs that compute the same thing from their constants and arguments."""
+        """A key that is equal for programs that compute the same function of their inputs."""
         return fingerprint(self.jaxpr)
 
     @cached_property
     def pruned(self) -> "Program":
-        """Without the equations that no output needs."""
+        """The same program without the equations that no output needs."""
         used = [True] * len(self.jaxpr.outvars)
         return replace(self, jaxpr=partial_eval.dce_jaxpr(self.jaxpr, used, instantiate=True)[0])
 
     def masks_of(self, leaves: Collection[int]) -> list[int]:
-        """For `propagate`: bit i marks argument i, for each of `leaves`."""
+        """The input masks with which `propagate` follows `leaves`: leaf i gets bit i, the rest 0."""
         arguments = range(len(self.jaxpr.invars) - len(self.consts))
         return [0] * len(self.consts) + [(i in leaves) << i for i in arguments]
 
@@ -77,7 +82,7 @@ class Program:
 
 
 def with_refs(jaxpr: core.Jaxpr, inputs: Sequence[Any]) -> list[Any]:
-    """A program's inputs, with each snapshot in a new `Ref`."""
+    """A program's inputs, with each snapshot of a `Ref` put into a new `Ref`."""
     pairs = zip(jaxpr.invars, inputs, strict=True)
     return [jax.new_ref(value) if is_ref(var.aval) else value for var, value in pairs]
 
@@ -88,11 +93,15 @@ def evaluate(jaxpr: core.Jaxpr, inputs: Sequence[Any]) -> list[Any]:
 
 
 def differentiate(fn: Flat, mode: str, count: int) -> Flat:
-    """Maps `count` arguments and their seeds to `fn`'s outputs followed by its derivatives.
+    """A function that gives the outputs of `fn`, followed by its derivatives.
 
-    In mode "rev" the seeds are cotangents and the derivatives gradients. In "fwd" both are
-    tangents, and so they are in "lin", which goes through `jax.linearize`. Mode "values" has
-    neither, so `fn` need not be differentiable.
+    It takes the `count` arguments of `fn`, followed by the seeds. What those are depends on the
+    mode:
+
+    - "rev": the seeds are cotangents of the outputs, and the derivatives are gradients.
+    - "fwd": the seeds are tangents of the arguments, and the derivatives tangents of the outputs.
+    - "lin": the same as "fwd", but computed through `jax.linearize`.
+    - "values": there are no seeds and no derivatives, so `fn` need not be differentiable.
     """
 
     def derivative(*args: Any) -> list[Any]:
@@ -112,14 +121,19 @@ def differentiate(fn: Flat, mode: str, count: int) -> Flat:
 
 
 def linearise(fn: Flat, origin: Sequence[Any], mode: str) -> Flat:
-    """Autodiff's tangent map of `fn` at `origin`, as a function whose differences give it back."""
+    """The linear function `x -> J (x - origin)`, where J is autodiff's Jacobian of `fn` at `origin`.
+
+    Its finite differences are J itself. So a check that takes differences of this function compares
+    against the autodiff of `fn`, even where that is not the true derivative.
+    """
 
     def tangents(*xs: Any) -> Sequence[Any]:
         at = [jnp.asarray(a).astype(x.dtype) for a, x in zip(origin, xs, strict=True)]
         moves = [jnp.where(jnp.isfinite(a), x - a, 0) for a, x in zip(at, xs, strict=True)]
         if mode != "rev":
             return jax.jvp(fn, at, moves)[1]
-        ys, pull = jax.vjp(fn, *at)  # A custom_vjp rule has no jvp, but its pullback has a vjp.
+        # A `custom_vjp` has no forward mode. Its pullback applies Jᵀ, so we transpose that.
+        ys, pull = jax.vjp(fn, *at)
         return jax.vjp(pull, [jnp.zeros_like(y) for y in ys])[1](tuple(moves))[0]
 
     return tangents

@@ -1,4 +1,4 @@
-"""Walk a jaxpr with everything nested in it, and follow what depends on what."""
+"""Walk a jaxpr with everything nested in it, and follow which values depend on which inputs."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,11 @@ _KERNELS = {"pallas_call", "core_map", "mpmd_map"}
 
 @dataclass(frozen=True)
 class Site:
-    """One equation at one place in a program. A jitted function called twice has two of each."""
+    """One equation at one place in a program.
+
+    The equation alone does not identify a place. If a jitted function is called twice, both calls
+    share its equations, but each equation has two sites with different parents.
+    """
 
     eqn: core.JaxprEqn
     parent: "Site | None" = None
@@ -38,7 +42,7 @@ def is_jaxpr(value: Any) -> bool:
 
 
 def opened(jaxpr: Any) -> core.Jaxpr:
-    """The equations of an open or closed jaxpr."""
+    """The `Jaxpr` inside a `ClosedJaxpr`. A `Jaxpr` is returned as it is."""
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
@@ -87,9 +91,12 @@ def propagate(
 ) -> list[int]:
     """Push one bit mask for each input through a jaxpr, and return the masks of its outputs.
 
-    `transfer(site, operand_masks)` sees every equation, more than once inside a loop. It returns
-    the masks of the results, or None for the default: follow the bodies of calls, branches and
-    loops, and give any other result the union of the operands.
+    For example, if the inputs `a`, `b` and `c` have the masks 1, 2 and 4, then the outputs `a * b`
+    and `sin(c)` get 3 and 4. Each output's mask tells which inputs it can depend on.
+
+    `transfer(site, operand_masks)` sees every equation, and more than once inside a loop. It
+    returns the masks of the results, or None for the default. The default is to follow the bodies
+    of calls, branches and loops, and to give any other result the union of the operands' masks.
     """
     jaxpr = opened(jaxpr)
     known = dict(zip(jaxpr.invars, masks, strict=True))
@@ -114,7 +121,11 @@ def _apply(site: Site, operands: list[int], transfer: Transfer) -> list[int]:
 
 
 def _apply_to_refs(site: Site, operands: list[int], transfer: Transfer) -> tuple[list[int], int]:
-    """The results' masks, and that of all that the equation or its bodies may write to a `Ref`."""
+    """Apply an equation that has a `Ref` among its operands.
+
+    Returns the masks of its results, and one mask for all that it or its bodies may write to a
+    `Ref`.
+    """
     written = 0
 
     def noting_writes(inner: Site, masks: list[int]) -> list[int] | None:
@@ -123,7 +134,8 @@ def _apply_to_refs(site: Site, operands: list[int], transfer: Transfer) -> tuple
             written |= union(masks)
         return transfer(inner, masks)
 
-    while True:  # A loop reads on one trip what it wrote on the last.
+    # A loop may read on one trip what it wrote on the one before, so repeat until nothing is added.
+    while True:
         results = _apply(site, operands, noting_writes)
         pairs = zip(site.eqn.invars, operands, strict=True)
         grown = [written if is_ref(var.aval) else mask for var, mask in pairs]
@@ -133,13 +145,17 @@ def _apply_to_refs(site: Site, operands: list[int], transfer: Transfer) -> tuple
 
 
 def follow(site: Site, operands: list[int], transfer: Transfer) -> list[int]:
-    """The default masks of an equation's results."""
+    """The default masks of an equation's results.
+
+    A result also depends on whatever chooses the branch of a `cond`, or ends a `while` loop.
+    """
     eqn, inner = site.eqn, [opened(body) for body in bodies(site.eqn)]
 
     def through(body: Any, masks: Sequence[int]) -> list[int]:
         return propagate(body, masks, transfer, site)
 
     def until_settled(body: Any, consts: list[int], carry: list[int], xs: list[int]) -> list[int]:
+        """Go round a loop until no further bit reaches its carry."""
         while True:
             results = through(body, consts + carry + xs)
             grown = [old | new for old, new in zip(carry, results, strict=False)]
@@ -179,6 +195,7 @@ def in_combiner(site: Site) -> bool:
 
 
 def in_kernel(site: Site) -> bool:
+    """Whether an equation is inside a Pallas kernel."""
     return any(up.name in _KERNELS for up in site.ancestors())
 
 

@@ -1,4 +1,8 @@
-"""Host callbacks at points that the user never tried, where they may raise or never return."""
+"""Call host callbacks safely at perturbed points.
+
+The user never tried those points, so a callback may raise there or never return. One failure must
+not end the check, so a guarded callback returns placeholder values, usually NaN, instead.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,10 +24,11 @@ _failures: ContextVar[dict[Any, Any]] = ContextVar("failures")
 
 @contextmanager
 def chained() -> Iterator[None]:
-    """The scope of one jaxpr, in which a failed callback cancels those that take its results.
+    """Enter this while interpreting one jaxpr. A failed callback then cancels those that follow it.
 
-    In JAX a callback that raises ends the run. Code relies on that: if the one in `eqx.error_if`
-    returns, the next waits for a key press.
+    Normally a callback that raises ends the whole run, and some code relies on that. `eqx.error_if`
+    has one callback that raises, and passes its results to a second that waits for a key press. So
+    we skip every callback that takes the results of one that failed.
     """
     token = _failures.set({})
     try:
@@ -33,7 +38,7 @@ def chained() -> Iterator[None]:
 
 
 def call_guarded(eqn: core.JaxprEqn, operands: Sequence[Any], blank: float) -> list[Any]:
-    """A callback's results, whose floats are `blank` where it would raise or hang."""
+    """The results of a callback. If it raises or hangs, its floats are `blank` and the rest zero."""
     failures, results = _failures.get(), eqn.params["result_avals"]
     sources = (atom for atom in eqn.invars if not isinstance(atom, core.Literal))
     earlier = [failures[atom] for atom in sources if atom in failures]
@@ -47,7 +52,11 @@ def call_guarded(eqn: core.JaxprEqn, operands: Sequence[Any], blank: float) -> l
 
 
 class _Guarded:
-    """Takes whether some earlier callbacks failed, before the operands, and adds whether it did."""
+    """Wraps a callback so that it reports a failure and does not raise.
+
+    Its first `earlier` arguments are flags that say whether earlier callbacks failed, and the rest
+    are the callback's operands. It returns the callback's results, followed by its own flag.
+    """
 
     def __init__(self, callback: Any, results: Sequence[Any], earlier: int, blank: float) -> None:
         self._callback, self._results, self._earlier = callback, results, earlier

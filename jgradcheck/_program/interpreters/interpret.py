@@ -1,7 +1,8 @@
-"""Run a program again, equation by equation, so that it is safe to evaluate at nearby points.
+"""The base interpreter: run a program equation by equation, safely at perturbed points.
 
-Subclasses change the dtypes or watch the values. The result is never differentiated: custom rules
-are already inside a traced derivative, so here they are plain calls.
+Subclasses change the dtypes or record the values. We never differentiate an interpreted run. To
+evaluate a derivative we trace it first and interpret that trace, in which the custom rules have
+already been applied. So a custom rule is a plain call here.
 """
 
 from collections.abc import Sequence
@@ -33,14 +34,16 @@ from jgradcheck._runtime.errors import marking_own_bugs
 
 
 class Interpreter:
-    """Evaluates a jaxpr in its own dtypes. A step out of the domain gives NaN.
+    """Evaluates a jaxpr in its own dtypes, and gives NaN where a point is outside the domain.
 
-    That holds for a callback that raises or hangs, and for a solver's loop that runs more than
-    `trip_limit` times.
+    A finite-difference step can leave the function's domain. A callback may then raise or hang, and
+    a solver's loop may never converge. Their results become NaN instead.
 
     Attributes:
-        every_loop: Whether the limit holds for loops that count integers too.
-        blank: What the floats of such a callback or loop are, in place of NaN.
+        x64: Whether the program was traced with 64-bit types enabled.
+        trip_limit: The trips after which a solver's loop is stopped. None for no limit.
+        every_loop: Whether that limit also holds for loops that only count integers.
+        blank: The value that the floats of a failed callback or a stopped loop get.
     """
 
     every_loop = False
@@ -62,6 +65,7 @@ class Interpreter:
         return _convert(value, self.dtype(value.dtype)) if is_float(value) else value
 
     def run(self, jaxpr: Any, inputs: Sequence[Any], parent: Site | None) -> list[Any]:
+        """The results of a jaxpr, which is a body of the equation at `parent` unless that is None."""
         consts = [self.cast(value) for value in getattr(jaxpr, "consts", ())]
         jaxpr = opened(jaxpr)
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
@@ -93,7 +97,7 @@ class Interpreter:
         if (expanded := primitives.expansion(eqn, self.x64)) is not None:
             return self.run(expanded, operands, site)
         if primitives.is_opaque(eqn):
-            return self._island(site, operands)
+            return self._opaque(site, operands)
         return self.bind(site, operands)
 
     def bind(self, site: Site, operands: list[Any]) -> Sequence[Any]:
@@ -102,6 +106,7 @@ class Interpreter:
         return _bind(site.eqn, operands, params)
 
     def parameter(self, site: Site, name: str, value: Any) -> Any:
+        """The value to bind a primitive's parameter with. Any jaxprs in it are interpreted too."""
         if is_jaxpr(value):
             return self._rewritten(value, site)
         if isinstance(value, tuple) and any(map(is_jaxpr, value)):
@@ -110,7 +115,7 @@ class Interpreter:
         return value
 
     def loop(self, site: Site, operands: list[Any]) -> tuple[Any, list[Any]]:
-        """A `while` loop's count of trips, and its results."""
+        """How many trips a `while` loop makes, and its results."""
         limit = self.trip_limit if self.every_loop or primitives.is_solver(site.eqn) else None
         loop = WhileParts.of(site.eqn, operands)
         trips, carry = loop.rebuild_counting(partial(self.run, parent=site), limit)
@@ -126,6 +131,7 @@ class Interpreter:
         return value
 
     def _rewritten(self, jaxpr: Any, site: Site) -> Any:
+        """A jaxpr that does what this interpreter does when it runs `jaxpr`."""
         avals = [self.aval(var.aval) for var in opened(jaxpr).invars]
         closed = jax.make_jaxpr(lambda *xs: self.run(jaxpr, xs, site))(*avals)
         return closed if isinstance(jaxpr, core.ClosedJaxpr) else closed.jaxpr
@@ -147,7 +153,8 @@ class Interpreter:
             check_vma=params["check_vma"],
         )(*operands)
 
-    def _island(self, site: Site, operands: list[Any]) -> Sequence[Any]:
+    def _opaque(self, site: Site, operands: list[Any]) -> Sequence[Any]:
+        """Run an opaque operation in the dtypes it was traced with, and cast its results to ours."""
         eqn = site.eqn
         narrow = [
             _convert(value, dtype_of(var)) if is_float(value) and not is_ref(var.aval) else value

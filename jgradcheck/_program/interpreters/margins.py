@@ -1,4 +1,8 @@
-"""How far each comparison in a program is from going the other way."""
+"""Measure how far each comparison in a program is from going the other way.
+
+The *margin* of `a < b` or `max(a, b)` is `a - b`, and the outcome changes where that crosses zero.
+A search uses the margins to find inputs that lie on a threshold, or that take an untried branch.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -24,34 +28,45 @@ from jgradcheck._program.core.walk import (
 from jgradcheck._program.interpreters.widen import Widened
 
 BRANCHES = primitives.COMPARISONS | {"max", "min", "clamp"}
-# These have no branch, but something happens where an operand is zero: `isclose` has its window
-# there, and a quotient its guard.
-_ZEROS = {"abs": 0, "sign": 0, "square": 0, "integer_pow": 0, "div": 1}
-_EDGE = 16  # Of a long array, this many entries at each end stand for the rest.
+# These compare nothing, but programs often have a special case where one of their operands is zero.
+# `isclose` holds where an `abs` is nearly zero, and a division is guarded where its denominator is.
+# So the operand at this position counts as a margin.
+_ZERO_OPERANDS = {"abs": 0, "sign": 0, "square": 0, "integer_pow": 0, "div": 1}
+# To bound the size of a reading, a long array gives only this many margins from each of its ends.
+_ENTRIES_PER_END = 16
 _INDEXING = ("gather", "scatter", "dynamic_slice", "dynamic_update_slice")
 
-# For one equation: the margins of some of its entries, and how many of all are below, at and
-# above zero. Where it did not run, the margins are NaN.
+# A reading of one equation is a pair of arrays. The first holds the margins of some of its entries,
+# or NaN if the equation did not run. The second counts how many of all its margins are below zero,
+# at zero and above zero.
 Reading = tuple[Any, Any]
 _Readings = list[tuple[Site, Reading]]
 
 
 def sample(size: int) -> np.ndarray:
-    """The flat positions that stand for an array. Elementwise code keeps them."""
-    return np.arange(size) if size <= 2 * _EDGE else np.r_[:_EDGE, size - _EDGE : size]
+    """The flat positions whose margins are kept, for an array of this size.
+
+    Elementwise code leaves positions unchanged, so these are also the entries of an input that move
+    those margins.
+    """
+    return (
+        np.arange(size)
+        if size <= 2 * _ENTRIES_PER_END
+        else np.r_[:_ENTRIES_PER_END, size - _ENTRIES_PER_END : size]
+    )
 
 
 def moving_choices(program: Program, leaves: Sequence[int]) -> dict[Site, list[int]]:
-    """The equations with a margin that `leaves` can move, and the masks of their operands."""
+    """The equations whose margin depends on `leaves`, each with the masks of its operands."""
     found = {}
 
     def transfer(site: Site, operands: list[int]) -> list[int] | None:
         eqn = site.eqn
-        squares = site.name == "mul" and eqn.invars[0] is eqn.invars[1]
-        if site.name in BRANCHES or squares:
+        is_square = site.name == "mul" and eqn.invars[0] is eqn.invars[1]
+        if site.name in BRANCHES or is_square:
             masks = operands
         else:
-            masks = [operands[_ZEROS[site.name]]] if site.name in _ZEROS else []
+            masks = [operands[_ZERO_OPERANDS[site.name]]] if site.name in _ZERO_OPERANDS else []
         if union(masks) and _is_ordered(eqn.invars[0].aval):
             found[site] = operands
         return None
@@ -73,7 +88,10 @@ def literal_of(site: Site) -> float | None:
 def compared_constants(program: Program, leaves: Sequence[int]) -> dict[int, list[float]]:
     """For each leaf, the numbers that the program compares it with, inside kernels too.
 
-    An index gets only sentinels and -1. The far side of a limit may be out of range.
+    These are good values for a search to try. For an integer leaf and a comparison such as `n < 8`,
+    the neighbours 7 and 9 are included. But if the leaf is used as an index, the far side of such a
+    limit may be out of range. So an index gets only 0, -1 and the sentinels that it is tested to
+    equal.
     """
     indices, found = 0, defaultdict[int, set[float]](set)
 
@@ -94,20 +112,26 @@ def compared_constants(program: Program, leaves: Sequence[int]) -> dict[int, lis
                 found[leaf] |= {constant} if leaf_is_float else set()
             elif not leaf_is_float and source.is_users_own(site):
                 beside = set() if site.name in ("eq", "ne") else {constant - 1, constant + 1}
-                is_limit = beside and indices >> leaf & 1
-                found[leaf] |= {constant, *beside} & {-1, 0} if is_limit else {constant, *beside}
+                candidates = {constant, *beside}
+                limits_an_index = beside and indices >> leaf & 1
+                found[leaf] |= candidates & {-1, 0} if limits_an_index else candidates
     return {leaf: sorted(constants) for leaf, constants in found.items()}
 
 
 class Margins(Widened):
-    """Brings margins out of calls, scans and branches, and the first trip of a `while` loop."""
+    """A widened interpreter that takes a reading at each of the `watched` equations.
+
+    It returns readings from inside calls, scans and branches. From a `while` loop, whose number of
+    trips is not known beforehand, it returns those of the first trip only.
+    """
 
     def __init__(self, x64: bool, trip_limit: int | None, watched: Sequence[Site]) -> None:
         super().__init__(x64, trip_limit)
         self.every_loop = True
         self._watched = set(watched)
         self._enclosing = {up for site in watched for up in site.ancestors()}
-        self._readings: _Readings | None = None  # None inside a body that they cannot leave.
+        # This is None while we are inside a body from which readings cannot be returned.
+        self._readings: _Readings | None = None
 
     def read(self, jaxpr: Any, inputs: Sequence[Any]) -> _Readings:
         return self._collecting(partial(self, jaxpr, inputs), [])[1]
@@ -120,9 +144,9 @@ class Margins(Widened):
             self._readings = outer
 
     def apply(self, site: Site, operands: list[Any]) -> Sequence[Any]:
-        plainly = partial(super().apply, site, operands)
+        without_reading = partial(super().apply, site, operands)
         if self._readings is None or (is_call(site.eqn) and site.name != "shard_map"):
-            return plainly()
+            return without_reading()
         if site in self._watched:
             self._readings.append((site, _reading(site, operands)))
         if site in self._enclosing and site.name == "scan":
@@ -132,7 +156,7 @@ class Margins(Widened):
         if site in self._enclosing and site.name == "while":
             loop = WhileParts.of(site.eqn, operands)
             self.run(loop.body, loop.body_consts + loop.carry, site)
-        return self._collecting(plainly, None)[0]
+        return self._collecting(without_reading, None)[0]
 
     def _body(self, body: Any, inputs: Sequence[Any], site: Site) -> tuple[Any, _Readings]:
         return self._collecting(partial(self.run, body, inputs, site), [])
@@ -163,6 +187,8 @@ class Margins(Widened):
         indices = range(len(cond.branches))
         shapes = [jax.eval_shape(partial(branch, index))[1] for index in indices]
 
+        # All branches must return the same shapes. So each returns its own readings, and NaN in
+        # place of those of the other branches.
         def with_blanks(index: int) -> tuple[Any, list[list[Reading]]]:
             results, own = branch(index)
             blanks = [[(jnp.full(m.shape, np.nan), jnp.zeros(3)) for m, _ in s] for s in shapes]
@@ -182,18 +208,26 @@ def _reading(site: Site, operands: Sequence[Any]) -> Reading:
     elif site.name in BRANCHES:
         margins = jnp.where(a == rest[0], 0.0, a - rest[0])
     else:
-        margins = [a, *rest][_ZEROS.get(site.name, 0)]
+        margins = [a, *rest][_ZERO_OPERANDS.get(site.name, 0)]
     counts = jnp.stack([(margins < 0).sum(), (margins == 0).sum(), (margins > 0).sum()])
     return _sampled(margins), counts.astype(np.float64)
 
 
 def _sampled(margins: Any) -> Any:
     flat = margins.reshape(-1)
-    return flat if flat.size <= 2 * _EDGE else jnp.concatenate([flat[:_EDGE], flat[-_EDGE:]])
+    return (
+        flat
+        if flat.size <= 2 * _ENTRIES_PER_END
+        else jnp.concatenate([flat[:_ENTRIES_PER_END], flat[-_ENTRIES_PER_END:]])
+    )
 
 
 def packed(readings: _Readings, sites: Sequence[Site]) -> list[Any]:
-    """All the margins, the position in `sites` of each, and the counts of every site."""
+    """The readings as three arrays, which a jitted function can return.
+
+    The first holds all the margins. The second gives, for each margin, the position of its equation
+    in `sites`. The third has one row of counts for each of `sites`.
+    """
     found = dict(readings)
     margins = [(k, found[site][0]) for k, site in enumerate(sites) if site in found]
     positions = [np.full(values.size, k) for k, values in margins]

@@ -1,8 +1,12 @@
 """Evaluate a widened program in which one entry of an input has changed, without redoing the rest.
 
-One entry of a weight matrix reaches one column of its product, an activation keeps the change in
-that column, and the next product changes by a matrix of rank one. All else is the same in every
-evaluation, so under `vmap` it is computed once, and no batch of whole matrices is ever made.
+Checking every entry of a weight matrix takes evaluations for each entry. But one entry of `W`
+changes only one column of `x @ W`. An activation keeps the change in that column, and the next
+product changes by a matrix of rank one.
+
+So we represent a changed array as a `Patch`: the unchanged array, and the slice that differs. The
+unchanged arrays are the same in every evaluation. Under `vmap` they are therefore computed once,
+and no batch of whole matrices is ever made.
 """
 
 from collections.abc import Sequence
@@ -18,7 +22,9 @@ from jgradcheck._program.core.trace import with_refs
 from jgradcheck._program.core.walk import Site, is_call, is_float
 from jgradcheck._program.interpreters.widen import Widened
 
-Index = dict[int, Any]  # For some axes, none of length one, a position along each.
+# A slice, as a position along each of some axes: `{1: j}` is column j. Axes of length one are never
+# listed.
+Index = dict[int, Any]
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ class Patch:
         return Patch(base, at, _sliced(base, at) + change)
 
     def opened(self, axes: Sequence[int]) -> "Patch":
-        """The same array, with a slice that spans `axes`."""
+        """The same array, described by a larger slice that spans the whole of each of `axes`."""
         kept = {axis: i for axis, i in self.at.items() if axis not in axes}
         around, values = _sliced(self.base, kept), self.values
         for axis in self.at.keys() - kept.keys():
@@ -66,7 +72,7 @@ class Patched(Widened):
         return super().apply(site, [_whole(x) for x in operands])
 
     def _carried(self, site: Site, operands: list[Any], patches: list[Patch]) -> Patch | None:
-        """The result as a patch, if the equation keeps the change within a slice."""
+        """The result as a patch, if the equation keeps the change within a slice. Otherwise None."""
         first, params = patches[0], site.eqn.params
         if not all(_same(patch.at, first.at) for patch in patches) or _on_mesh(site):
             return None
@@ -81,9 +87,11 @@ class Patched(Widened):
         return None
 
     def _base(self, site: Site, operands: list[Any]) -> Any:
+        """The equation's result for the unchanged arrays."""
         return self.bind(site, [x.base if isinstance(x, Patch) else x for x in operands])[0]
 
     def _product(self, site: Site, operands: list[Any], side: int) -> Patch:
+        """The result of a `dot_general` whose left (`side` 0) or right (1) operand is a patch."""
         summed, batched = site.eqn.params["dimension_numbers"]
         patch, other, base = operands[side], operands[1 - side], self._base(site, operands)
 
@@ -94,6 +102,8 @@ class Patched(Widened):
             return self.bind(site, [theirs, ours] if side else [ours, theirs])[0]
 
         if patch.at.keys() <= set(summed[side]):
+            # The slice lies along summed axes only, so every entry of the result can change. We add
+            # the product of the change alone to the unchanged result.
             before = _sliced(patch.base, patch.at)
             update = times(jnp.where(patch.values == before, 0, patch.values - before), patch.at)
             # A small step leaves an infinite sum as it is, where the update would make it NaN.
@@ -123,6 +133,7 @@ def _sliced(array: Any, at: Index) -> Any:
 
 
 def _same(a: Index, b: Index) -> bool:
+    """Whether two slices are known to be the same. Positions are tracers, so we compare identity."""
     return a.keys() == b.keys() and all(a[axis] is b[axis] for axis in a)
 
 

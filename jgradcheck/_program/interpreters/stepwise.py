@@ -1,7 +1,8 @@
-"""Limit the trips of JAX's loops in code that runs one operation at a time.
+"""Limit the trips of JAX's loops in a function that cannot be traced.
 
-A compiled loop cannot be interrupted, and a function that cannot be traced has no jaxpr to rewrite.
-So its operations are met as JAX executes them, and those that hold a solver's loop are interpreted.
+A solver's loop may never end at a perturbed point, and a compiled loop cannot be interrupted. We
+normally add a limit by interpreting the function's jaxpr, but this function has none. So we
+intercept its operations one by one as JAX executes them, and interpret those that hold a loop.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,18 +16,22 @@ from jgradcheck._program.core.fingerprint import jit_once
 from jgradcheck._program.core.trace import Program
 from jgradcheck._program.core.walk import is_ref, jaxprs_in, sites
 from jgradcheck._program.interpreters.interpret import Interpreter
-from jgradcheck._program.interpreters.tap import SPARE_TRIPS, trip_limit
+from jgradcheck._program.interpreters.tap import MIN_TRIP_LIMIT, trip_limit
 
-_LOOPS = {"while", "call_hi_primitive"}  # A hijax primitive may hide one.
+_LOOPS = {"while", "call_hi_primitive"}  # A hijax primitive may hide a loop.
 # JAX 0.10 moved these from `jax.core`.
 _TRACING: Any = core if hasattr(core, "set_current_trace") else jax.core
 
 
 class LoopLimiter:
-    """Runs calls. The first shows how long the loops take; in later ones, an endless one is NaN."""
+    """Calls a function with a limit on the trips of its solvers.
+
+    The first call, which must be at the user's own point, measures how many trips they need. In
+    later calls, a loop that runs far longer is stopped and gives NaN.
+    """
 
     def __init__(self) -> None:
-        self._limit = SPARE_TRIPS
+        self._limit = MIN_TRIP_LIMIT
         self._measured = False
 
     def __call__(self, fn: Callable[..., Any], *args: Any) -> Any:
@@ -60,7 +65,7 @@ def _holds_loop(primitive: Any, params: dict[str, Any]) -> bool:
 
 @cache
 def _intercepting(concrete: type) -> type:
-    """Like JAX's trace for concrete arrays, but an instance hands each operation to `execute`."""
+    """A subclass of JAX's trace for concrete arrays that hands each operation to its `execute`."""
 
     class Intercepting(concrete):
         def process_primitive(self, primitive: Any, args: Any, params: Any) -> Any:

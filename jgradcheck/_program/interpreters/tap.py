@@ -1,4 +1,7 @@
-"""Watch the values inside a program, however deep in calls and loops."""
+"""Record the values inside a running program, however deep in calls and loops they are.
+
+The same means is used to count the trips of loops, and so to choose a limit for them.
+"""
 
 import pickle
 import threading
@@ -21,13 +24,15 @@ from jgradcheck._program.core.walk import Site, in_combiner
 from jgradcheck._program.interpreters.interpret import Interpreter
 from jgradcheck._runtime.scope import interruptible
 
-# What to record of an equation, given its operands and results; None to record nothing.
+# A probe is given an equation, its operands and its results. It returns what to record, or None.
 Probe = Callable[[Site, Sequence[Any], Sequence[Any]], Any]
 
-# In float64 a solver may need several times its usual trips, more near the edge of its domain,
-# and the loops of a backward rule are not counted at all.
-_TRIP_FACTOR = 64
-SPARE_TRIPS = 4096
+# The limit on a solver's trips has to be generous. In float64 a solver may need several times its
+# usual trips, and more still near the edge of its domain.
+_TRIPS_ALLOWED_PER_TRIP_SEEN = 64
+# This many are always added, because the loops of a backward rule are not counted at all.
+MIN_TRIP_LIMIT = 4096
+_MAX_TRIP_LIMIT = 2**31 - 1  # The trips are counted in an int32.
 
 
 class _Tapped(Interpreter):
@@ -53,9 +58,10 @@ class _Tapped(Interpreter):
 
 
 def watcher(program: Program, probe: Probe) -> Callable[..., dict[Site, list[Any]]]:
-    """A function of the program's arguments that gives what `probe` saw at each equation.
+    """A function that runs the program on given arguments, and returns what `probe` recorded.
 
-    Call it first at the point itself. That shows how long its loops may take anywhere else.
+    Its result maps each equation to a list, with one item for each time that the equation ran. Call
+    it first at the user's own point, because the first call sets the trip limit for all later ones.
     """
     tapped = _Tapped(program.x64, probe)
     run = jax.jit(partial(tapped, program.jaxpr))
@@ -72,7 +78,11 @@ def watcher(program: Program, probe: Probe) -> Callable[..., dict[Site, list[Any
 
 
 def recorded(run: Callable[..., Any], inputs: list[Any], log: list[Any]) -> list[Any]:
-    """What a run's callbacks append to `log`. They fire on one host, which tells the others."""
+    """Call `run(inputs)`, and return what its callbacks appended to `log`.
+
+    When the inputs are spread over several hosts, the callbacks fire on one host only. That host
+    then sends its log to the others, so that all of them return the same list.
+    """
     log.clear()
     with interruptible():
         jax.block_until_ready(run(inputs))
@@ -85,7 +95,9 @@ def recorded(run: Callable[..., Any], inputs: list[Any], log: list[Any]) -> list
     return pickle.loads(np.asarray(shared, np.uint8).tobytes())
 
 
-_trips: list[int] = []  # Written by cached executables, so it cannot belong to one call.
+# Cached executables append to this list, so it must outlive any one call. The lock keeps two
+# threads from mixing their counts.
+_trips: list[int] = []
 _counting = threading.Lock()
 
 
@@ -98,7 +110,7 @@ class _Counting(Interpreter):
 
 
 def most_trips(program: Program, args: Sequence[Any], *, every_loop: bool = True) -> int:
-    """The trips of the longest `while` loop, or of the longest solver's."""
+    """The most trips that any `while` loop makes at `args`. Without `every_loop`, any solver."""
     counter = _Counting(program.x64)
     counter.every_loop = every_loop
     key = "trips", every_loop, program.structure
@@ -108,7 +120,10 @@ def most_trips(program: Program, args: Sequence[Any], *, every_loop: bool = True
 
 
 def trip_limit(program: Program, args: Sequence[Any]) -> int:
-    """A count of trips beyond which a solver's loop is taken to be endless near `args`."""
-    limit = _TRIP_FACTOR * most_trips(program, args, every_loop=False) + SPARE_TRIPS
-    # The limit is compiled in, so it is coarse enough to be the same at the next point.
-    return min(16 ** int(np.ceil(np.log2(limit) / 4) or 1), 2**31 - 1)
+    """The number of trips after which a solver is taken to be endless, at points near `args`."""
+    limit = (
+        _TRIPS_ALLOWED_PER_TRIP_SEEN * most_trips(program, args, every_loop=False) + MIN_TRIP_LIMIT
+    )
+    # The limit is a constant of the compiled code. We round it up to a power of 16, so that a check
+    # at another point is likely to get the same limit and reuse that code.
+    return min(16 ** int(np.ceil(np.log2(limit) / 4) or 1), _MAX_TRIP_LIMIT)

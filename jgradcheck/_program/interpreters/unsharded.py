@@ -1,4 +1,4 @@
-"""Run a program that was traced for a mesh with each of its arrays in one piece."""
+"""Run a program that was traced for a mesh of devices on one device, with every array whole."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +18,11 @@ NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
 class Unsharded(Interpreter):
-    """It adds no guards to loops and callbacks, so its trace can be interpreted in turn."""
+    """An interpreter that drops shardings, and runs each `shard_map` as a `vmap`.
+
+    Unlike its base class, it does not guard loops and callbacks. It is traced to make a new
+    program, and the interpreter that later runs that program adds the guards.
+    """
 
     def apply(self, site: Site, operands: list[Any]) -> Sequence[Any]:
         with jax.sharding.use_abstract_mesh(NO_MESH):
@@ -41,7 +45,10 @@ class Unsharded(Interpreter):
         return jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type)
 
     def _device_by_device(self, site: Site, operands: list[Any]) -> Sequence[Any]:
-        """A `shard_map` as one named `vmap` for each mesh axis, where collectives mean the same."""
+        """Run a `shard_map` as nested `vmap`s, one for each mesh axis and with that axis's name.
+
+        Collectives such as `psum` mean the same over a named `vmap` as they do over a mesh axis.
+        """
         params = site.eqn.params
         mesh, manual = params["mesh"], manual_axes(site.eqn)
         sizes = {name: mesh.shape[name] for name in mesh.axis_names if name in manual}
@@ -71,7 +78,11 @@ def _block_counts(spec: Any, rank: int, sizes: dict[str, int]) -> np.ndarray:
 
 
 def _layout(spec: Any, rank: int, sizes: dict[str, int]) -> list[str | int]:
-    """The axes of a whole array with its blocks told apart: mesh axes' names, and dimensions."""
+    """The axes that a whole array has once each dimension is reshaped into its blocks.
+
+    A mesh axis is given by its name and a dimension by its number. For a matrix whose rows are
+    split over "x", the layout is `["x", 0, 1]`.
+    """
     axes = _axes_of(spec, rank, sizes)
     layout: list[str | int] = []
     for dimension, names in enumerate(axes):
@@ -91,7 +102,7 @@ def _split(x: Any, spec: Any, sizes: dict[str, int]) -> Any:
 
 
 def _joined(blocks: Any, spec: Any, sizes: dict[str, int]) -> Any:
-    """Undoes `_split`. Along a mesh axis that `spec` leaves out, the devices agree."""
+    """Undo `_split`. Along a mesh axis that `spec` leaves out all devices agree, so take the first."""
     rank = blocks.ndim - len(sizes)
     layout = _layout(spec, rank, sizes)
     distinct = blocks[tuple(slice(None) if name in layout else 0 for name in sizes)]

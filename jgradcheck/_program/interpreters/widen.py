@@ -1,4 +1,9 @@
-"""Evaluate a program in float64: exactly, or with rounding put back to show what it does."""
+"""Evaluate a program in float64, either as exactly as possible or with rounding errors put back.
+
+`Widened` gives the accurate values that finite differences need. `Perturbed`, `Dithered` and
+`Rounded` each add one kind of rounding error on purpose. The distance between their results and
+those of `Widened` estimates how much that kind of rounding matters for this program.
+"""
 
 from collections.abc import Sequence
 from dataclasses import fields, replace
@@ -23,11 +28,12 @@ from jgradcheck._program.core.walk import (
 )
 from jgradcheck._program.interpreters.interpret import Interpreter
 
-# Real kernels are not correctly rounded: XLA's elementary functions and long sums err by a few
-# units in the last place. The emulation allows for that with a mantissa this much shorter. Half
-# precision needs no such room, because it is computed in float32 and rounded once.
-_SPARE_BITS = 2
-# Float64's own rounding is made this many times larger, so that it is not itself rounded away.
+# Real hardware does not round every result correctly: XLA's elementary functions and long sums err
+# by a few units in the last place. `Rounded` allows for that by keeping this many fewer bits of the
+# mantissa. Half precision needs no allowance, because it is computed in float32 and rounded once.
+_MANTISSA_BITS_DROPPED = 2
+# `Perturbed` makes errors this many times larger than float64's own. An error of the true size
+# would itself be rounded away.
 EXAGGERATION = 2**8
 _HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio spreads nearby keys.
 _FLOAT64_EXPONENT_BITS = 11
@@ -39,7 +45,10 @@ def wide(dtype: Any) -> np.dtype:
 
 
 class Widened(Interpreter):
-    """Every float is float64: casts vanish, while constants and random bits stay as traced.
+    """Evaluates a program with every float in float64.
+
+    Casts between floats do nothing. Constants and random bits keep the values they were traced
+    with.
 
     With `kernels`, the bodies of Pallas kernels are widened too, and run on Pallas's interpreter.
     """
@@ -71,7 +80,7 @@ class Widened(Interpreter):
         return wide(dtype)
 
     def bind(self, site: Site, operands: list[Any]) -> Sequence[Any]:
-        if site.name == "reduce_precision":  # A cast by another name.
+        if site.name == "reduce_precision":  # It rounds as a cast does, so it is dropped too.
             return operands
         return super().bind(site, operands)
 
@@ -91,32 +100,38 @@ class AtLeastSingle(Widened):
 
 
 class Perturbed(Widened):
-    """Makes an exaggerated float64 rounding error in each arithmetic result.
+    """Adds an exaggerated float64 rounding error to the result of each arithmetic operation.
 
-    Its distance from the widened program shows the noise of intermediates. In `1 + tanh(-18)` that
-    is 1e-16, as large as the result. Equal operands get equal errors, so ties stay tied.
+    Its distance from the widened program shows the noise that comes from intermediate values, which
+    the size of the output does not reveal. In `1 + tanh(-18)` that noise is 1e-16, about as large
+    as the result. The error is a hash of the values, so equal operands get equal errors and ties
+    stay tied.
     """
 
     def bind(self, site: Site, operands: list[Any]) -> Sequence[Any]:
         results = super().bind(site, operands)
         if site.name not in primitives.ARITHMETIC or in_combiner(site) or not is_float(results[0]):
             return results
-        # A sum that absorbs a term, as `logit + mask` may, has another error for each term.
+        # A sum such as `logit + huge_mask` can give the same result for different logits, but loses
+        # a different amount for each. So the error of a sum is hashed from its operands.
         sources = operands if site.name in ("add", "sub") else results
         return [_perturbed(results[0], sources, EXAGGERATION * FLOAT64)]
 
 
 class Dithered(Perturbed):
-    """Also makes a rounding error, in their own dtype, in what widening leaves narrow.
+    """Like `Perturbed`, but also perturbs the values that widening leaves in a narrow dtype.
 
-    That is the constants, and the operands of islands. Its distance from the widened program shows
-    what cancels. Nearby points cannot show that where a value has saturated, as a probability does.
+    Those are the constants and the operands of opaque operations. Each gets a rounding error of the
+    size of its own dtype's. The distance from the widened program then shows how far cancellation
+    amplifies those errors. Evaluating at nearby points cannot show that where a value has
+    saturated, as a probability near 1 does, because the value is then the same at all of them.
     """
 
     def apply(self, site: Site, operands: list[Any]) -> Sequence[Any]:
         opened_kernel = self.kernels and site.name == "pallas_call"
         is_opened = opened_kernel or primitives.expansion(site.eqn, self.x64) is not None
         is_opaque = primitives.is_opaque(site.eqn) and not is_opened
+        # A constant that is compared with stays as it is, so that no branch changes.
         is_threshold = site.name in primitives.COMPARISONS | primitives.SELECTIONS
 
         def is_narrow(atom: Any) -> bool:
@@ -134,20 +149,22 @@ def _dithered(value: Any, aval: Any) -> Any:
 
 
 def _perturbed(value: Any, sources: Sequence[Any], u: float) -> Any:
+    """`value` with a relative error between `u` and `2 u`, chosen by hashing the `sources`."""
     if jnp.iscomplexobj(value):
         parts = (_perturbed(part(value), [*map(part, sources)], u) for part in (jnp.real, jnp.imag))
         return jax.lax.complex(*parts)
     bits: Any = sum(jax.lax.bitcast_convert_type(source, np.uint64) for source in sources)
     uniform = (bits * _HASH_FACTOR).astype(np.float64) * 2.0**-63 - 1  # Between -1 and 1.
-    roundings = uniform + jnp.sign(uniform)  # One or two, up or down.
+    roundings = uniform + jnp.sign(uniform)  # Between 1 and 2 in size, with either sign.
     return value * (1 + u * roundings)
 
 
 class Rounded(Widened):
-    """Rounds each result as its dtype would, but has no limit of range, and sums without loss.
+    """Rounds each result to the precision of its own dtype, while computing in float64.
 
-    Its distance from the widened program is what rounding alone can do, cancellation and flipped
-    branches included.
+    Unlike the real dtype, it never overflows or underflows, and running sums lose nothing. Its
+    distance from the widened program is therefore what ordinary rounding alone can do, including
+    cancellation and comparisons that go the other way.
     """
 
     def __init__(self, x64: bool, trip_limit: int | None, kernels: bool, backend: str) -> None:
@@ -169,7 +186,8 @@ class Rounded(Widened):
         ]
 
     def __call__(self, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
-        # Rounded inputs keep `x == max(x)` true, and show the problem's own conditioning.
+        # The inputs are rounded too. Otherwise `x == max(x)` would be false, because only the
+        # maximum was rounded. It also shows how sensitive the function itself is to its inputs.
         pairs = zip(jaxpr.invars, inputs, strict=True)
         return super().__call__(jaxpr, [_round(self.cast(x), var.aval.dtype) for var, x in pairs])
 
@@ -191,7 +209,7 @@ def _round(value: Any, dtype: Any) -> Any:
     if not is_float(value):
         return value
     kind = jnp.finfo(dtype)
-    return _keep_bits(value, kind.nmant - (_SPARE_BITS if kind.bits > 16 else 0))
+    return _keep_bits(value, kind.nmant - (_MANTISSA_BITS_DROPPED if kind.bits > 16 else 0))
 
 
 def _keep_bits(value: Any, bits: int) -> Any:
