@@ -1,1 +1,1 @@
-"""What is to be checked: the function, its arguments and its constraints."""
+"""Describe what is to be checked: the function, its arguments and the constraints on them."""

@@ -1,4 +1,8 @@
-"""The user's arguments and outputs as flat lists of floating-point leaves, with their names."""
+"""Flatten the user's arguments and outputs to lists of floating-point leaves, with their names.
+
+The rest of the package sees only a function from arrays to a list of arrays. Each leaf is named by
+its *path*, which is spelled as the user would write it: `params['dense']['bias']`.
+"""
 
 import inspect
 import re
@@ -15,7 +19,7 @@ from jgradcheck._problem import unchecked
 from jgradcheck._program.core import sharding
 from jgradcheck._runtime.errors import call_user
 
-_PATHS_SHOWN = 6  # Enough to show how paths are spelled.
+_MAX_PATHS_SHOWN = 6  # In a message. That is enough to show how paths are spelled.
 
 
 def is_floating(leaf: Any) -> bool:
@@ -32,7 +36,7 @@ def _is_discrete(leaf: Any) -> bool:
 
 
 def has_prefix(path: str, prefix: str) -> bool:
-    """Whether `prefix` is `path` or one of its parents: `w` is no parent of `w2`."""
+    """Whether `prefix` is `path` or a parent of it. `w` is a parent of `w[0]`, but not of `w2`."""
     path, prefix = path.replace('"', "'"), prefix.replace('"', "'")
     return path == prefix or path.startswith((prefix + "[", prefix + "."))
 
@@ -43,17 +47,23 @@ def argument_of(path: str) -> str:
 
 
 def listing(paths: Sequence[str]) -> str:
-    more = len(paths) - _PATHS_SHOWN
-    return ", ".join(paths[:_PATHS_SHOWN]) + (f" and {more} more" if more > 0 else "")
+    """The first few paths, joined for a message."""
+    more = len(paths) - _MAX_PATHS_SHOWN
+    return ", ".join(paths[:_MAX_PATHS_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
 class FlatFunction:
-    """A function of the chosen leaves that returns a list of its floating-point outputs."""
+    """A function of the chosen leaves that returns a list of its floating-point outputs.
+
+    Attributes:
+        output_paths: The names of those outputs. Like the next, it is empty until the first call.
+        output_positions: Their positions among all the leaves of the function's result.
+    """
 
     def __init__(self, call: Callable[..., Any], label: str, has_aux: bool) -> None:
         self._function, self._label, self._has_aux = call, label, has_aux
-        self.output_paths: list[str] = []  # These three are known after the first call.
-        self.output_positions: list[int] = []  # Among all the leaves of the result.
+        self.output_paths: list[str] = []
+        self.output_positions: list[int] = []
         self._has_discrete = False
 
     def _call(self, *leaves: Any) -> Any:
@@ -93,12 +103,16 @@ class Arguments:
     """A call's arguments, split into the leaves to differentiate and everything held fixed.
 
     Attributes:
-        notes: Where the check will not be the one that the caller may expect.
+        values: The leaves to differentiate, as JAX arrays.
+        paths: Their names.
+        notes: Sentences for the report, on where the check differs from what the caller may expect.
         overflowed: Whether a finite entry became infinite when JAX cast it from float64.
         optional_floats: The positions in `values` of the Python floats inside modules that `wrt`
-            does not name. They may be settings and not parameters.
-        leaves: All of them, as they were given.
-        chosen: The positions among those of `values`.
+            does not name. They may be settings, such as a dropout rate, and not parameters.
+        tree: The pytree structure of the arguments.
+        leaves: All the leaves of that tree, as they were given.
+        all_paths: Their names.
+        chosen: For each of `values`, its position in `leaves`.
     """
 
     values: list[jax.Array]
@@ -113,6 +127,7 @@ class Arguments:
 
     @staticmethod
     def split(fn: Callable[..., Any], args: Sequence[Any], wrt: Wrt = None) -> "Arguments":
+        """Split the arguments of `fn`. Without `wrt`, every floating-point leaf is chosen."""
         if not callable(fn):
             raise TypeError(
                 f"`fn` must be callable, not {type(fn).__name__}. "
@@ -128,18 +143,21 @@ class Arguments:
             )
         paths = [names[keys[0].idx] + _spell(keys[1:]) for keys, _ in keyed]
         floating = {i: path for i, path in enumerate(paths) if is_floating(leaves[i])}
-        if wrt is not None or not floating:  # Unless it is asked for, a `Ref` is taken for state.
+        # A `Ref` usually holds state and not parameters. So it is differentiated only if `wrt`
+        # selects it, or if there is nothing else.
+        if wrt is not None or not floating:
             floating |= {i: path for i, path in enumerate(paths) if _is_float_ref(leaves[i])}
         rest = [i for i in range(len(leaves)) if i not in floating]
         hidden = unchecked.hidden_arrays([paths[i] for i in rest], [leaves[i] for i in rest])
         if not floating:
-            mend = (
+            advice = (
                 "Pass at least one floating-point array or number after the function (2.0, not 2)."
             )
-            raise ValueError(" ".join(["`args` holds nothing to differentiate.", *hidden, mend]))
+            raise ValueError(" ".join(["`args` holds nothing to differentiate.", *hidden, advice]))
         selections = _select(floating, names, wrt)
         chosen = sorted(set().union(*selections))
         in_modules = {i for i in chosen if type(leaves[i]) is float and _in_module(keyed[i][0])}
+        # An item of `wrt` that selects only such floats names them, so they are not optional.
         named = set().union(*(selection for selection in selections if selection <= in_modules))
         optional = [k for k, i in enumerate(chosen) if i in in_modules - named]
         values = [_as_array(leaves[i]) for i in chosen]
@@ -153,7 +171,7 @@ class Arguments:
         )
 
     def holding(self, held: Sequence[int]) -> "Arguments":
-        """With some of `values` fixed, as the Python numbers that they were."""
+        """A copy in which the `values` at the `held` positions stay fixed Python floats."""
         kept = [k for k in range(len(self.values)) if k not in held]
         note = (
             f"Held fixed and not checked: {listing([self.paths[k] for k in held])}. A Python "
@@ -170,7 +188,7 @@ class Arguments:
         )
 
     def with_leaves(self, changed: Mapping[int, Any]) -> "Arguments":
-        """With other values for some of the leaves that are held fixed."""
+        """A copy with other values for some of the fixed leaves, by their positions in `leaves`."""
         return replace(self, leaves=[changed.get(i, leaf) for i, leaf in enumerate(self.leaves)])
 
     def flat_function(
@@ -208,14 +226,14 @@ def _as_array(leaf: Any) -> jax.Array:
 
 
 def _in_form_of(value: Any, leaf: Any) -> Any:
-    """Undoes `_as_array`."""
+    """Undo `_as_array`: give `value` the form of `leaf`, such as a `Ref` or a sharded type."""
     if isinstance(leaf, jax.Ref):
         return jax.new_ref(value)
     return sharding.typed_as(value, jax.typeof(leaf)) if isinstance(leaf, jax.Array) else value
 
 
 def _expendable(leaf: Any) -> Any:
-    """A copy for a function that runs step by step, which may donate it or write to it."""
+    """A copy of a leaf. A function that is not being traced may donate the leaf or write to it."""
     if isinstance(leaf, jax.Ref):
         return jax.new_ref(leaf[...])
     return leaf.copy() if isinstance(leaf, jax.Array) else leaf

@@ -1,4 +1,8 @@
-"""Keep a leaf's directions inside a linear subspace, such as the symmetric matrices."""
+"""Keep the perturbations of a leaf inside a linear subspace, such as the symmetric matrices.
+
+A function such as a Cholesky factorisation is only meant for some inputs, and its gradient need not
+be right for a step that leaves them. The `constrain` option names a projection for such a leaf.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -25,7 +29,7 @@ _NAMED: dict[str, Projection] = {
 def projections(
     constrain: Mapping[str, Any], xs: Sequence[jax.Array], paths: Sequence[str]
 ) -> dict[int, Projection]:
-    """The projection of each constrained leaf."""
+    """The projection for each constrained leaf, by the leaf's position."""
     found = {}
     for prefix, kind in constrain.items():
         leaves = [
@@ -41,7 +45,7 @@ def projections(
 
 
 def constrained(fn: Flat, xs: Sequence[jax.Array], chosen: Mapping[int, Projection]) -> Flat:
-    """`fn`, seeing only the projected part of any move away from `xs`."""
+    """`fn` with each constrained `x` replaced by `x0 + project(x - x0)`, where `x0` is in `xs`."""
 
     def keep(leaf: int, x: Any) -> Any:
         if leaf not in chosen:
@@ -70,6 +74,7 @@ def _projection(kind: Any, x: jax.Array, path: str) -> Projection:
 
 
 def _require_linear(project: Projection, x: jax.Array, path: str) -> None:
+    """Raise unless `project(-2 d)` equals `-2 project(d)` and is not zero, for a random `d`."""
     direction = np.random.default_rng(0).normal(size=x.shape).astype(x.dtype)
     try:
         results = jax.jit(lambda d: (project(d), project(-2 * d)))(direction)

@@ -1,6 +1,9 @@
-"""Departures from the true derivative that the user has declared: stops, and custom rules.
+"""Handle the `intended` option: departures from the true derivative that are there on purpose.
 
-Each is cut out of the function. What is left has no departure, and is judged like any other.
+A `stop_gradient` on a target network, or a straight-through rule, makes autodiff disagree with
+finite differences by design. We cut each declared departure out of the function, and put in its
+place what autodiff takes it to be. The function that is left should have a correct gradient, and is
+checked like any other.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -26,10 +29,12 @@ ALL_STOPS = "stop_gradient"
 
 @dataclass(frozen=True)
 class Departure:
-    """An equation whose derivative may differ from its function's on purpose.
+    """An equation whose derivative may differ on purpose from that of its function.
+
+    It is a stop, a custom rule or a rejection sampler.
 
     Attributes:
-        owners: The functions that it can be declared by, the usual one first.
+        owners: The functions whose names `intended` accepts for it. The usual one comes first.
     """
 
     site: Site
@@ -41,7 +46,7 @@ class Departure:
 
     @property
     def name(self) -> str:
-        """How to declare it."""
+        """The name to put in `intended` to declare it."""
         owner = self.owners[0]
         return owner.named_function if self.is_stop else owner.name
 
@@ -54,11 +59,13 @@ class Departure:
 
     @staticmethod
     def at(site: Site) -> "Departure | None":
+        """The departure at an equation. None if it is not one, or if it cannot be cut out."""
         if not any(is_float(var.aval) for var in site.eqn.outvars) or not can_cut(site):
             return None
         if rule_kind(site):
             return Departure(site, (authors(site).function, *source.library_calls(site)))
-        if site.name == "random_gamma":  # By the name of JAX's function, such as `dirichlet`.
+        # A sampler is declared by the name of the JAX function that uses it, such as `dirichlet`.
+        if site.name == "random_gamma":
             calls = [source.definition(up) for up in site.ancestors() if up.name == "jit"]
             lines = [line for line in reversed(calls) if line.in_jax]
             names = [*(line.name.lstrip("_") for line in lines), "gamma", site.name]
@@ -81,10 +88,12 @@ def _departures(program: Program) -> list[Departure]:
 
 
 def _matching(item: Declaration, present: Sequence[Departure]) -> list[Departure]:
-    """A function's stops are those in its own lines, and not those of the functions it calls.
+    """The departures that one item of `intended` stands for.
 
-    Otherwise a loss that holds one stop on purpose would vouch for every stray one in its model.
-    The stops of an installed library also belong to the user's line that calls it.
+    Naming a function declares the stops in its own lines, and not those in the functions that it
+    calls. Otherwise, declaring a loss that has one deliberate stop would also hide every accidental
+    stop in its model. A stop inside an installed library also belongs to the user's line that calls
+    the library.
     """
     stops = [departure for departure in present if departure.is_stop]
     rules = [departure for departure in present if not departure.is_stop]
@@ -94,7 +103,8 @@ def _matching(item: Declaration, present: Sequence[Departure]) -> list[Departure
         custom = (rule for rule in rules if bodies(rule.site.eqn))
         return [rule for rule in custom if authors(rule.site).registered is registered]
     name = name_of(item)
-    if isinstance(item, FunctionType) and name == "<lambda>":  # Its name tells it from no other.
+    # All lambdas have the same name, so a lambda is matched by its lines.
+    if isinstance(item, FunctionType) and name == "<lambda>":
         lines = {(item.__code__.co_filename, line) for *_, line in item.__code__.co_lines()}
         return [stop for stop in stops if stop.owners[-1].file_and_line in lines]
 
@@ -103,7 +113,8 @@ def _matching(item: Declaration, present: Sequence[Departure]) -> list[Departure
 
     own = owned(rules, lambda line: line.name == name)
     own += owned(stops, lambda line: line.is_in(name, nested=False))
-    # A function with no stop of its own may define the body of a scan, and a class its methods.
+    # If the name has no stop of its own, we look in what is defined inside it: the body of a scan
+    # in a function, or the methods of a class.
     return own or owned(stops, lambda line: line.is_in(name, nested=True))
 
 
@@ -111,13 +122,13 @@ def name_of(item: Declaration) -> str:
     """The name that an item of `intended` goes by."""
     if isinstance(item, str):
         return item
-    # Equinox's wrappers take neither the name of their function nor its `__wrapped__`.
+    # Equinox's wrappers do not copy their function's name or set `__wrapped__`, so look inside.
     line = source.defined_at(item)
     return (decorated_in(item) or line).name if line.in_library else line.name
 
 
 def trusted(program: Program, items: Sequence[Declaration]) -> list[Departure]:
-    """The departures that are declared. Every item must stand for one."""
+    """All the departures that `items` declare. Raises `ValueError` if an item matches none."""
     found = declared(program, items)
     for item, departures in zip(items, found, strict=True):
         if not departures:
@@ -128,6 +139,7 @@ def trusted(program: Program, items: Sequence[Declaration]) -> list[Departure]:
 
 
 def _choices(program: Program) -> str:
+    """A sentence for an error message, on what `intended` could name in this program."""
     present = [departure for departure in _departures(program) if not departure.owners[0].in_jax]
     present.sort(key=lambda departure: departure.owners[0].in_library)
     if not present:
@@ -139,7 +151,7 @@ def _choices(program: Program) -> str:
 
 
 def without(fn: Flat, point: Sequence[Any], items: Sequence[Declaration]) -> Flat:
-    """`fn` with its declared departures cut out. It has the same value at the point."""
+    """`fn` with its declared departures cut out. Its value at `point` is unchanged."""
 
     def remainder(*xs: Any) -> list[Any]:
         program = Program.trace(fn, xs)
@@ -150,4 +162,5 @@ def without(fn: Flat, point: Sequence[Any], items: Sequence[Declaration]) -> Fla
 
 
 def note(departures: Sequence[Departure]) -> str:
+    """The sentence by which a report lists the departures that were trusted."""
     return f"Trusted as intended: {'; '.join(dict.fromkeys(map(str, departures)))}."

@@ -1,4 +1,9 @@
-"""Python floats in a module that are settings and not parameters, such as the rate of a dropout."""
+"""Tell which Python floats in a module are settings, such as a dropout rate, and not parameters.
+
+Both are leaves of the module's pytree. But a library may branch on a setting in Python, so that
+differentiating with respect to it raises an error. We find such floats by trial, and hold them
+fixed.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,10 +20,11 @@ from jgradcheck._runtime.scope import interruptible, no_warnings
 
 
 def hold_settings(arguments: Arguments, fn: Callable[..., Any], options: Options) -> Arguments:
-    """The arguments, with as few of their optional floats held fixed as lets `fn` be traced.
+    """The arguments, with the optional floats that turn out to be settings held fixed.
 
-    If it cannot be traced anyway, as few as lets it be differentiated step by step. A float whose
-    own library stops its gradient is held too: Equinox does that to a dropout's rate in training.
+    We hold as few as are needed for the derivative of `fn` to be traced. If it cannot be traced
+    even with all of them held, we hold as few as are needed to compute it without `jit`. A float is
+    also held if its own library stops its gradient, as Equinox does to a dropout rate in training.
     """
     everything = arguments.optional_floats
     for traced in (True, False) if everything else ():
@@ -37,12 +43,14 @@ def hold_settings(arguments: Arguments, fn: Callable[..., Any], options: Options
         if traced and len(held) < len(everything):
             held += _stopped(arguments, held, fn, options)
         return arguments.holding(sorted(held))
-    return arguments  # The function's own error comes up when it is called.
+    # If holding floats did not help, the function's own error will be raised when it is called.
+    return arguments
 
 
 def _stopped(
     arguments: Arguments, held: Sequence[int], fn: Callable[..., Any], options: Options
 ) -> list[int]:
+    """The optional floats, besides those `held`, whose gradient an installed library stops."""
     rest = arguments.holding(held)
     program = Program.trace(rest.flat_function(fn, has_aux=options.has_aux), rest.values)
     positions = [k for k in range(len(arguments.values)) if k not in held]
@@ -53,7 +61,11 @@ def _stopped(
 def _needed(
     group: Sequence[int], others: Sequence[int], works: Callable[[Sequence[int]], bool]
 ) -> list[int]:
-    """Those of `group` that must be held beside `others`. All of them are enough, and none not."""
+    """Find by bisection which floats of `group` must be held, given that `others` are held too.
+
+    The caller has established that holding the whole group works, and that holding none of it does
+    not.
+    """
     if len(group) == 1:
         return list(group)
     first, second = group[: len(group) // 2], group[len(group) // 2 :]
@@ -64,6 +76,8 @@ def _needed(
 
 
 def _has_derivative(fn: Flat, xs: Sequence[Any], mode: str, *, traced: bool) -> bool:
+    """Whether the derivative of `fn` can be traced or, without `traced`, be computed eagerly."""
+
     @marking_own_bugs()
     def function(*xs: Any) -> Sequence[Any]:
         return fn(*xs)

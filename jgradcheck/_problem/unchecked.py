@@ -1,4 +1,8 @@
-"""Notes on the parts of the arguments that a check cannot take as they were given."""
+"""Write the report's notes on parts of the arguments that cannot be checked as they were given.
+
+These are arrays hidden in an object that is not a pytree, and float64 numbers that do not survive
+JAX's cast to float32.
+"""
 
 import gc
 from collections.abc import Iterator, Sequence
@@ -11,7 +15,8 @@ import numpy as np
 
 from jgradcheck._runtime.x64 import ENABLE_X64_NAME
 
-_OBJECTS_SEARCHED = 1000  # Enough to reach the parameters of a model, and still instant.
+# This is enough to reach the parameters of a model, and still takes no noticeable time.
+_MAX_OBJECTS_SEARCHED = 1000
 _NOT_SEARCHED = (type, ModuleType, FunctionType, jax.Array, np.ndarray)
 
 
@@ -34,11 +39,11 @@ def _hidden_note(path: str, leaf: Any) -> str:
 
 
 def _contents(value: Any) -> list[Any]:
-    """What an object refers to, nearest first."""
+    """The objects that `value` refers to, directly or through others, with the nearest first."""
     found = [value]
     for item in found:
-        if len(found) < _OBJECTS_SEARCHED and not isinstance(item, _NOT_SEARCHED):
-            found += gc.get_referents(item)[:_OBJECTS_SEARCHED]
+        if len(found) < _MAX_OBJECTS_SEARCHED and not isinstance(item, _NOT_SEARCHED):
+            found += gc.get_referents(item)[:_MAX_OBJECTS_SEARCHED]
     return found[1:]
 
 
@@ -47,19 +52,21 @@ def _is_float_array(value: Any) -> bool:
 
 
 def overflow(path: str, leaf: Any) -> Iterator[str]:
+    """Yields a note if a finite entry of the leaf becomes infinite in float32."""
     sizes = _sizes_before_cast(leaf)
     if (lost := sizes[np.isfinite(sizes) & np.isinf(sizes.astype(np.float32))]).size:
         yield _cast_note(path, lost.max(), "infinite")
 
 
 def underflow(path: str, leaf: Any) -> Iterator[str]:
+    """Yields a note if a nonzero entry of the leaf becomes zero or subnormal in float32."""
     sizes = _sizes_before_cast(leaf)
     if (lost := sizes[(sizes > 0) & (sizes < np.finfo(np.float32).tiny)]).size:
         yield _cast_note(path, lost.min(), "zero, or nearly so,")
 
 
 def _sizes_before_cast(leaf: Any) -> np.ndarray:
-    """The sizes of a leaf's entries if JAX is going to cast it to float32, and else none."""
+    """The absolute values of a leaf's entries if JAX will cast it to float32. Otherwise empty."""
     if isinstance(leaf, jax.Array | jax.Ref):
         return np.zeros(0)
     given = np.atleast_1d(leaf)

@@ -1,1 +1,1 @@
-"""Plumbing around a check: lazy imports, progress, deadlines and the configuration of JAX."""
+"""Support for running a check: errors, lazy imports, progress, deadlines and JAX's settings."""

@@ -1,4 +1,4 @@
-"""Stop Python code that never returns once a step has left its domain."""
+"""Interrupt Python code that never returns, as a loop may when a step leaves its domain."""
 
 import ctypes
 import threading
@@ -6,16 +6,19 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-# A call this many times slower than the first, plus a pause that a busy machine can cause, is
-# taken to be endless.
+# A call is taken to be endless once it has run this many times longer than the first call did, and
+# for a grace period on top. The grace period allows for pauses on a busy machine.
 _SLOWDOWN = 100
 _GRACE_SECONDS = 3.0
-# Code that has hung once will hang at many more steps, and each must not take that long.
+# Code that has hung once will hang at many more steps, so after that we wait less for each.
 _SHORT_GRACE_SECONDS = 0.1
 
 
 class Deadline:
-    """Runs calls, and raises `TimeoutError` inside one that takes far longer than the first."""
+    """Calls a function, and raises `TimeoutError` in a call that takes far longer than the first.
+
+    The first call has no time limit, so it should be made at the user's own point.
+    """
 
     def __init__(self) -> None:
         self._seconds: float | None = None
@@ -27,7 +30,8 @@ class Deadline:
             result = fn(*args)
             self._seconds = _SLOWDOWN * (time.perf_counter() - start)
             return result
-        # A signal would reach only the main thread, and callbacks run in others.
+        # A signal would reach only the main thread, but JAX runs callbacks in other threads. So a
+        # timer asks the interpreter to raise the exception in this thread.
         target = ctypes.c_ulong(threading.get_ident()), ctypes.py_object(TimeoutError)
         timer = threading.Timer(
             self._seconds + self._grace, ctypes.pythonapi.PyThreadState_SetAsyncExc, target

@@ -7,16 +7,17 @@ from dataclasses import dataclass, field
 
 from tqdm import tqdm
 
-_LONG_SECONDS = 3  # A run that ends sooner needs no bar.
+_LONG_SECONDS = 3  # The progress bar appears only after this long, so quick checks show none.
 
 
 @dataclass
 class Meter:
-    """Counts calls of the function, and keeps an estimate of those to come.
+    """Counts the evaluations of the function, and keeps an estimate of how many are still to come.
 
     Attributes:
-        doing: A word for the work in hand.
-        later: The evaluations that are expected after it, by the name of their purpose.
+        evaluations: The count so far.
+        doing: A word for the current task, to show beside the progress bar.
+        later: The evaluations that are expected after the current task, by their purpose.
         on_count: Called after every count.
     """
 
@@ -31,29 +32,34 @@ class Meter:
         self.on_count()
 
     def expect(self, evaluations: float) -> None:
-        """Say how many more the work in hand will take."""
+        """Say how many more evaluations the current task will take."""
         self._end = self.evaluations + round(evaluations)
 
     @property
     def remaining(self) -> int:
-        """Work that has overrun its estimate is taken to need as much again."""
+        """The evaluations still to come. A task that has overrun by n is assumed to need n more."""
         return abs(self._end - self.evaluations) + sum(self.later.values())
 
 
 @contextmanager
 def progress_bar(expected: int, progress: bool | None) -> Iterator[Meter]:
-    """Gives a meter that a bar follows. The bar falls back when the meter expects more work."""
+    """Show a progress bar, and yield the meter that drives it.
+
+    The bar moves backwards when the meter comes to expect more work. If `progress` is None, it is
+    shown only in a terminal or a notebook.
+    """
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    watched = sys.stderr.isatty() or hasattr(shell, "kernel")
+    is_interactive = sys.stderr.isatty() or hasattr(shell, "kernel")
     with tqdm(
         total=1,
         desc="jgradcheck",
         bar_format="{l_bar}{bar}| {elapsed} so far, about {remaining} to go",
-        disable=not (watched if progress is None else progress),
+        disable=not (is_interactive if progress is None else progress),
         delay=0 if progress else _LONG_SECONDS,
         leave=False,
         miniters=1,
-        smoothing=0.1,  # The rate is that of the last second or two, which forgets compilations.
+        # Take the rate from the last second or two, so that an earlier compilation does not count.
+        smoothing=0.1,
     ) as bar:
 
         def follow() -> None:

@@ -1,4 +1,4 @@
-"""The configuration that the checker needs, for the length of one call."""
+"""Configure JAX, NumPy and warnings as a check needs them, for the length of one call."""
 
 import threading
 import warnings
@@ -13,15 +13,17 @@ _checks_begun = 0
 
 
 def current_check() -> int:
-    """A number that changes with each check, for what must not be kept from one to the next."""
+    """A number that changes with each check, for cache keys that must not outlive the check."""
     return _checks_begun
 
 
 @contextmanager
 def checking() -> Iterator[None]:
-    """NaNs are evidence here, values go to and from the host, and jitted code is under test.
+    """Run one check, overriding the settings of the user's project that would get in its way.
 
-    Our own arithmetic mixes dtypes and ranks, which a project's tests may have forbidden.
+    A NaN is evidence for us, so it must not raise an error. We copy values to and from the host, so
+    transfers must be allowed. `jit` stays enabled, because the jitted code is what is under test.
+    And our own arithmetic mixes dtypes and ranks, which a project's tests may have forbidden.
     """
     global _checks_begun
     _checks_begun += 1
@@ -40,7 +42,11 @@ def checking() -> Iterator[None]:
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """Ctrl-C inside a callback comes out of JAX as an ordinary error. This turns it back."""
+    """Let Ctrl-C stop a check even while a callback is running.
+
+    JAX turns a `KeyboardInterrupt` inside a callback into an ordinary error, which we might
+    swallow. This turns it back.
+    """
     try:
         yield
     except Exception as error:
@@ -50,7 +56,7 @@ def interruptible() -> Iterator[None]:
 
 
 class _InThread:
-    """Stands for the pattern in a warning filter, and matches whatever one thread warns of."""
+    """Replaces the regular expression in a warning filter, so that it matches in one thread."""
 
     def __init__(self) -> None:
         self.thread: int | None = threading.get_ident()
@@ -61,7 +67,11 @@ class _InThread:
 
 @contextmanager
 def no_warnings() -> Iterator[None]:
-    """For this thread alone. In several, `catch_warnings` would restore each other's filters."""
+    """Ignore the warnings of the current thread.
+
+    `warnings.catch_warnings` is not safe here. It saves and restores the global filters, so checks
+    in several threads would restore each other's.
+    """
     pattern = _InThread()
     filters: Any = warnings.filters
     entry = ("ignore", pattern, Warning, None, 0)
@@ -69,6 +79,8 @@ def no_warnings() -> Iterator[None]:
     try:
         yield
     finally:
-        pattern.thread = None  # Another thread may have copied the list.
-        with suppress(ValueError):  # Or reset it.
+        # Another thread may have copied the list of filters, so we disable our entry as well as
+        # removing it. It may also have reset the list, and then the entry is already gone.
+        pattern.thread = None
+        with suppress(ValueError):
             filters.remove(entry)

@@ -1,4 +1,4 @@
-"""JAX's switch for 64-bit types."""
+"""JAX's switch for 64-bit types, wherever this version of JAX keeps it."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

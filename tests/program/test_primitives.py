@@ -76,7 +76,7 @@ def test_a_primitive_whose_lowering_narrows_is_not_taken_for_float64(factor, ver
     assert check(lambda x: square.bind(x), normal(64)).verdict == verdict
 
 
-def test_a_primitive_that_a_later_jax_adds_is_an_island(monkeypatch):
+def test_a_primitive_that_a_later_jax_adds_is_opaque(monkeypatch):
     (eqn,) = jax.make_jaxpr(lax.sin)(1.0).eqns
     assert not primitives.is_opaque(eqn)
     monkeypatch.setattr(known, "_NAMES", known._NAMES - {"sin"})

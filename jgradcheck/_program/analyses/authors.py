@@ -1,7 +1,8 @@
-"""The Python functions behind a custom rule: the one that is decorated, and its derivative.
+"""Find the Python functions behind a custom rule: the decorated function and its derivative.
 
-A jaxpr knows the functions that were handed to JAX. Where a library wraps its user's functions, as
-`eqx.filter_custom_vjp` does, those are the library's, and the user's are in their closures.
+A report should name the code that the user wrote. A jaxpr only knows the functions that were handed
+to JAX. Where a library wraps its user's functions, as `eqx.filter_custom_vjp` does, those are the
+library's. We then look for the user's functions in the closures and attributes of the wrappers.
 """
 
 import gc
@@ -22,15 +23,18 @@ from jgradcheck._program.core.rules import wrapped_derivative, wrapped_forward
 from jgradcheck._program.core.source import Line, defined_at
 from jgradcheck._program.core.walk import Site
 
-# What wrappers call the functions that they are given.
+# The names of the variables in which wrappers usually keep the functions that they are given.
 _DERIVATIVE_NAMES = re.compile("bwd|backward|jvp|grad")
 _FUNCTION_NAMES = re.compile("f|fn|fun|func")
-_LAYERS = 4  # Of objects and closures between a wrapper and what it was given. Equinox has two.
+# How many objects and closures we search through, between a wrapper and the function that it was
+# given. Equinox has two.
+_MAX_WRAPPER_DEPTH = 4
 
-# What JAX wraps a rule's functions in, each time that it transforms the rule.
-_PLUMBING = (tuple, list, dict, partial, CellType, MethodType, linear_util.WrappedFun)
+# The types that JAX wraps a rule's functions in, each time that it transforms the rule.
+_JAX_CONTAINERS = (tuple, list, dict, partial, CellType, MethodType, linear_util.WrappedFun)
 
-# Finding one may take a pass over all of Python's objects, and a solver calls a rule many times.
+# The decorated function for each backward or JVP function. It is cached because finding it may take
+# a pass over all of Python's objects, and a solver calls the same rule many times.
 _decorated_by: WeakKeyDictionary[Any, Line | None] = WeakKeyDictionary()
 
 
@@ -50,6 +54,7 @@ class Authors:
 
 
 def authors(site: Site) -> Authors:
+    """Where the custom rule at `site` is written."""
     eqn = site.eqn
     wrapped = wrapped_derivative(eqn)
     function, derivative = source.definition(site), source.described(wrapped.debug_info)
@@ -65,7 +70,10 @@ def authors(site: Site) -> Authors:
 
 
 def authors_of_object(rule: Any) -> tuple[Line, Line | None]:
-    """The function and the derivative of a `custom_vjp` or `custom_jvp`, as `Authors` has them."""
+    """Like `authors`, but for a `jax.custom_vjp` or `jax.custom_jvp` object and not an equation.
+
+    Returns the `function` and the `derivative`, as described for `Authors`.
+    """
     registered = registered_by(rule)
     function, derivative = defined_at(rule.fun), defined_at(registered)
     supplied = _supplied(registered, _DERIVATIVE_NAMES) if derivative.in_library else None
@@ -76,33 +84,39 @@ def authors_of_object(rule: Any) -> tuple[Line, Line | None]:
 
 
 def _is_custom_gradient(registered: Any) -> bool:
-    """`jax.custom_gradient` is given one function, which returns the other."""
+    """Whether the rule is a `jax.custom_gradient`: one function that returns its derivative."""
     return getattr(registered, "__qualname__", "").startswith("custom_gradient")
 
 
 def _python_function(wrapped: Any) -> Any:
-    """The function that some of JAX's plumbing describes itself by. None if it is not found."""
+    """The Python function inside JAX's wrappers, or None if it is not found.
+
+    The wrappers record the file and line of that function, so we search their contents for a
+    function that is defined there.
+    """
     wanted, found, seen = source.described(wrapped.debug_info), [wrapped], set[int]()
     for item in found:
         if id(item) in seen:
             continue
         seen.add(id(item))
-        if isinstance(item, FunctionType) and _is_plumbing(item):
+        if isinstance(item, FunctionType) and _is_jax_wrapper(item):
             found += item.__closure__ or ()
         elif callable(item) and defined_at(item).file_and_line == wanted.file_and_line:
             return item
-        elif isinstance(item, _PLUMBING):
+        elif isinstance(item, _JAX_CONTAINERS):
             found += gc.get_referents(item)
     return None
 
 
-def _is_plumbing(fn: FunctionType) -> bool:
-    """JAX's own code, apart from the rules that `defjvps` and `custom_gradient` write."""
+def _is_jax_wrapper(fn: FunctionType) -> bool:
+    """Whether a function is JAX's own, other than a rule made by `defjvps` or `custom_gradient`."""
     writes_rules = fn.__qualname__.startswith(("custom_jvp.defjvps", "custom_gradient"))
     return Line("", fn.__code__.co_filename, 0).in_jax and not writes_rules
 
 
 def _decorated(eqn: core.JaxprEqn, registered: Any) -> Line | None:
+    """The user's decorated function, where a library has wrapped it. None if it is not found."""
+
     def wrappers() -> Iterator[Any]:
         yield registered
         if (forward := wrapped_forward(eqn)) is not None:
@@ -119,10 +133,14 @@ def _decorated(eqn: core.JaxprEqn, registered: Any) -> Line | None:
 
 
 def _supplied(wrapper: Any, names: re.Pattern[str], *, whole: bool = False) -> Line | None:
-    """A function from another file that a wrapper holds under one of `names`."""
+    """Find the function that a library's wrapper was given by its user.
+
+    That is a function from another file, which the wrapper holds in a variable that matches
+    `names`. With `whole`, the whole name of the variable must match.
+    """
     home, holders = defined_at(wrapper).file, [wrapper]
     matches = names.fullmatch if whole else names.search
-    for _ in range(_LAYERS):
+    for _ in range(_MAX_WRAPPER_DEPTH):
         members = [member for holder in holders for member in _members(holder)]
         for name, value in members:
             if matches(name) and callable(value) and defined_at(value).file != home:
@@ -147,7 +165,7 @@ def _home_of(value: Any) -> str | None:
 
 
 def batching_rules(site: Site) -> list[Line]:
-    """If a rule runs under vmap: the `def_vmap` functions of what its derivative calls."""
+    """The `def_vmap` functions of what a rule's derivative calls, if the rule is under `vmap`."""
     registered = authors(site).registered
     batched = any("vmap" in str(s.eqn.source_info.name_stack) for s in (site, *site.ancestors()))
     if not (batched and isinstance(registered, FunctionType)):
@@ -172,7 +190,7 @@ def decorated_in(rule: Callable[..., Any]) -> Line | None:
 
 def _custom_object(rule: Callable[..., Any]) -> Any:
     holders = [rule]
-    for _ in range(_LAYERS):
+    for _ in range(_MAX_WRAPPER_DEPTH):
         for holder in holders:
             if isinstance(holder, jax.custom_vjp | jax.custom_jvp):
                 return holder

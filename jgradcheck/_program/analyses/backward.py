@@ -1,4 +1,7 @@
-"""Read the backward pass that JAX builds: what it runs, what it is handed and what it reaches."""
+"""Read the backward pass that JAX builds for a function, without running it.
+
+We find its equations, the values that the forward pass saves for it, and which leaves it reaches.
+"""
 
 import itertools
 import math
@@ -28,24 +31,35 @@ from jgradcheck._program.core.walk import (
 _CHECKPOINTS = {"checkpoint", "remat2"}
 # These only mark a value that a checkpoint policy saves; the work was done before them.
 _MARKERS = {"name", "reduce_precision"}
-# Float in and float out, with a derivative that JAX knows to be zero.
+# These map floats to floats, but JAX knows their derivative to be zero.
 _STAIRCASES = {"ceil", "floor", "round", "sign"}
 
 
 @dataclass(eq=False)
 class TracedArray:
-    """An array in a program. `origin` is a primitive, or "argument", "constant" or "literal"."""
+    """An array in a program.
+
+    Attributes:
+        origin: The primitive that computes it, or else "argument", "constant" or "literal".
+        line: The user's line that computes it, if there is one.
+        text: Its value as text, if it is a literal.
+    """
 
     shape: tuple[int, ...]
     dtype: str
     nbytes: int
     origin: str
     line: Line | None = None
-    text: str = ""  # Of a literal.
+    text: str = ""
 
 
 class Equation(NamedTuple):
-    """One primitive. `depth` counts the loops and branches around it, which are listed first."""
+    """One equation of a backward pass.
+
+    Attributes:
+        depth: How many loops and branches are around it. Each of those is listed before its body.
+        recomputed: Whether it repeats work of the forward pass, because of a `jax.checkpoint`.
+    """
 
     primitive: str
     inputs: list[TracedArray]
@@ -56,7 +70,14 @@ class Equation(NamedTuple):
 
 
 class Flow(NamedTuple):
-    """How the outputs depend on one leaf. `stops` is empty unless they alone keep it unreached."""
+    """How the outputs depend on one leaf.
+
+    Attributes:
+        used: Whether the value of some output depends on the leaf.
+        reached: Whether a cotangent reaches the leaf in the backward pass.
+        stops: The lines of the `stop_gradient` calls that keep cotangents from it. This is empty
+            unless they are the only reason that it is not reached.
+    """
 
     used: bool
     reached: bool
@@ -84,7 +105,7 @@ def read_backward(fn: Flat, args: Sequence[Any]) -> Backward:
     listed: list[_Listed] = []
     gradients = _inline(backward.jaxpr, handed + cotangents, listed)
 
-    carries: dict[Site, int] = {}
+    carries: dict[Site, int] = {}  # Nonzero for each equation that depends on a cotangent.
 
     def note(site: Site, operands: list[int]) -> None:
         carries[site] = union(operands)
@@ -100,7 +121,11 @@ def read_backward(fn: Flat, args: Sequence[Any]) -> Backward:
 
 
 def _halves(fn: Flat, args: Sequence[Any]) -> tuple[Program, Program, int]:
-    """The program that computes what is saved, the one that reads it, and the output count."""
+    """Trace the two halves of a VJP.
+
+    Returns the program that computes the saved values, the program that computes the gradients from
+    those and the cotangents, and the number of outputs of `fn`.
+    """
     found = []
 
     def forward(*xs: Any) -> list[Any]:
@@ -111,7 +136,7 @@ def _halves(fn: Flat, args: Sequence[Any]) -> tuple[Program, Program, int]:
             saved, cotangents = inputs[: len(residuals)], inputs[len(residuals) :]
             return jax.tree.unflatten(tree, saved)(list(cotangents))
 
-        # Traced in here, because a custom rule may close over values of this trace.
+        # We trace it inside `forward`, because a custom rule may close over values of this trace.
         program = Program.trace(backward, [*residuals, *ys])
         found.append((program, len(ys)))
         return [*program.consts, *residuals]
@@ -152,7 +177,7 @@ def _inline(
 
     for eqn in jaxpr.eqns:
         site, reads = Site(eqn, parent), [read(atom) for atom in eqn.invars]
-        # The body of a shard_map sees shards, so its values are not the caller's.
+        # A `shard_map` is not inlined, because its body sees shards and not the caller's arrays.
         if is_call(eqn) and site.name != "shard_map":
             writes = _inline(bodies(eqn)[0], reads, listed, site, depth)
         else:
@@ -188,30 +213,34 @@ def _flows(program: Program, reached: Sequence[int]) -> list[Flow]:
     count = len(reached)
     masks = program.masks_of(range(count))
     used = union(propagate(program.jaxpr, masks, lambda site, operands: None))
-    direct, stops = _differentiable_paths(program, masks, count)
+    direct, stops = _differentiable_dependencies(program, masks, count)
     flows = []
     for leaf, mask in enumerate(reached):
         bit = 1 << leaf
         first = [] if mask or direct & bit else [stop for stop in stops if stop.reads & bit]
-        # Softmax has a stop_gradient of its own. Prefer those whose removal opens a path.
-        guilty = [stop for stop in first if stop.bit & direct] or first
-        lines = list(dict.fromkeys(user_line(stop.site) for stop in guilty))
+        # Not every stop matters: a softmax has a harmless one of its own. So we prefer the stops
+        # whose result reaches the outputs directly, since removing one lets a gradient through.
+        blocking = [stop for stop in first if stop.bit & direct] or first
+        lines = list(dict.fromkeys(user_line(stop.site) for stop in blocking))
         flows.append(Flow(bool(used & bit), bool(mask), lines))
     return flows
 
 
 class _Stop(NamedTuple):
+    """A `stop_gradient`, with the bit that stands for its result and the mask of its operand."""
+
     site: Site
     bit: int
     reads: int
 
 
-def _differentiable_paths(
+def _differentiable_dependencies(
     program: Program, masks: list[int], count: int
 ) -> tuple[int, list[_Stop]]:
-    """What the outputs depend on smoothly, and each stop_gradient that lies on a path to them.
+    """The mask of what the outputs depend on differentiably, and the stops that they depend on.
 
-    A stop absorbs the bits of its operand and starts a new bit of its own.
+    The bits of a stop's operand do not pass through it. Its result gets a new bit of its own
+    instead, above the `count` bits of the leaves.
     """
     fresh = (1 << position for position in itertools.count(count))
     bits: defaultdict[Site, int] = defaultdict(lambda: next(fresh))
@@ -229,7 +258,9 @@ def _differentiable_paths(
     direct = live = union(propagate(program.jaxpr, masks, transfer))
     stops = [_Stop(site, bit, reads[site]) for site, bit in bits.items()]
     settled = 0
-    while live != settled:  # More than one pass only if a loop feeds a stop from a later one.
+    # Work backwards from the outputs through the stops. One pass is enough, unless a loop feeds a
+    # stop from another that comes later in the program.
+    while live != settled:
         settled = live
         for stop in reversed(stops):
             live |= stop.reads if stop.bit & live else 0

@@ -1,4 +1,8 @@
-"""What a program costs to compile and to run, in the entries that `footprint` counts."""
+"""Estimate what a program costs to compile and to run.
+
+The unit of all costs is the time that it takes to compute one entry of an array. We count work and
+do not measure time, so that the same seed gives the same report on every machine.
+"""
 
 from typing import Any
 
@@ -8,17 +12,17 @@ from jgradcheck._program.core.control_flow import known_trips
 from jgradcheck._program.core.trace import Program
 from jgradcheck._program.core.walk import sites
 
-# Fitted on a CPU, where an entry takes about a nanosecond, an empty program 30 ms to compile, and
-# each equation 2 ms more.
+# The cost of compiling. It was fitted on a CPU, where an entry takes about a nanosecond, an empty
+# program takes 30 ms to compile, and each equation adds 2 ms.
 _ENTRIES_PER_PROGRAM = 2**25
 _ENTRIES_PER_EQUATION = 2**21
-# An evaluation takes a quarter of a millisecond of our own time, and a little more for each array.
+# Our own overhead for one evaluation: a quarter of a millisecond, and a little for each array.
 _ENTRIES_PER_CALL = 2**18
 _ENTRIES_PER_ARRAY = 2**15
-# Diagnosis gets some seconds, and never less than it takes to explain three large leaves. It is
-# counted in work and not in time, so that the same seed gives the same report on every machine.
-_DIAGNOSIS_ENTRIES = 2**32
-_FEWEST_EVALUATIONS = 300
+# One step of diagnosing a failure may take a few seconds. However costly the function is, it gets
+# enough evaluations to explain three large leaves.
+_MAX_DIAGNOSIS_ENTRIES = 2**32
+_MIN_DIAGNOSIS_EVALUATIONS = 300
 
 
 def compilation_cost(program: Program) -> int:
@@ -27,15 +31,18 @@ def compilation_cost(program: Program) -> int:
 
 
 def affordable_evaluations(program: Program | None) -> int:
-    """The budget for one step of diagnosis. A function without a trace counts as a small one."""
+    """How many evaluations one step of diagnosis may spend.
+
+    A function that cannot be traced, for which `program` is None, is taken to be a small one.
+    """
     each = _ENTRIES_PER_CALL
     if program is not None:
         each += sum(footprint(program)) + _ENTRIES_PER_ARRAY * len(program.jaxpr.invars)
-    return max(_DIAGNOSIS_ENTRIES // each, _FEWEST_EVALUATIONS)
+    return max(_MAX_DIAGNOSIS_ENTRIES // each, _MIN_DIAGNOSIS_EVALUATIONS)
 
 
 def footprint(program: Program) -> tuple[int, int]:
-    """Roughly: the entries that one run must hold at once, and the entries that it computes."""
+    """Roughly how many entries one run holds in memory at once, and how many it computes in all."""
     held = sum(_size(var.aval) for var in program.jaxpr.invars[len(program.consts) :])
     largest = computed = 0
     for site in sites(program.jaxpr):

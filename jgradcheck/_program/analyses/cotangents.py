@@ -1,4 +1,8 @@
-"""The cotangents that a rule really receives in a program's backward pass."""
+"""Record the cotangents that a rule receives in a program's backward pass.
+
+A rule can be wrong for an arbitrary cotangent and yet right for every cotangent that its program
+gives it. To tell, we need the real ones.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -18,19 +22,23 @@ from jgradcheck._program.transforms.variants import substituted
 def received(
     program: Program, suspect: Suspect, point: Sequence[Any], seeds: Sequence[Any]
 ) -> list[tuple[list[Any], list[Any]]]:
-    """For some calls of a suspect: its operands, and the cotangents of its live results."""
+    """For some of a suspect's calls, its operands and the cotangents of its live results.
+
+    We pass the results through an identity whose backward function records what it is given, and
+    then run the program's backward pass from `seeds`.
+    """
     eqn, log = suspect.site.eqn, list[Any]()
 
     def backward(operands: list[Any], cotangents: list[Any]) -> tuple[None, list[Any]]:
         record(log.append, jax.tree.map(replicated, (operands, cotangents)))
         return None, cotangents
 
-    spy = jax.custom_vjp(lambda operands, results: results)
-    spy.defvjp(lambda operands, results: (results, operands), backward)
+    recorder = jax.custom_vjp(lambda operands, results: results)
+    recorder.defvjp(lambda operands, results: (results, operands), backward)
 
     def watched(*operands: Any) -> list[Any]:
         before, results = recordable(suspect.site, operands), run_equation(eqn, operands)
-        seen = spy(jax.lax.stop_gradient(before), [results[i] for i in suspect.live])
+        seen = recorder(jax.lax.stop_gradient(before), [results[i] for i in suspect.live])
         return [dict(zip(suspect.live, seen, strict=True)).get(i, y) for i, y in enumerate(results)]
 
     edited = substituted(program, {suspect.site: watched})

@@ -1,4 +1,8 @@
-"""Lines that can make a gradient wrong with no rule at fault: stops, ties, NaNs and losses."""
+"""Find the lines that can make a gradient wrong although no custom rule is at fault.
+
+There are four kinds: a `stop_gradient`, a tie in an operation such as `max`, an operation that
+makes a NaN or an infinity, and an operation that loses most of its result in a narrow dtype.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -28,6 +32,7 @@ from jgradcheck._program.core.walk import (
 from jgradcheck._program.interpreters.tap import watcher
 from jgradcheck._program.interpreters.widen import AtLeastSingle
 
+# In a narrow dtype these can underflow, or lose the small terms of a sum.
 _MAY_LOSE = {"mul", "div", "reduce_sum", "cumsum", "scatter-add", "scan", *primitives.PRODUCTS}
 
 
@@ -80,9 +85,15 @@ def stopped_by_libraries(program: Program, leaves: Sequence[int]) -> list[int]:
 def ties(
     program: Program, leaves: Sequence[int], point: Sequence[Any], near: Sequence[Any]
 ) -> list[Place]:
-    """The selections and comparisons that are exactly tied at `point` and less so at `near`."""
+    """The selections and comparisons that have more exact ties at `point` than at `near`.
+
+    `near` is a slightly perturbed point. Comparing with it discounts the ties that are always
+    there, such as that of a maximum with the entry it came from.
+    """
     kinds = primitives.SELECTIONS | primitives.STEPS
-    moved, bits = 1, dict[Site, int]()  # The other bits stand for the selections.
+    # The lowest bit marks what depends on the leaves. Each selection adds a bit of its own, so the
+    # masks of the outputs show which selections matter.
+    moved, bits = 1, dict[Site, int]()
 
     def transfer(site: Site, operands: list[int]) -> list[int] | None:
         if site.name in kinds and union(operands) and is_float(site.eqn.invars[0].aval):
@@ -100,6 +111,7 @@ def ties(
 
 
 def _count_ties(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> Any:
+    """How many entries of an equation lie exactly on one of its kinks or steps."""
     a, params = operands[0], site.eqn.params
     if site.name in ("abs", "sign"):
         return jnp.sum(a == 0)
@@ -115,10 +127,16 @@ def _count_ties(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> 
 def nan_origins(
     derivative: Program, args: Sequence[Any], seeds: int, outputs: Sequence[int]
 ) -> list[Place]:
-    """The operations that make the NaNs and infinities that arrive at some of the `outputs`.
+    """The operations where the NaNs and infinities in some of a derivative's `outputs` originate.
 
-    The last `seeds` of `args` are the cotangents or tangents. What is masked again on the way is no
-    culprit. Nor is a product that only passes an infinity on, even if it turns it into a NaN.
+    An operation is not reported if its NaN is masked out again before it reaches those outputs. Nor
+    is a product that only passes on an infinity from elsewhere, even if it turns it into a NaN.
+
+    Args:
+        derivative: The program that computes the derivative.
+        args: Its arguments.
+        seeds: How many of the last `args` are cotangents or tangents.
+        outputs: The positions of the outputs to explain.
     """
 
     def probe(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> Any:
@@ -128,24 +146,26 @@ def nan_origins(
 
     calls = watcher(derivative, probe)(*args)
     non_finite = {site for site, seen in calls.items() if any(after for _, after in seen)}
-    worsening = {site for site, seen in calls.items() if any(a > b for b, a in seen)}
-    born: dict[Site, int] = {}
-    seeded = 1  # The other bits stand for the equations in `born`.
+    worsening = {site for site, seen in calls.items() if any(new > old for old, new in seen)}
+    origins: dict[Site, int] = {}
+    # The lowest bit marks what depends on the seeds. Each origin gets a higher bit, which is passed
+    # on for as long as the values stay non-finite.
+    seeded = 1
 
     def transfer(site: Site, operands: list[int]) -> list[int] | None:
         if _passes_through(site):
             return None
-        mask, flowing = union(operands), union([m for m in operands if m & seeded])
-        if site not in non_finite:
+        mask, from_seeds = union(operands), union([m for m in operands if m & seeded])
+        if site not in non_finite:  # Whatever was not finite has been masked out here.
             mask &= seeded
-        elif flowing > seeded:  # The seed's flow is spoilt already.
-            mask = flowing
-        elif _is_origin(site, site in worsening, inherits=mask > seeded, seeded=bool(flowing)):
-            mask = flowing | born.setdefault(site, 2 << len(born))
+        elif from_seeds > seeded:  # The cotangent or tangent was already non-finite when it came.
+            mask = from_seeds
+        elif _is_origin(site, site in worsening, inherits=mask > seeded, seeded=bool(from_seeds)):
+            mask = from_seeds | origins.setdefault(site, 2 << len(origins))
         return [mask] * len(site.eqn.outvars)
 
     arriving = _arriving(derivative, seeds, outputs, transfer)
-    return [Place.of(site) for site, bit in born.items() if bit & arriving]
+    return [Place.of(site) for site, bit in origins.items() if bit & arriving]
 
 
 def _severity(atoms: Sequence[Any], values: Sequence[Any]) -> Any:
@@ -157,7 +177,17 @@ def _severity(atoms: Sequence[Any], values: Sequence[Any]) -> Any:
 
 
 def _is_origin(site: Site, worsens: bool, *, inherits: bool, seeded: bool) -> bool:
-    """An infinite constant, such as a mask, is harmless until it makes a NaN or meets a seed."""
+    """Whether an equation with a non-finite result is where that result originates.
+
+    An infinite constant, such as an attention mask, is harmless until it makes a NaN or is combined
+    with a cotangent or tangent.
+
+    Args:
+        site: The equation.
+        worsens: Whether its results are less finite than its operands, by `_severity`.
+        inherits: Whether an operand is non-finite because of an origin that is already known.
+        seeded: Whether an operand depends on the seeds.
+    """
     if not inherits:
         return worsens or seeded
     reads_ref = any(is_ref(var.aval) for var in site.eqn.invars)
@@ -167,9 +197,12 @@ def _is_origin(site: Site, worsens: bool, *, inherits: bool, seeded: bool) -> bo
 def lossy_operations(
     derivative: Program, args: Sequence[Any], seeds: int, outputs: Sequence[int], share: float
 ) -> list[Place]:
-    """The operations on that same flow that lose over a `share` of what they give in float32.
+    """The operations that lose more than a `share` of their result by using a narrow dtype.
 
-    Those are casts and products that underflow, and sums that stall, also over a loop.
+    We compare each result with what the same operation gives in float32. That finds casts and
+    products that underflow, and sums that stop growing, including sums over the trips of a loop.
+    Only operations between the seeds and the `outputs` count. The other arguments are as for
+    `nan_origins`.
     """
     single = AtLeastSingle(derivative.x64, trip_limit=None)
 
@@ -184,9 +217,10 @@ def lossy_operations(
         return jnp.stack(losses).any()
 
     lossy = {site for site, lost in watcher(derivative, probe)(*args).items() if any(lost)}
+    # Where an operation inside a loop is lossy, report that operation and not the loop.
     lossy -= {up for site in lossy for up in site.ancestors()}
     bits: dict[Site, int] = {}
-    seeded = 1  # The other bits stand for the operations.
+    seeded = 1  # This bit marks what depends on the seeds. Each lossy operation gets a higher one.
 
     def transfer(site: Site, operands: list[int]) -> list[int] | None:
         if site in lossy and union(operands) & seeded:
@@ -198,17 +232,18 @@ def lossy_operations(
 
 
 def _is_narrow(site: Site) -> bool:
-    """Whether an equation on plain arrays has a result in less than float32."""
+    """Whether an equation has no `Ref` among its operands, and a result narrower than float32."""
     has_ref = any(is_ref(var.aval) for var in site.eqn.invars)
     return not has_ref and narrowest(var.aval for var in site.eqn.outvars) > FLOAT32
 
 
 def _arriving(derivative: Program, seeds: int, outputs: Sequence[int], transfer: Transfer) -> int:
-    """The bits that reach some outputs, when the seeds start with the lowest one."""
+    """The union of the masks of some outputs, when each seed starts with the lowest bit set."""
     masks = [0] * (len(derivative.jaxpr.invars) - seeds) + [1] * seeds
     results = propagate(derivative.jaxpr, masks, transfer)
     return union([results[i] for i in outputs])
 
 
 def _passes_through(site: Site) -> bool:
+    """Whether an equation is a call, loop or branch, for which we look at the body instead."""
     return bool(bodies(site.eqn)) and (site.name in CONTROL_FLOW or is_call(site.eqn))

@@ -1,4 +1,7 @@
-"""Whether a program indexes past the end of an array, which JAX allows and does not define."""
+"""Find out whether a program indexes past the end of an array.
+
+JAX raises no error for that, and leaves the result undefined.
+"""
 
 from collections.abc import Sequence
 from typing import Any

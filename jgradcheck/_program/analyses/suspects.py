@@ -1,4 +1,8 @@
-"""The parts of a program that can be checked alone: custom rules and composite operations."""
+"""Find the parts of a program that can be checked alone, to see which makes a gradient wrong.
+
+These *suspects* are the custom rules, and the composite operations such as `eigh` whose built-in
+derivative is more than elementary calculus.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -31,16 +35,18 @@ from jgradcheck._program.core.walk import (
 )
 from jgradcheck._program.interpreters.tap import watcher
 
-_CALLS_CHECKED = 32  # Of one rule in a loop: evenly spaced, with the first and the last.
+# A rule in a loop may run thousands of times. To bound the cost, we check only this many calls.
+_MAX_CALLS_CHECKED = 32
 
 
 @dataclass(frozen=True)
 class Suspect:
-    """One call in a program.
+    """One call of a custom rule or a composite operation in a program.
 
     Attributes:
         masks: For each operand, the leaves whose derivative flows into it.
-        live: The results that the program's derivative depends on. A rule owes the others nothing.
+        live: The positions of the results that the program's derivative depends on. The derivatives
+            of the other results are never used, so a rule need not get them right.
     """
 
     site: Site
@@ -60,6 +66,7 @@ class Suspect:
 
     @cached_property
     def definition(self) -> Line:
+        """Where its function is defined."""
         if self.kind:
             return authors(self.site).function
         if is_call(self.site.eqn):
@@ -75,10 +82,12 @@ class Suspect:
 
     @property
     def call(self) -> Line | None:
+        """The user's line that calls it."""
         return source.user_line(self.site)
 
     @property
     def irreplaceable(self) -> bool:
+        """Whether plain autodiff cannot go through its function, so that it cannot be taken out."""
         return primitives.is_irreplaceable(self.site)
 
     @property
@@ -101,11 +110,12 @@ class Suspect:
 
     @property
     def samples(self) -> bool:
+        """Whether its function draws random numbers."""
         return any(site.name in ("random_bits", "random_gamma") for site in self.inner)
 
     @property
     def elementwise(self) -> bool:
-        """Whether it has one result, whose entries are computed apart from each other."""
+        """Whether it has one live result, whose entries are computed independently."""
         simple = all(
             site.name in primitives.ELEMENTWISE or is_call(site.eqn) for site in self.inner
         )
@@ -116,14 +126,11 @@ class Suspect:
 
     @property
     def moving(self) -> list[int]:
-        """The operands that are differentiated."""
+        """The positions of the operands that are differentiated."""
         eqn = self.site.eqn
         first = closed_over_count(eqn)
-        return [
-            i
-            for i, mask in enumerate(self.masks)
-            if mask and i >= first and is_float(aval := eqn.invars[i].aval) and not is_ref(aval)
-        ]
+        floats = (i for i, v in enumerate(eqn.invars) if is_float(v.aval) and not is_ref(v.aval))
+        return [i for i in floats if i >= first and self.masks[i]]
 
     @property
     def names(self) -> list[str]:
@@ -159,9 +166,9 @@ def reached(
     """The `wanted` equations that the derivatives of `leaves` pass through, outermost first."""
     found: dict[Site, tuple[int, ...]] = {}
     count = max(leaves, default=-1) + 1
-    marks: dict[
-        tuple[Site, int], int
-    ] = {}  # The bits above the leaves' mark the suspects' results.
+    # The lowest `count` bits stand for the leaves. Each result of a suspect gets a higher bit, so
+    # the masks of the outputs show which of those results are live.
+    marks: dict[tuple[Site, int], int] = {}
 
     def transfer(site: Site, operands: list[int]) -> list[int] | None:
         masks = [m * is_float(v.aval) for m, v in zip(operands, site.eqn.invars, strict=True)]
@@ -183,6 +190,7 @@ def reached(
 
 
 def is_rule(site: Site) -> bool:
+    """Whether an equation is a custom rule that can be checked alone. One in a kernel cannot."""
     return rule_kind(site) is not None and not in_kernel(site)
 
 
@@ -192,11 +200,13 @@ def is_composite(site: Site) -> bool:
         return False
     if site.name == "jit" and source.definition(site).in_jax:
         return any(_is_intricate(inner) for inner in sites(bodies(site.eqn)[0]))
-    # A linear solve's operands are not independent, so only the function around it stands alone.
+    # An equation with bodies, such as a linear solve, has operands that depend on each other: a
+    # matrix and its factors. So only the function around it can be checked alone.
     return _is_intricate(site) and not bodies(site.eqn)
 
 
 def _is_intricate(site: Site) -> bool:
+    """Whether an equation has float results, and a primitive that `jax.lax` does not export."""
     if is_call(site.eqn) or site.name in CONTROL_FLOW | {"stop_gradient", "add_any"}:
         return False
     elementary = getattr(jax.lax, site.name.replace("-", "_") + "_p", None) is site.eqn.primitive
@@ -210,7 +220,11 @@ def _can_stand_alone(site: Site) -> bool:
 def operand_watcher(
     program: Program, suspects: Sequence[Suspect]
 ) -> Callable[[Sequence[Any]], dict[Suspect, list[list[Any]]]]:
-    """Gives the operands of each suspect's calls, as the program runs in its own dtypes."""
+    """A function that runs the program in its own dtypes, and records the suspects' operands.
+
+    It takes the program's arguments. For each suspect, it returns the operands of some of its
+    calls.
+    """
     watched = {suspect.site for suspect in suspects}
 
     def probe(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> Any:
@@ -232,7 +246,7 @@ def operand_watcher(
 
 
 def recordable(site: Site, operands: Sequence[Any]) -> list[Any]:
-    """An equation's operands as plain arrays: what a `Ref` holds, and the bits of a key."""
+    """An equation's operands as ordinary arrays: the contents of a `Ref`, and the bits of a key."""
     pairs = zip(site.eqn.invars, operands, strict=True)
     values = (x[...] if is_ref(var.aval) else x for var, x in pairs)
     return [jax.random.key_data(x) if is_key(x.dtype) else x for x in values]
@@ -243,12 +257,16 @@ def is_key(dtype: Any) -> bool:
 
 
 def spread(calls: list[Any]) -> list[Any]:
-    picks = np.linspace(0, len(calls) - 1, min(len(calls), _CALLS_CHECKED)).round()
+    """An evenly spaced selection of `calls`, which includes the first and the last."""
+    picks = np.linspace(0, len(calls) - 1, min(len(calls), _MAX_CALLS_CHECKED)).round()
     return [calls[int(i)] for i in picks]
 
 
 def restored(atoms: Sequence[Any], call: Sequence[Any], placed: Sequence[Any]) -> list[Any]:
-    """Recorded values as device arrays. Those on a mesh find it among the `placed` arrays."""
+    """Turn the values that were recorded for `atoms` back into device arrays and keys.
+
+    A value that belongs on a mesh is put on the mesh of one of the `placed` arrays.
+    """
 
     def restore(value: Any, aval: Any) -> Any:
         if not is_key(aval.dtype):

@@ -74,7 +74,7 @@ def with_constants_as_inputs(jaxpr: core.Jaxpr) -> core.Jaxpr:
 
 @cache
 def _nameless() -> Any:
-    """Debugging information that names no arguments, and so fits a jaxpr with any number of them."""
+    """Debugging information without argument names, which therefore fits any jaxpr."""
     return jax.make_jaxpr(lambda: None)().jaxpr.debug_info.with_unknown_names()
 
 

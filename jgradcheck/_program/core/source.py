@@ -207,7 +207,7 @@ def _innermost(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def labelled(wrapper: Callable[..., Any], line: Line) -> Callable[..., Any]:
-    """Mark `wrapper` so that a custom rule built on it is reported at `line`, and not in our code."""
+    """Mark `wrapper` so that a custom rule built on it is reported at `line`, not in our code."""
 
     def label(*args: Any) -> None:
         """Never called: JAX reads the name, file and line of what a function wraps."""

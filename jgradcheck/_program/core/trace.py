@@ -67,7 +67,7 @@ class Program:
         return replace(self, jaxpr=partial_eval.dce_jaxpr(self.jaxpr, used, instantiate=True)[0])
 
     def masks_of(self, leaves: Collection[int]) -> list[int]:
-        """The input masks with which `propagate` follows `leaves`: leaf i gets bit i, the rest 0."""
+        """Input masks for `propagate`. Leaf i gets bit i if it is in `leaves`; the rest get 0."""
         arguments = range(len(self.jaxpr.invars) - len(self.consts))
         return [0] * len(self.consts) + [(i in leaves) << i for i in arguments]
 
@@ -121,7 +121,7 @@ def differentiate(fn: Flat, mode: str, count: int) -> Flat:
 
 
 def linearise(fn: Flat, origin: Sequence[Any], mode: str) -> Flat:
-    """The linear function `x -> J (x - origin)`, where J is autodiff's Jacobian of `fn` at `origin`.
+    """The function `x -> J (x - origin)`, where J is autodiff's Jacobian of `fn` at `origin`.
 
     Its finite differences are J itself. So a check that takes differences of this function compares
     against the autodiff of `fn`, even where that is not the true derivative.

@@ -38,7 +38,7 @@ def chained() -> Iterator[None]:
 
 
 def call_guarded(eqn: core.JaxprEqn, operands: Sequence[Any], blank: float) -> list[Any]:
-    """The results of a callback. If it raises or hangs, its floats are `blank` and the rest zero."""
+    """A callback's results. If it raises or hangs, its floats are `blank` and the rest zero."""
     failures, results = _failures.get(), eqn.params["result_avals"]
     sources = (atom for atom in eqn.invars if not isinstance(atom, core.Literal))
     earlier = [failures[atom] for atom in sources if atom in failures]

@@ -65,7 +65,7 @@ class Interpreter:
         return _convert(value, self.dtype(value.dtype)) if is_float(value) else value
 
     def run(self, jaxpr: Any, inputs: Sequence[Any], parent: Site | None) -> list[Any]:
-        """The results of a jaxpr, which is a body of the equation at `parent` unless that is None."""
+        """The results of a jaxpr. `parent` is the equation whose body it is, if there is one."""
         consts = [self.cast(value) for value in getattr(jaxpr, "consts", ())]
         jaxpr = opened(jaxpr)
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
@@ -154,7 +154,7 @@ class Interpreter:
         )(*operands)
 
     def _opaque(self, site: Site, operands: list[Any]) -> Sequence[Any]:
-        """Run an opaque operation in the dtypes it was traced with, and cast its results to ours."""
+        """Run an opaque operation in its original dtypes, and cast its results to ours."""
         eqn = site.eqn
         narrow = [
             _convert(value, dtype_of(var)) if is_float(value) and not is_ref(var.aval) else value

@@ -72,7 +72,7 @@ class Patched(Widened):
         return super().apply(site, [_whole(x) for x in operands])
 
     def _carried(self, site: Site, operands: list[Any], patches: list[Patch]) -> Patch | None:
-        """The result as a patch, if the equation keeps the change within a slice. Otherwise None."""
+        """The result as a patch, or None if the equation spreads the change beyond a slice."""
         first, params = patches[0], site.eqn.params
         if not all(_same(patch.at, first.at) for patch in patches) or _on_mesh(site):
             return None
@@ -133,7 +133,7 @@ def _sliced(array: Any, at: Index) -> Any:
 
 
 def _same(a: Index, b: Index) -> bool:
-    """Whether two slices are known to be the same. Positions are tracers, so we compare identity."""
+    """Whether two slices are surely the same. Positions are tracers, so we compare identity."""
     return a.keys() == b.keys() and all(a[axis] is b[axis] for axis in a)
 
 

@@ -1,6 +1,6 @@
 """Record the values inside a running program, however deep in calls and loops they are.
 
-The same means is used to count the trips of loops, and so to choose a limit for them.
+We also count the trips of loops this way, in order to choose a limit for them.
 """
 
 import pickle

@@ -102,7 +102,7 @@ def _split(x: Any, spec: Any, sizes: dict[str, int]) -> Any:
 
 
 def _joined(blocks: Any, spec: Any, sizes: dict[str, int]) -> Any:
-    """Undo `_split`. Along a mesh axis that `spec` leaves out all devices agree, so take the first."""
+    """Undo `_split`. Along a mesh axis that `spec` leaves out, all devices hold the same block."""
     rank = blocks.ndim - len(sizes)
     layout = _layout(spec, rank, sizes)
     distinct = blocks[tuple(slice(None) if name in layout else 0 for name in sizes)]

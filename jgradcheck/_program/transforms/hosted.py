@@ -1,4 +1,7 @@
-"""A program for a device without fast float64, rewritten to mean the same on the host's CPU."""
+"""Rewrite a program so that it computes on the host's CPU what it would compute on an accelerator.
+
+We need this when the accelerator has no fast float64.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +19,11 @@ from jgradcheck._runtime.x64 import enable_x64
 
 
 def hosted(program: Program, backend: str) -> Program:
-    """It takes `backend`'s branches, interprets its kernels, and has its arrays in one piece."""
+    """The program as it must be written to run on the CPU in place of `backend`.
+
+    Where the program depends on the platform, the copy takes the branch that `backend` would. Its
+    kernels run on Pallas's interpreter, and none of its arrays is sharded.
+    """
     rewriter = _Rewriter(program.x64, backend)
     avals = [rewriter.aval(getattr(v.aval, "inner_aval", v.aval)) for v in program.jaxpr.invars]
     with enable_x64(program.x64), jax.sharding.use_abstract_mesh(NO_MESH):
@@ -26,7 +33,10 @@ def hosted(program: Program, backend: str) -> Program:
 
 @contextmanager
 def off_the_mesh(device: Any) -> Iterator[None]:
-    """Under a mesh, JAX runs nothing on a device outside it. None stands for the user's devices."""
+    """Allow computing on `device`, although JAX refuses any device outside the current mesh.
+
+    If `device` is None we are computing on the user's own devices, and nothing changes.
+    """
     if device is None or jax.sharding.get_abstract_mesh().empty:
         yield
         return

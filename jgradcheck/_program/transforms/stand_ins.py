@@ -1,4 +1,7 @@
-"""What takes the place of an equation that is cut out. Each has the same value at the point."""
+"""The functions that can take the place of an equation that `cut` has cut out.
+
+Each gives the equation's own results at the original arguments. They differ in their slope.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,15 +29,19 @@ _SIGNS_SEED = 0  # Any signs will do, but every trace of a program must draw the
 
 
 def constant(site: Site, operands: list[SideBySide], results: list[Any]) -> list[Any]:
-    """For a `stop_gradient`: the value that autodiff takes it to keep."""
+    """The stand-in for a `stop_gradient`: a constant, which is what autodiff takes it to be."""
     return results
 
 
 def own_slope(site: Site, operands: list[SideBySide], results: list[Any]) -> list[Any]:
-    """For a rule: the linear function whose slope is what the rule says, so the gradient stays.
+    """The stand-in for a trusted rule: the linear function with the slope that the rule claims.
 
-    A rule that clips or rounds its cotangent, or hides in a kernel, has no such function. Then
-    what it passes through unchanged is itself, and a random map carries the other operands.
+    The program's gradient is then the same as before, but finite differences now agree with the
+    rule. So a check can only fail because of something else.
+
+    There is no such linear function if the rule clips or rounds its cotangent, or if its derivative
+    is hidden in a kernel. If that rule only returns its operands unchanged, it becomes the
+    identity. Any other operands reach the results through a random linear map.
     """
     moving, floats = _moving(site, operands), _floats(site.eqn.outvars)
     if not (moving and floats):
@@ -48,12 +55,15 @@ def own_slope(site: Site, operands: list[SideBySide], results: list[Any]) -> lis
 
 
 def random_slope(site: Site, operands: list[SideBySide], results: list[Any]) -> list[Any]:
-    """A random linear map, through which every entry of every operand reaches every result."""
+    """A random linear map, through which every entry of every operand affects every result.
+
+    It replaces a rule while keeping the code before the rule connected to the code after it.
+    """
     return _with_random_map(results, operands, _moving(site, operands))
 
 
 def passed_through(site: Site) -> dict[int, int]:
-    """For each result of a custom rule that is one of its operands: which operand."""
+    """Maps each result that a rule's function returns unchanged to the position of that operand."""
     if not rule_kind(site):
         return {}
     body = opened(primal_jaxpr(site.eqn))
@@ -66,12 +76,14 @@ def _floats(atoms: Sequence[Any]) -> list[int]:
 
 
 def _moving(site: Site, operands: list[SideBySide]) -> list[int]:
+    """The positions of the differentiated operands that may differ between the two runs."""
     first = closed_over_count(site.eqn)
     floats = (i for i in _floats(site.eqn.invars) if i >= first)
     return [i for i in floats if operands[i].perturbed is not operands[i].original]
 
 
 def _moves(operands: list[SideBySide], moving: Sequence[int]) -> list[Any]:
+    """How far each moving operand is from its original value. An infinite entry does not move."""
     pairs = (operands[i] for i in moving)
     return [jnp.where(jnp.isfinite(at), x - at, 0) for x, at in pairs]
 
@@ -79,7 +91,11 @@ def _moves(operands: list[SideBySide], moving: Sequence[int]) -> list[Any]:
 def _tangent_map(
     eqn: core.JaxprEqn, moving: Sequence[int], floats: Sequence[int]
 ) -> Callable[..., Sequence[Any]] | None:
-    """From the operands and their moves to the changes in the results: the pullback, transposed."""
+    """A function from an equation's operands and their moves to the changes in its results.
+
+    A `custom_vjp` has no forward mode, so we get this map by transposing the pullback. The result
+    is None if the pullback is not linear.
+    """
     count = len(eqn.invars)
 
     @marking_own_bugs()
@@ -90,7 +106,7 @@ def _tangent_map(
             return [results[i] for i in floats]
 
         results, pull = jax.vjp(function, *(args[i] for i in moving))
-        if not _keeps_cotangent(jax.make_jaxpr(pull)(results).jaxpr):
+        if not _may_be_linear(jax.make_jaxpr(pull)(results).jaxpr):
             raise NotImplementedError("The backward function is not linear in its cotangent.")
         return jax.linear_transpose(pull, results)(args[count:])[0]
 
@@ -102,8 +118,12 @@ def _tangent_map(
     return core.jaxpr_as_fun(traced) if attempt.error is None else None
 
 
-def _keeps_cotangent(pull: core.Jaxpr) -> bool:
-    """Whether a pullback neither narrows its cotangent nor makes up a gradient without it."""
+def _may_be_linear(pull: core.Jaxpr) -> bool:
+    """Whether a pullback is free of two nonlinearities that JAX would transpose without complaint.
+
+    One is rounding the cotangent to a narrower dtype. The other is returning a gradient that is not
+    zero and yet does not depend on the cotangent.
+    """
     computed = (var.aval for site in sites(pull) for var in site.eqn.outvars)
     if narrowest(computed) > narrowest(var.aval for var in (*pull.invars, *pull.outvars)):
         return False
@@ -120,6 +140,7 @@ def _keeps_cotangent(pull: core.Jaxpr) -> bool:
 
 
 def _passed_or_random(site: Site, operands: list[SideBySide], results: list[Any]) -> list[Any]:
+    """The stand-in for a rule whose pullback is not linear. See `own_slope`."""
     passed, moving = passed_through(site), _moving(site, operands)
     if passed.keys() >= set(_floats(site.eqn.outvars)):
         results = [
@@ -132,6 +153,11 @@ def _passed_or_random(site: Site, operands: list[SideBySide], results: list[Any]
 def _with_random_map(
     results: list[Any], operands: list[SideBySide], moving: Sequence[int]
 ) -> list[Any]:
+    """Add a random linear function of the operands' moves to each floating-point result.
+
+    The map has rank one. It is scaled so that a relative change in an operand causes a relative
+    change of about the same size in the results.
+    """
     rng = np.random.default_rng(_SIGNS_SEED)
 
     def typical(x: Any) -> Any:

@@ -1,4 +1,7 @@
-"""Edited copies of a program, each of which has the program's own values at the point."""
+"""Edited copies of a program, which help to find out why its gradient is wrong or hard to measure.
+
+If a check fails, and passes on a copy without one rule, then that rule is the culprit.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -27,14 +30,18 @@ from jgradcheck._program.transforms.stand_ins import constant, own_slope, random
 
 Edit = Callable[[core.JaxprEqn], core.JaxprEqn]
 
-# A magnified term stays this many times smaller than the sum that it joins. It is held at a value
-# that was rounded, and magnifying that rounding must not move the sum by more than its own.
-_HEADROOM = 4
-_LARGEST_FACTOR = 2.0**120  # It and its inverse are constants of a float32 program.
+# An amplified term must stay this many times smaller than the sum that it joins. Its value at the
+# point was recorded after rounding, and that error is amplified too. It must not move the sum by
+# more than the sum's own rounding does.
+_MIN_SUM_TO_TERM_RATIO = 4
+# An amplification by less than this gains too little to be worth compiling another program.
+_MIN_AMPLIFICATION = 4
+# The factor and its inverse become constants of a float32 program, so both must fit in float32.
+_MAX_AMPLIFICATION = 2.0**120
 
 
 def plain(program: Program, removed: Collection[Site]) -> Program:
-    """The program with some of its custom rules and stops taken out."""
+    """The program with some rules and stops taken out, so that plain autodiff applies there."""
 
     def remove(eqn: core.JaxprEqn) -> core.JaxprEqn:
         if rule_kind(eqn):
@@ -50,7 +57,10 @@ def substituted(program: Program, functions: Mapping[Site, Flat]) -> Program:
 
 
 def overrides(program: Program, keep: Callable[[Site], bool]) -> list[Site]:
-    """The custom rules and stops in a program, but for the rules to `keep` and what they hold."""
+    """The equations that override plain autodiff: custom rules and stops.
+
+    Rules for which `keep` is true are left out of the list, and so is everything inside them.
+    """
 
     def is_kept(site: Site) -> bool:
         return any(rule_kind(up) and keep(up) for up in (site, *site.ancestors()))
@@ -60,61 +70,68 @@ def overrides(program: Program, keep: Callable[[Site], bool]) -> list[Site]:
 
 
 def around(program: Program, point: Sequence[Any], rules: Collection[Site]) -> Flat:
-    """The program with each of `rules` cut out, and a random linear map standing in for it."""
+    """The program with random linear maps in place of `rules`, to check the code around them."""
     if not all(map(can_cut, rules)):
         raise NotImplementedError("A rule lies where it cannot be cut out.")
     return partial(cut, program, point, dict.fromkeys(rules, random_slope))
 
 
 def trusting(program: Program, point: Sequence[Any], trusted: Collection[Site]) -> Flat:
-    """The program with some stops and rules cut out, so that autodiff is right about those."""
+    """The program with the `trusted` stops and rules replaced by what autodiff takes them to be.
+
+    Finite differences of this copy agree with autodiff about those equations.
+    """
     stand_ins = {s: constant if s.name == "stop_gradient" else own_slope for s in trusted}
     return partial(cut, program, point, stand_ins)
 
 
 def amplified(program: Program, point: Sequence[Any], leaf: int) -> Flat | None:
-    """The program with a leaf's tiny terms scaled up where they join much larger sums.
+    """The program with a leaf's tiny terms scaled up where they are added to much larger values.
 
-    `big + t` becomes `big + t0 + k (t - t0)`, where t0 is the term at the point, and the outputs
-    are divided by k. If every path from the leaf has one such sum, the gradient is unchanged, but
-    differences resolve it k times better. None if there is no such sum.
+    In `big + t`, a change in a tiny term `t` is lost in the rounding of the sum. We rewrite the sum
+    as `big + t0 + k (t - t0)`, where `t0` is the term's value at the point, and divide the
+    program's outputs by `k`. If every way from the leaf to the outputs passes through one such sum,
+    the gradient is unchanged, but finite differences resolve it `k` times better.
+
+    Returns None if the program has no such sum.
     """
-    moving: dict[Site, list[int]] = {}
+    moving: dict[Site, list[int]] = {}  # For each sum, which of its two terms depend on the leaf.
 
     def transfer(site: Site, operands: list[int]) -> list[int] | None:
         if site.name in ("add", "sub") and is_float(site.eqn.outvars[0].aval):
             moving[site] = [side for side, mask in enumerate(operands) if mask]
-        opaque = rule_kind(site) or in_combiner(site)
-        return [union(operands)] * len(site.eqn.outvars) if opaque else None
+        stay_outside = rule_kind(site) or in_combiner(site)
+        return [union(operands)] * len(site.eqn.outvars) if stay_outside else None
 
     propagate(program.jaxpr, program.masks_of([leaf]), transfer)
-    seen = watcher(program, lambda site, operands, _: operands if moving.get(site) else None)(
-        *point
-    )
-    ratios = {}
+    watch = watcher(program, lambda site, operands, _: operands if moving.get(site) else None)
+    seen = watch(*point)
+    ratios = {}  # For each sum and its smaller term, the most that the term may be amplified.
     for site, calls in seen.items():
         sizes = [float(np.abs(operand).max(initial=0)) for operand in calls[0]]
         side = int(sizes[1] < sizes[0])
-        # A sum in a loop has no one value to hold.
-        if len(calls) == 1 and side in moving[site] and 0 < sizes[side] < sizes[1 - side] < np.inf:
-            ratios[site, side] = sizes[1 - side] / sizes[side] / _HEADROOM
-    largest = min(max(ratios.values(), default=0.0), _LARGEST_FACTOR)
-    if largest < _HEADROOM:
+        small, big = sizes[side], sizes[1 - side]
+        runs_once = len(calls) == 1  # A sum in a loop has another `t0` on every trip.
+        if runs_once and side in moving[site] and 0 < small < big < np.inf:
+            ratios[site, side] = big / small / _MIN_SUM_TO_TERM_RATIO
+    largest = min(max(ratios.values(), default=0.0), _MAX_AMPLIFICATION)
+    if largest < _MIN_AMPLIFICATION:
         return None
-    factor = 2.0 ** np.floor(np.log2(largest))
+    factor = 2.0 ** np.floor(np.log2(largest))  # Scaling by a power of two adds no rounding.
 
     def scaled_sum(site: Site, side: int, *operands: Any) -> list[Any]:
         terms, origin = list(operands), seen[site][0][side]
         terms[side] = origin + _times(terms[side] - origin, factor)
         return [site.eqn.primitive.bind(*terms, **site.eqn.params)]
 
+    # Amplify only the sums whose term is tiny. On a log scale, they are nearer `largest` than 1.
     chosen = [key for key, ratio in ratios.items() if ratio >= largest**0.5]
     variant = substituted(program, {site: partial(scaled_sum, site, side) for site, side in chosen})
     return lambda *xs: [_times(y, 1 / factor) for y in variant(*xs)]
 
 
 def _times(x: Any, factor: float) -> Any:
-    """In at least float32, whose range holds the factor."""
+    """`x * factor`, computed in at least float32, since the factor may overflow float16."""
     return (x.astype(x.dtype if x.dtype.itemsize > 2 else np.float32) * factor).astype(x.dtype)
 
 
@@ -127,6 +144,7 @@ def _as_call(eqn: core.JaxprEqn, body: Any) -> core.JaxprEqn:
 
 
 def _edited(program: Program, edits: Mapping[Site, Edit]) -> Program:
+    """The program with each of some equations replaced by what its edit makes of it."""
     enclosing = {up for site in edits for up in site.ancestors()}
 
     def edit(value: Any, parent: Site | None) -> Any:
