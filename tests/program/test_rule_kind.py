@@ -10,6 +10,11 @@ from jgradcheck._program.core.rules import closed_over_count, primal_jaxpr, rule
 from jgradcheck._program.core.walk import Site, sites
 
 
+def sine(x):
+    """In older JAX, `lax.sin` has a second positional parameter, which a rule would be given."""
+    return lax.sin(x)
+
+
 def with_vjp(fn):
     rule = jax.custom_vjp(fn)
     rule.defvjp(lambda x: (fn(x), None), lambda _, g: (7 * g,))
@@ -29,11 +34,11 @@ def last_equation(fn, *args):
 @pytest.mark.parametrize(
     ("fn", "kind"),
     [
-        (with_vjp(lax.sin), "custom_vjp"),
-        (with_jvp(lax.sin), "custom_jvp"),
+        (with_vjp(sine), "custom_vjp"),
+        (with_jvp(sine), "custom_jvp"),
         (lax.sin, None),
         (lax.stop_gradient, None),
-        (jax.jit(with_vjp(lax.sin)), None),  # The rule is the equation inside the call.
+        (jax.jit(with_vjp(sine)), None),  # The rule is the equation inside the call.
     ],
 )
 def test_the_kind_is_the_same_for_an_equation_and_its_site(fn, kind):
@@ -56,7 +61,7 @@ def test_the_constants_of_a_scan_are_not_those_of_a_rule():
 @pytest.mark.parametrize("make", [with_vjp, with_jvp])
 def test_a_rule_keeps_its_derivative_around_another_function(make):
     x = jnp.float32(1)
-    eqn = last_equation(make(lax.sin), x)
+    eqn = last_equation(make(sine), x)
     rule = with_primal(eqn, jax.make_jaxpr(lax.add)(x, x), closed_over=list(eqn.invars))
     assert run_equation(rule, [2 * x, x]) == [3]
     assert jax.grad(lambda y: run_equation(rule, [2 * x, y])[0])(x) == 7
