@@ -85,5 +85,5 @@ def out_of_range(subcheck: Subcheck, leaves: Sequence[int], *, finite: bool) -> 
     return (
         forensics.lossy_operations(*flow, MIN_ERROR_OF_LOST_ENTRY)
         if finite
-        else forensics.births(*flow)
+        else forensics.nan_origins(*flow)
     )

@@ -14,6 +14,7 @@ from jgradcheck._problem.problem import Problem
 from jgradcheck._problem.sides import Surrogate
 from jgradcheck._program.analyses.cost import affordable_evaluations
 from jgradcheck._program.core.primitives import is_irreplaceable
+from jgradcheck._program.core.rules import rule_kind
 from jgradcheck._program.core.trace import Flat
 from jgradcheck._program.core.walk import Site
 from jgradcheck._program.transforms import variants
@@ -81,7 +82,7 @@ class Subcheck:
         is_autodiff_of_values = base.claim.author is None and not base.values.is_surrogate
         if base.program is not None and is_autodiff_of_values and leaf < len(base.xs):
             with Attempt("amplify a leaf's term"):
-                fn = variants.magnified(base.program, base.xs, leaf)
+                fn = variants.amplified(base.program, base.xs, leaf)
                 return self._evaluators_of(self.of_copy(fn).problem).widened if fn else None
         return None
 
@@ -104,7 +105,7 @@ class Subcheck:
 
     @cached_property
     def removable_rules(self) -> list[Site]:
-        return [site for site in self._overrides if site.name != "stop_gradient"]
+        return [site for site in self._overrides if rule_kind(site)]
 
     @cached_property
     def plain(self) -> Evaluators | None:
