@@ -12,22 +12,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 
 from jgradcheck._program.interpreters.widen import wide
+from jgradcheck._runtime.host import to_host
 
 
 def width(dtype: Any) -> int:
     """The reals in one entry."""
     return 2 if jnp.issubdtype(dtype, jnp.complexfloating) else 1
-
-
-def to_host(array: Any) -> np.ndarray:
-    if isinstance(array, jax.Array) and not (
-        array.is_fully_addressable or array.is_fully_replicated
-    ):
-        return multihost_utils.process_allgather(array, tiled=True)
-    return np.asarray(array)
 
 
 def to_vector(array: Any, *, conjugate: bool = False) -> np.ndarray:

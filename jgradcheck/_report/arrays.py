@@ -29,7 +29,7 @@ def encode(value: Any) -> Any:
 def _encode_with_jax(value: Any) -> Any:
     import jax
 
-    from jgradcheck._problem.vectors import to_host
+    from jgradcheck._runtime.host import to_host
 
     if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         return {"key": [str(jax.random.key_impl(value)), encode(jax.random.key_data(value))]}
