@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
 from jgradcheck._report import phrases, watched
-from jgradcheck._report.results import Culprit, LeafResult, Report, RuleResult, Verdict, worst
+from jgradcheck._report.data import Culprit, LeafResult, ReportData, RuleData, Verdict, worst
 
 _IN_FULL = 3
 _MAX_ROWS = 200
@@ -36,12 +36,12 @@ font-size:13px}
 </style>"""
 
 
-def render(report: Report) -> str:
+def render(report: ReportData) -> str:
     """An HTML fragment with no scripts and no outside resources."""
     return _STYLE + _report(report)
 
 
-def render_run(reports: Mapping[str, Sequence[Report]], missing: Sequence[str] = ()) -> str:
+def render_run(reports: Mapping[str, Sequence[ReportData]], missing: Sequence[str] = ()) -> str:
     """One self-contained page from each test's reports, the worst tests first."""
     tally = Counter(report.verdict for made in reports.values() for report in made)
     summary = phrases.count(tally.total(), "gradient check")
@@ -64,7 +64,7 @@ def render_run(reports: Mapping[str, Sequence[Report]], missing: Sequence[str] =
     )
 
 
-def _report(report: Report) -> str:
+def _report(report: ReportData) -> str:
     if report.kind == "watch":
         return _watch(report)
     leaves = phrases.worst_first(report.leaves)
@@ -84,8 +84,8 @@ def _report(report: Report) -> str:
     return _framed(report, parts)
 
 
-def _watch(report: Report) -> str:
-    def row(rule: RuleResult) -> str:
+def _watch(report: ReportData) -> str:
+    def row(rule: RuleData) -> str:
         state, *cells = watched.cells(rule)
         return _row(rule.verdict, cells, state)
 
@@ -102,7 +102,7 @@ def _watch(report: Report) -> str:
     return _framed(report, parts)
 
 
-def _framed(report: Report, parts: Sequence[str]) -> str:
+def _framed(report: ReportData, parts: Sequence[str]) -> str:
     classes = f"jgc jgc-{report.verdict} tex2jax_ignore mathjax_ignore"
     return f'<div class="{classes}">{"".join(parts)}</div>'
 
@@ -137,13 +137,13 @@ def _leaf_table(leaves: Sequence[LeafResult]) -> str:
     return _folded_table("Results by leaf", columns, rows, "leaves")
 
 
-def _rule_table(rules: Sequence[RuleResult]) -> str:
+def _rule_table(rules: Sequence[RuleData]) -> str:
     columns = "rule", "kind", "where", "error", "sensitivity"
     rows = [_row(r.verdict, (r.name, r.kind, phrases.location(r), *_figures(r))) for r in rules]
     return _folded_table("Custom rules checked alone", columns, rows, "rules")
 
 
-def _figures(result: LeafResult | RuleResult) -> tuple[str, str]:
+def _figures(result: LeafResult | RuleData) -> tuple[str, str]:
     if math.isfinite(result.sensitivity):
         return phrases.ratio(result.error), phrases.bound(result.sensitivity)
     return phrases.ratio(result.error), "zero gradient" if result.verdict is Verdict.PASS else ""

@@ -5,13 +5,13 @@ import math
 from collections.abc import Iterable, Sequence
 from decimal import ROUND_CEILING, Context
 
-from jgradcheck._report.results import (
+from jgradcheck._report.data import (
     Cause,
     Culprit,
     LeafResult,
     Number,
-    Report,
-    RuleResult,
+    ReportData,
+    RuleData,
     Verdict,
 )
 
@@ -34,7 +34,7 @@ def worst_first(leaves: Iterable[LeafResult]) -> list[LeafResult]:
     return sorted(leaves, key=rank)
 
 
-def rules_worst_first(rules: Iterable[RuleResult]) -> list[RuleResult]:
+def rules_worst_first(rules: Iterable[RuleData]) -> list[RuleData]:
     """Failed rules, then undecided ones, then sound ones."""
     return sorted(rules, key=lambda rule: SEVERITY.index(rule.verdict))
 
@@ -60,7 +60,7 @@ def bound(value: float) -> str:
     return ratio(float(Context(prec=2, rounding=ROUND_CEILING).create_decimal(f"{value:.12g}")))
 
 
-def headline(report: Report) -> str:
+def headline(report: ReportData) -> str:
     """The verdict in one sentence."""
     total = len(_paths(report.leaves))
     leaves = count(total, "leaf", "leaves")
@@ -98,7 +98,7 @@ def headline(report: Report) -> str:
     return f"{subject} {state} at {entry(alike[0])} ({tally})."
 
 
-def assurance(report: Report) -> list[str]:
+def assurance(report: ReportData) -> list[str]:
     """How small an error a passing check would have caught."""
     if report.verdict is not Verdict.PASS:
         return []
@@ -129,7 +129,7 @@ def assurance(report: Report) -> list[str]:
     return sentences
 
 
-def findings(report: Report) -> list[str]:
+def findings(report: ReportData) -> list[str]:
     """What matters about a search's witness, and how much it tried."""
     sentences = []
     if witness := report.witness:
@@ -144,7 +144,7 @@ def findings(report: Report) -> list[str]:
     return sentences
 
 
-def unreached(report: Report) -> list[str]:
+def unreached(report: ReportData) -> list[str]:
     return (
         [f"Never reached: {branch}." for branch in report.search.unreached] if report.search else []
     )
@@ -205,13 +205,13 @@ def evidence(leaf: LeafResult) -> list[tuple[str, str]]:
     return rows
 
 
-def location(source: Culprit | RuleResult) -> str:
+def location(source: Culprit | RuleData) -> str:
     """Where a rule or line is, in the `file:line` form that terminals and editors link."""
     call = f", called at {source.call_site}" if source.call_site else ""
     return f"{source.file}:{source.line}{call}"
 
 
-def footer(report: Report) -> str:
+def footer(report: ReportData) -> str:
     """How the check was made, and how to make it again."""
     route = f"; differences: {report.route}" if report.route else ""
     return (
@@ -224,7 +224,7 @@ def missing(test: str) -> str:
     return f"The checks of {test} are missing: its worker died."
 
 
-def _rounding(report: Report) -> str:
+def _rounding(report: ReportData) -> str:
     """A clause on the largest rounding error, if that is more than the check's sensitivity."""
     rounded = [leaf for leaf in report.leaves if leaf.rounding > leaf.sensitivity]
     if not rounded:
@@ -234,7 +234,7 @@ def _rounding(report: Report) -> str:
     return f", but for rounding of {ratio(leaf.rounding)}{where}"
 
 
-def _empty(report: Report) -> str:
+def _empty(report: ReportData) -> str:
     return f"Nothing is wrong in `{report.function}`, but no leaf was checked."
 
 
@@ -246,7 +246,7 @@ def _paths(leaves: Iterable[LeafResult]) -> list[str]:
     return list(dict.fromkeys(leaf.path for leaf in leaves))
 
 
-def _coverage(report: Report) -> str:
+def _coverage(report: ReportData) -> str:
     modes = " and ".join(map(_mode, dict.fromkeys(leaf.mode for leaf in report.leaves)))
     order = max(leaf.order for leaf in report.leaves)
     return f", {modes}" + (f", up to order {order}" if order > 1 else "")

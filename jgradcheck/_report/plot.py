@@ -6,7 +6,7 @@ import textwrap
 import numpy as np
 
 from jgradcheck._report import phrases
-from jgradcheck._report.results import LeafResult, Report, Verdict
+from jgradcheck._report.data import LeafResult, ReportData, Verdict
 
 try:
     from matplotlib import pyplot
@@ -27,7 +27,7 @@ _COLOURS = {Verdict.PASS: "#1a7f37", Verdict.FAIL: "#cf222e", Verdict.INCONCLUSI
 _SMALLEST_GAP = 1e-16
 
 
-def draw(report: Report) -> Figure:
+def draw(report: ReportData) -> Figure:
     """One row for each of the worst leaves; of a report that did not pass, only those at fault."""
     leaves = [x for x in phrases.worst_first(report.leaves) if report.ok or x.verdict != "pass"]
     leaves = leaves[:_MAX_LEAVES]

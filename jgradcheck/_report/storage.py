@@ -9,11 +9,11 @@ from dataclasses import MISSING, fields, is_dataclass
 from enum import Enum
 from functools import cache
 from numbers import Complex, Real
-from types import NoneType, UnionType
+from types import GenericAlias, NoneType, UnionType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 from jgradcheck._report import arrays
-from jgradcheck._report.results import Report, Verdict, worst
+from jgradcheck._report.data import ReportData, Verdict, worst
 
 # Adding a field with a default keeps the version: readers skip the keys that they do not know.
 FORMAT_VERSION = 1
@@ -25,23 +25,23 @@ Record = TypeVar("Record")
 _annotations: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 
-def dumps(report: Report) -> str:
+def dumps(report: ReportData) -> str:
     """The JSON text of `report`."""
     return _write(_document(report))
 
 
-def loads(text: str) -> Report:
-    """The report that `dumps` wrote."""
+def loads(text: str, kind: type[Record]) -> Record:
+    """The report that `dumps` wrote, as an instance of the class `kind`."""
     document = _read(text, "`text`")
     if "tests" in document:
         raise ValueError(
             "`text` holds a whole test run, not one report. "
             "Read its file with `jgradcheck.testing.load_reports`."
         )
-    return _decode(document, Report, "report")
+    return _decode(document, kind, "report")
 
 
-def dumps_run(reports: Mapping[str, Sequence[Report]], missing: Sequence[str] = ()) -> str:
+def dumps_run(reports: Mapping[str, Sequence[ReportData]], missing: Sequence[str] = ()) -> str:
     """The JSON text of a test run, from each test's reports and the tests that lost theirs."""
     verdicts = [report.verdict for made in reports.values() for report in made]
     verdicts += [Verdict.INCONCLUSIVE for _ in missing]
@@ -55,16 +55,15 @@ def dumps_run(reports: Mapping[str, Sequence[Report]], missing: Sequence[str] = 
     )
 
 
-def loads_run(text: str, source: str) -> dict[str, tuple[Report, ...]]:
-    """The reports that `dumps_run` wrote. Errors call the text `source`."""
+def loads_run(text: str, source: str, kind: type[Record]) -> dict[str, tuple[Record, ...]]:
+    """The reports that `dumps_run` wrote, of class `kind`. Errors call the text `source`."""
     tests = _read(text, source).get("tests")
     if not isinstance(tests, dict):
         raise ValueError(
             f"{source} holds no test run. Read a single report with `Report.from_json`."
         )
-    return {
-        test: _decode(made, tuple[Report, ...], f"tests[{test!r}]") for test, made in tests.items()
-    }
+    reports = GenericAlias(tuple, (kind, ...))
+    return {test: _decode(made, reports, f"tests[{test!r}]") for test, made in tests.items()}
 
 
 def dumps_record(record: Any) -> str:
@@ -76,8 +75,10 @@ def loads_record(text: str, kind: type[Record]) -> Record:
     return _decode(json.loads(text), kind, kind.__name__)
 
 
-def _document(report: Report) -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION, "verdict": report.verdict} | _encode(report, Report)
+def _document(report: ReportData) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, "verdict": report.verdict} | _encode(
+        report, ReportData
+    )
 
 
 def _write(document: dict[str, Any]) -> str:

@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from jgradcheck._report import phrases, watched
-from jgradcheck._report.results import LeafResult, Report, Verdict
+from jgradcheck._report.data import LeafResult, ReportData, Verdict
 
 _WIDTH = 100
 _IN_FULL = 3
 _LISTED = 5
 
 
-def render(report: Report) -> str:
+def render(report: ReportData) -> str:
     """The text of `report`."""
     if report.kind == "watch":
         return _watch(report)
@@ -31,7 +31,7 @@ def render(report: Report) -> str:
     return gap.join("\n".join(lines) for lines in sections if lines)
 
 
-def _watch(report: Report) -> str:
+def _watch(report: ReportData) -> str:
     """The diagnoses come first, so that the table is what stays on the screen."""
     rows = [watched.COLUMNS, *map(watched.cells, watched.worst_first(report.rules))]
     columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
@@ -46,7 +46,7 @@ def _watch(report: Report) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
-def _search(report: Report) -> Iterator[str]:
+def _search(report: ReportData) -> Iterator[str]:
     branches = phrases.unreached(report)
     for sentence in [*phrases.findings(report), *branches[:_LISTED]]:
         yield from _wrap(sentence, "")
@@ -81,14 +81,14 @@ def _one_line(leaf: LeafResult, *, name_mode: bool) -> str:
     return f"{phrases.entry(leaf)}: {phrases.finding(leaf)}{mode}"
 
 
-def _culprits(report: Report) -> Iterator[str]:
+def _culprits(report: ReportData) -> Iterator[str]:
     for culprit in report.culprits[:_LISTED]:
         yield f"Culprit: `{culprit.name}` at {phrases.location(culprit)}"
         yield from _wrap(culprit.why, "  ")
     yield from _more(report.culprits, "culprits")
 
 
-def _rules(report: Report) -> Iterator[str]:
+def _rules(report: ReportData) -> Iterator[str]:
     if report.rules:
         yield f"{phrases.count(len(report.rules), 'custom rule')} checked alone:"
     for rule in phrases.rules_worst_first(report.rules)[:_LISTED]:
@@ -96,7 +96,7 @@ def _rules(report: Report) -> Iterator[str]:
     yield from _more(report.rules, "rules")
 
 
-def _notes(report: Report) -> Iterator[str]:
+def _notes(report: ReportData) -> Iterator[str]:
     for note in report.notes[:_LISTED]:
         yield from _wrap(f"Note: {note}", "")
     yield from _more(report.notes, "notes")

@@ -4,8 +4,8 @@ import os
 from collections import Counter
 from collections.abc import Iterable
 
+from jgradcheck._report.data import ReportData, RuleData
 from jgradcheck._report.phrases import count
-from jgradcheck._report.results import Report, RuleResult
 
 COLUMNS = "verdict", "rule", "defined at", "calls", "test"
 # Worst first, each with its word for the headline.
@@ -18,40 +18,40 @@ _STATES = {
 }
 
 
-def state(rule: RuleResult) -> str:
+def state(rule: RuleData) -> str:
     if rule.calls == 0:
         return "not called"
     return "intended" if rule.intended else str(rule.verdict)
 
 
-def worst_first(rules: Iterable[RuleResult]) -> list[RuleResult]:
+def worst_first(rules: Iterable[RuleData]) -> list[RuleData]:
     return sorted(rules, key=lambda rule: list(_STATES).index(state(rule)))
 
 
-def headline(report: Report) -> str:
+def headline(report: ReportData) -> str:
     tally = Counter(map(state, report.rules))
     counts = ", ".join(f"{tally[each]:,} {word}" for each, word in _STATES.items() if tally[each])
     rules = count(len(report.rules), "custom rule")
     return f"{rules} in {report.function}" + (f": {counts}." if counts else ".")
 
 
-def cells(rule: RuleResult) -> tuple[str, ...]:
+def cells(rule: RuleData) -> tuple[str, ...]:
     """One for each of `COLUMNS`."""
     file = rule.file.removeprefix(os.getcwd() + os.sep).rpartition("site-packages" + os.sep)[2]
     return state(rule), rule.name, f"{file}:{rule.line}", f"{rule.calls or 0:,}", rule.test
 
 
-def remarks(report: Report) -> list[str]:
+def remarks(report: ReportData) -> list[str]:
     return [f"`{rule.name}`: {rule.detail}" for rule in worst_first(report.rules) if rule.detail]
 
 
-def failures(report: Report) -> list[tuple[Report, list[str]]]:
+def failures(report: ReportData) -> list[tuple[ReportData, list[str]]]:
     """The check of each wrong rule, and what to do next."""
     wrong = [rule for rule in report.rules if state(rule) == "fail"]
     return [(rule.report, _advice(rule)) for rule in wrong if rule.report is not None]
 
 
-def _advice(rule: RuleResult) -> list[str]:
+def _advice(rule: RuleData) -> list[str]:
     declare = (
         f'If it is meant, add "{rule.name}" to `intended` in [tool.jgradcheck] of pyproject.toml.'
     )

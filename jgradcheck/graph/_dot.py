@@ -3,7 +3,7 @@
 Nodes are numbered, so the user's text appears only inside quoted labels.
 """
 
-from jgradcheck.graph._inspection import BackwardPass
+from jgradcheck.graph._inspection import BackwardPassData
 from jgradcheck.graph._listing import describe_reach, describe_saved, describe_source
 
 # Graphviz expands backslash escapes such as \N, and HTML entities, even inside quotes.
@@ -13,7 +13,7 @@ _REACHED = "shape=ellipse, style=filled, fillcolor=palegreen"
 _UNREACHED = "shape=ellipse, style=filled, fillcolor=salmon"
 
 
-def render(backward: BackwardPass) -> str:
+def render(backward: BackwardPassData) -> str:
     lines = [f"label={_quoted(f'Backward pass of {backward.function}')};", "node [shape=box];"]
     nodes: dict[str, str] = {}
     reads: list[tuple[str, str]] = []

@@ -7,9 +7,9 @@ from jgradcheck._options import Wrt
 from jgradcheck._problem.arguments import Arguments
 from jgradcheck._program.analyses.backward import Backward, Flow, Value, read_backward
 from jgradcheck._program.core.source import Line, defined_at
+from jgradcheck.graph._backward_pass import BackwardPass
 from jgradcheck.graph._inspection import (
     BackwardOperator,
-    BackwardPass,
     LeafReach,
     Reach,
     SavedValue,

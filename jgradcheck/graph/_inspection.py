@@ -1,4 +1,4 @@
-"""What `inspect_backward` returns."""
+"""The records that describe a backward pass. `_backward_pass.py` adds the ways to print one."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -76,15 +76,8 @@ class BackwardOperator:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class BackwardPass:
-    """The backward pass that JAX builds for a function. It prints as a listing.
-
-    Attributes:
-        function: The function's name.
-        leaves: One entry for each floating-point input that was differentiated.
-        saved: The arrays that the forward pass hands over.
-        operators: The primitives, in program order, with calls to jitted functions inlined.
-    """
+class BackwardPassData:
+    """The fields of a `BackwardPass`, which documents them."""
 
     function: str
     leaves: tuple[LeafReach, ...]
@@ -95,16 +88,3 @@ class BackwardPass:
     def saved_bytes(self) -> int:
         """The size of the saved intermediates. Arguments and constants exist anyway."""
         return sum(v.nbytes for v in self.saved if v.origin not in {"argument", "constant"})
-
-    def __str__(self) -> str:
-        from jgradcheck.graph._listing import render
-
-        return render(self)
-
-    __repr__ = __str__
-
-    def to_dot(self) -> str:
-        """The flow of data as text in Graphviz's DOT language."""
-        from jgradcheck.graph._dot import render
-
-        return render(self)

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Sequence
 
-from jgradcheck.graph._inspection import BackwardOperator, BackwardPass, LeafReach, SavedValue
+from jgradcheck.graph._inspection import BackwardOperator, BackwardPassData, LeafReach, SavedValue
 
 # A longer cell sticks out, so that one `scan` with many operands does not widen every row.
 _WIDEST_COLUMN = 60
 
 
-def render(backward: BackwardPass) -> str:
+def render(backward: BackwardPassData) -> str:
     leaves, operators = backward.leaves, backward.operators
     reached = sum(leaf.gradient is not None for leaf in leaves)
     recomputed = sum(op.recomputed for op in operators)

@@ -31,7 +31,7 @@ def save_reports(
 
 def load_reports(path: str | os.PathLike[str]) -> dict[str, tuple[Report, ...]]:
     """The reports in a file from `--gradcheck-report=FILE.json`, keyed by pytest's test id."""
-    return loads_run(Path(path).read_text(encoding="utf-8"), f"`path` ({path})")
+    return loads_run(Path(path).read_text(encoding="utf-8"), f"`path` ({path})", Report)
 
 
 def parse_seed(text: str) -> int:

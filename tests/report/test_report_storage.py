@@ -82,8 +82,8 @@ def test_a_path_is_not_text():
 
 def test_a_run_has_the_worst_verdict_and_an_empty_run_has_none():
     run = {"a": (report_of(SOUND),), "b": (report_of(SOUND), report_of(WRONG))}
-    assert loads_run(dumps_run(run), "run") == run
+    assert loads_run(dumps_run(run), "run", Report) == run
     assert json.loads(dumps_run(run))["verdict"] == "fail"
     assert json.loads(dumps_run({}))["verdict"] is None
     with pytest.raises(ValueError, match=r"Report\.from_json"):
-        loads_run(EVERYTHING.to_json(), "run")
+        loads_run(EVERYTHING.to_json(), "run", Report)

@@ -1,0 +1,202 @@
+"""The fields of a report and of its parts, without the methods that print or store them.
+
+The modules that write text, HTML, JSON and plots import this one. `results.py` imports those, and
+adds the methods to make the public `Report`. This order keeps the imports free of cycles.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+Number = float | complex
+
+
+class Verdict(StrEnum):
+    """The outcome of a check, for one leaf or for the whole function."""
+
+    PASS = "pass"
+    FAIL = "fail"
+    INCONCLUSIVE = "inconclusive"
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    """A failure outweighs an undecided result, which outweighs a pass."""
+    return max(verdicts, key=[Verdict.PASS, Verdict.INCONCLUSIVE, Verdict.FAIL].index)
+
+
+class Cause(StrEnum):
+    """Why a leaf did not pass. A failure that fits no pattern has no cause."""
+
+    # Failures.
+    FLIPPED_SIGN = "flipped sign"
+    CONSTANT_FACTOR = "constant factor"
+    MISSING_CONJUGATE = "missing conjugate"
+    TRANSPOSED = "transposed"
+    ZERO = "zero"
+    NON_FINITE = "non-finite"
+    LOST_IN_DTYPE = "lost in dtype"
+    FORWARD_DIFFERS = "forward value differs"
+    STRAIGHT_THROUGH = "straight-through"
+    # Undecided.
+    KINK = "kink"
+    JUMP = "jump"
+    UNDEFINED = "undefined"
+    NOT_REPEATABLE = "not repeatable"
+    UNRESOLVED = "unresolved"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LeafResult:
+    """The result for one input array, at one order and in one mode.
+
+    Attributes:
+        path: The leaf in the user's names, such as `params['dense']['bias']`.
+        order: The order of the derivative.
+        mode: `"rev"` or `"fwd"`, or `"lin"` for `jax.linearize`.
+        verdict: The outcome for this leaf.
+        error: The gap between autodiff and differences, relative to the leaf's whole gradient. NaN
+            where none could be measured.
+        sensitivity: The smallest uniform relative error of the leaf's gradient that the check
+            would have caught. Infinite where the gradient is zero.
+        rounding: How far the gradient in your dtypes is from the exact one, relative to the leaf's
+            gradient. NaN where it was not measured.
+        cause: Why the leaf did not pass, if a known pattern fits.
+        detail: The cause in a sentence or two, with what to try. For a pass it is empty, unless
+            the leaf passes for a reason other than its sensitivity or a zero gradient.
+        shape: The leaf's shape.
+        dtype: The name of the leaf's dtype.
+        index: The worst entry. It and the next six are None for a pass, where unknown, and where
+            diagnosis ran out of its budget.
+        extent: How much of the leaf is affected: `"one entry"`, `"row 3"`, `"the whole leaf"`.
+        output: The output entry whose derivative is quoted, such as `output['loss']`.
+        analytic: Autodiff's derivative of that output in that entry.
+        numeric: The same from differences. In `FORWARD_DIFFERS` the two are values of the output.
+        uncertainty: The error bar of `numeric`.
+        slopes: The slopes from the left and from the right.
+        error_by_step: (relative step, relative gap) for each step tried, coarse to fine.
+        wrong_entries: (flat index, relative gap) for each entry that was measured alone and is
+            wrong. It is a sample when the leaf is large.
+    """
+
+    path: str
+    order: int
+    mode: str
+    verdict: Verdict
+    error: float
+    sensitivity: float
+    rounding: float = field(default=math.nan, compare=False)  # NaN would make equal results differ.
+    cause: Cause | None = None
+    detail: str = ""
+    shape: tuple[int, ...] = ()
+    dtype: str = ""
+    index: tuple[int, ...] | None = None
+    extent: str | None = None
+    output: str | None = None
+    analytic: Number | None = None
+    numeric: Number | None = None
+    uncertainty: float | None = None
+    slopes: tuple[Number, Number] | None = None
+    error_by_step: tuple[tuple[float, float], ...] = ()
+    wrong_entries: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Culprit:
+    """The rule or line that made a gradient wrong.
+
+    Attributes:
+        name: The decorated function of a custom rule, else the user's function holding the line.
+        file: The source file.
+        line: The line in it.
+        call_site: `file:line` of the call, if it is known.
+        why: The evidence, in a sentence.
+    """
+
+    name: str
+    file: str
+    line: int
+    call_site: str | None
+    why: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuleData:
+    """The fields of a `RuleResult`, which documents them."""
+
+    name: str
+    kind: str
+    file: str
+    line: int
+    call_site: str | None
+    verdict: Verdict
+    error: float
+    sensitivity: float
+    calls: int | None = None
+    test: str = ""
+    signatures: tuple[str, ...] = ()
+    intended: bool = False
+    detail: str = ""
+    replay: str = ""
+    report: "ReportData | None" = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Witness:
+    """The simplest place that `explore` found where the gradient is wrong.
+
+    Attributes:
+        args: Arguments for the function.
+        context: None if `check(fn, *args)` shows the fault, else a phrase such as `"under vmap"`.
+        summary: What matters about the arguments, such as `"x[2] is exactly 0"`.
+        code: Python that shows the fault again.
+    """
+
+    args: tuple[Any, ...] = field(compare=False)  # Arrays have no one truth value; `code` has them.
+    context: str | None
+    summary: str
+    code: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search:
+    """What `explore` tried.
+
+    Attributes:
+        points: Sets of values and integers, the example included.
+        shapes: Other shapes that the function accepts.
+        contexts: Other ways of using it, such as under `vmap`.
+        skipped: Those of all three that had no derivative to judge, or that it refused.
+        unreached: The branches of the function and its rules that no point took.
+    """
+
+    points: int
+    shapes: int
+    contexts: int
+    skipped: int
+    unreached: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class ReportData:
+    """The fields of a `Report`, which documents them."""
+
+    function: str
+    verdict: Verdict
+    leaves: tuple[LeafResult, ...]
+    culprits: tuple[Culprit, ...] = ()
+    rules: tuple[RuleData, ...] = ()
+    notes: tuple[str, ...] = ()
+    evaluations: int = 0
+    seed: int = 0
+    backend: str = "cpu"
+    route: str = ""
+    kind: str = "check"
+    witness: Witness | None = None
+    search: Search | None = None
+
+    @property
+    def ok(self) -> bool:
+        """Whether the verdict is `"pass"`."""
+        return self.verdict is Verdict.PASS
