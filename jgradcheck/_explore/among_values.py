@@ -10,22 +10,22 @@ import numpy as np
 
 from jgradcheck._explore import coverage, describe, narrow
 from jgradcheck._explore.candidates import special_points
-from jgradcheck._explore.plan import COMPILED
+from jgradcheck._explore.plan import POINTS_PER_COMPILATION
 from jgradcheck._explore.screen import Screen
-from jgradcheck._explore.screening import Sign
+from jgradcheck._explore.screening import Symptom
 from jgradcheck._explore.searcher import Searcher
 from jgradcheck._explore.shapes import Shapes
-from jgradcheck._explore.simplify import Lead, simplified
+from jgradcheck._explore.simplify import SuspiciousPoint, simplified
 from jgradcheck._explore.space import Point, Points, joined, row, stacked
-from jgradcheck._explore.subject import Subject
+from jgradcheck._explore.subject import SearchSubject
 from jgradcheck._explore.thresholds import Thresholds
 from jgradcheck._explore.trial import Find, Trial
 from jgradcheck._report.results import Verdict
 
 T = TypeVar("T")
 
-_LEADS_OF_A_KIND = 3
-_SMALL = 4  # An axis of this length is not worth shrinking.
+_POINTS_KEPT_PER_KIND = 3
+_SHORT_AXIS = 4  # An axis of this length is not worth shrinking.
 
 
 class AmongValues:
@@ -34,14 +34,14 @@ class AmongValues:
     def __init__(self, searcher: Searcher, screen: Screen) -> None:
         self._searcher, self._screen, self._space = searcher, screen, screen.space
         self._thresholds = Thresholds(screen) if screen.traces else None
-        self._leads = defaultdict[tuple[Sign, str], list[Lead]](list)
+        self._suspects = defaultdict[tuple[Symptom, str], list[SuspiciousPoint]](list)
         self._ordinary: list[Point] = []
 
     def finds(self) -> Iterator[Find]:
         searcher, thresholds = self._searcher, self._thresholds
-        searcher.bar.doing = "trying values"
+        searcher.meter.doing = "trying values"
         for kinds, points in self._batches():
-            self._sort(kinds, points)
+            self._screen_batch(kinds, points)
         yield from self._confirmed()
         if searcher.sound is None:
             trials = ((point, searcher.trial(self._space.args(point))) for point in self._ordinary)
@@ -60,10 +60,10 @@ class AmongValues:
         if thresholds and (solved := list(thresholds.points(varied, plan.lines))):
             points, rng = joined(solved), np.random.default_rng([space.options.seed, 13])
             picks = rng.permutation(len(points[0]))[: plan.points // 2]
-            for start in range(0, len(picks), plan.alike):
-                yield "threshold", row(points, picks[start : start + plan.alike])
+            for start in range(0, len(picks), plan.chunk):
+                yield "threshold", row(points, picks[start : start + plan.chunk])
         constants = thresholds.constants if thresholds else {}
-        yield from special_points(space, varied, constants, plan.alike)
+        yield from special_points(space, varied, constants, plan.chunk)
 
     def _batches(self) -> Iterator[tuple[np.ndarray, Points]]:
         """The chunks, joined to fill the kernel, with the kind of each point."""
@@ -83,32 +83,39 @@ class AmongValues:
             if left <= 0:
                 return
 
-    def _sort(self, kinds: np.ndarray, points: Points) -> None:
+    def _screen_batch(self, kinds: np.ndarray, points: Points) -> None:
         """Screen some points, and keep the most suspicious and a few ordinary ones."""
         searcher, found = self._searcher, self._screen(points)
         searcher.points += len(kinds)
-        searcher.skipped += int((found.signs == Sign.SKIPPED).sum())
-        searcher.bar.count(len(kinds))
+        searcher.skipped += int((found.symptoms == Symptom.SKIPPED).sum())
+        searcher.meter.count(len(kinds))
         if self._thresholds:
             self._thresholds.visit(points)
         # Far from the example, every dtype loses digits. That counts if the user has a limit.
-        mildest = Sign.ROUNDING if self._space.options.max_rounding else Sign.NARROW
-        for k in np.flatnonzero(found.signs >= mildest):
-            sign, score = Sign(found.signs[k]), float(found.scores[k])
-            lead = Lead(self._screen, row(points, k), self._space.example, sign, score)
-            alike = self._leads[sign, kinds[k]]
-            alike[:] = sorted([*alike, lead], key=lambda x: x.promise)[:_LEADS_OF_A_KIND]
-        nearby = np.flatnonzero((found.signs == Sign.AGREES) & (kinds == "nearby"))
-        self._ordinary += [row(points, k) for k in nearby[: _LEADS_OF_A_KIND - len(self._ordinary)]]
+        mildest = Symptom.ROUNDING if self._space.options.max_rounding else Symptom.NARROW
+        for k in np.flatnonzero(found.symptoms >= mildest):
+            symptom, score = Symptom(found.symptoms[k]), float(found.scores[k])
+            suspect = SuspiciousPoint(
+                self._screen, row(points, k), self._space.example, symptom, score
+            )
+            alike = self._suspects[symptom, kinds[k]]
+            alike[:] = sorted([*alike, suspect], key=lambda x: x.priority)[:_POINTS_KEPT_PER_KIND]
+        nearby = np.flatnonzero((found.symptoms == Symptom.AGREES) & (kinds == "nearby"))
+        self._ordinary += [
+            row(points, k) for k in nearby[: _POINTS_KEPT_PER_KIND - len(self._ordinary)]
+        ]
 
     def _confirmed(self) -> Iterator[Find]:
         """One lead of each sign and kind goes to the judge before a second of any."""
         searcher = self._searcher
-        searcher.bar.doing = "confirming"
-        groups = sorted(self._leads.values(), key=lambda leads: leads[0].promise)
-        by_sign = ([leads for leads in groups if leads[0].sign is sign] for sign in reversed(Sign))
-        queue, left = _in_turn(_in_turn(by_sign)), searcher.plan.confirmations
-        for done, lead in enumerate(queue):
+        searcher.meter.doing = "confirming"
+        groups = sorted(self._suspects.values(), key=lambda suspects: suspects[0].priority)
+        by_symptom = (
+            [suspects for suspects in groups if suspects[0].symptom is symptom]
+            for symptom in reversed(Symptom)
+        )
+        queue, left = _in_turn(_in_turn(by_symptom)), searcher.plan.confirmations
+        for done, suspect in enumerate(queue):
             if not left:
                 searcher.skipped += len(queue) - done
                 searcher.notes.append(
@@ -116,60 +123,69 @@ class AmongValues:
                     "proved to be no fault. A larger `budget` tries more."
                 )
                 return
-            if (trial := self._trial(lead, self._thresholds)) is None:
+            if (trial := self._trial(suspect, self._thresholds)) is None:
                 continue
             left -= 1
-            searcher.bar.count(COMPILED // 4)
+            searcher.meter.count(POINTS_PER_COMPILATION // 4)
             if (verdict := searcher.verdict(trial)) is Verdict.FAIL:
-                yield self._simplest(lead, trial)
+                yield self._simplest(suspect, trial)
             searcher.skipped += verdict is Verdict.INCONCLUSIVE
 
-    def _trial(self, lead: Lead, thresholds: Thresholds | None) -> Trial | None:
-        if lead.sign is not Sign.NARROW:
-            trial = self._searcher.trial(lead.screen.space.args(lead.point))
-            return replace(trial, rounding_counts=lead.sign is not Sign.GAP)
+    def _trial(self, suspect: SuspiciousPoint, thresholds: Thresholds | None) -> Trial | None:
+        if suspect.symptom is not Symptom.NARROW:
+            trial = self._searcher.trial(suspect.screen.space.args(suspect.point))
+            return replace(trial, rounding_counts=suspect.symptom is not Symptom.GAP)
         if thresholds is None:  # Without a trace, a branch cannot be told from a smooth bump.
             return None
-        return narrow.bridge(lead.screen, thresholds, lead.point, lead.reference)
+        return narrow.narrow_branch_trial(
+            suspect.screen, thresholds, suspect.point, suspect.reference
+        )
 
-    def _simplest(self, lead: Lead, trial: Trial) -> Find:
+    def _simplest(self, suspect: SuspiciousPoint, trial: Trial) -> Find:
         """Each simpler version is confirmed again, and the last one that holds is kept."""
         searcher, thresholds = self._searcher, self._thresholds
-        searcher.bar.doing = "simplifying"
-        for plainer in simplified(lead):
+        searcher.meter.doing = "simplifying"
+        for plainer in simplified(suspect):
             if (again := self._trial(plainer, thresholds)) and searcher.confirms(again):
-                lead, trial = plainer, again
+                suspect, trial = plainer, again
                 break
-        if "shapes" in searcher.vary and (smaller := self._shrunk(lead)) is not None:
+        if "shapes" in searcher.vary and (smaller := self._shrunk(suspect)) is not None:
             again = self._trial(smaller, thresholds and Thresholds(smaller.screen))
             if again and searcher.confirms(again) and searcher.keeps_indices_in_range(again):
-                lead, trial = smaller, again
-        return Find(trial, describe.values(lead))
+                suspect, trial = smaller, again
+        return Find(trial, describe.values(suspect))
 
-    def _shrunk(self, lead: Lead) -> Lead | None:
+    def _shrunk(self, suspect: SuspiciousPoint) -> SuspiciousPoint | None:
         """The lead with only a few positions along each long axis, if it is as suspicious."""
-        space, mode = lead.screen.space, lead.screen.subject.mode
-        masks = {slot.position: mask for slot, mask in zip(space.slots, lead.special, strict=True)}
+        space, mode = suspect.screen.space, suspect.screen.subject.mode
+        masks = {
+            slot.position: mask for slot, mask in zip(space.slots, suspect.special, strict=True)
+        }
         ordinary, special = (
-            Shapes(space.around(space.args(x))) for x in (lead.reference, lead.point)
+            Shapes(space.around(space.args(x))) for x in (suspect.reference, suspect.point)
         )
         kept, smaller = dict[Any, np.ndarray](), None
         for group in (g for g in ordinary.groups if all(leaf in masks for leaf, _ in g)):
             length = ordinary.lengths[group[0]]
             needed = {int(i) for leaf, axis in group for i in np.nonzero(masks[leaf])[axis]}
-            positions = [*needed, *(i for i in range(_SMALL) if i not in needed)]
-            positions = positions[: _SMALL if len(needed) == length else max(len(needed), _SMALL)]
-            if length <= max(len(positions), 2 * _SMALL):
+            positions = [*needed, *(i for i in range(_SHORT_AXIS) if i not in needed)]
+            positions = positions[
+                : _SHORT_AXIS if len(needed) == length else max(len(needed), _SHORT_AXIS)
+            ]
+            if length <= max(len(positions), 2 * _SHORT_AXIS):
                 continue
             wanted = kept | dict.fromkeys(group, np.sort(positions))
             try:
                 small, point = ordinary.taken(wanted), special.taken(wanted).example
-                screen = self._searcher.screen(Subject(small, mode), batch=1)
-                signs = screen(stacked([small.example, point])).signs.tolist()
+                screen = self._searcher.screen(SearchSubject(small, mode), batch=1)
+                symptoms = screen(stacked([small.example, point])).symptoms.tolist()
             except Exception:  # The function does not take this shape.
                 continue
-            if signs == [Sign.AGREES, lead.sign]:
-                kept, smaller = wanted, Lead(screen, point, small.example, lead.sign, lead.score)
+            if symptoms == [Symptom.AGREES, suspect.symptom]:
+                kept, smaller = (
+                    wanted,
+                    SuspiciousPoint(screen, point, small.example, suspect.symptom, suspect.score),
+                )
         return smaller
 
 

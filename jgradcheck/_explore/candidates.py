@@ -218,11 +218,11 @@ def special_points(
 
     for turn in count() if moves else ():
         for number, (part, name, kind, group) in enumerate(moves):
-            points, lap = space.repeated(size), turn // min(len(group), 2)
-            if lap % 4 == 3:
+            points, round_number = space.repeated(size), turn // min(len(group), 2)
+            if round_number % 4 == 3:
                 first_part, _, first, first_group = moves[rng.integers(len(moves))]
                 change(points, first_part, first, first_group[rng.integers(len(first_group))])
-            all_leaves = lap % 4 == 1 and len(group) > 1
+            all_leaves = round_number % 4 == 1 and len(group) > 1
             chosen = group if all_leaves else [group[(number + turn + turn // 8) % len(group)]]
             if sum(change(points, part, kind, k) for k in chosen):
                 yield name, points

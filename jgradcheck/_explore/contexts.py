@@ -11,7 +11,7 @@ import numpy as np
 
 from jgradcheck._evaluate.routes import FIRST_WEIGHT
 from jgradcheck._explore.screen import Screen
-from jgradcheck._explore.screening import Sign
+from jgradcheck._explore.screening import Symptom
 from jgradcheck._explore.space import Point, Space, row, stacked
 from jgradcheck._explore.subject import random_like
 from jgradcheck._explore.trial import Function, Script, Trial, without_aux
@@ -141,11 +141,11 @@ def _cotangents(screen: Screen, point: Point, plain: Trial) -> Contexts:
     # The screen gets what the judge will: these, times its cotangent of the weighted sum.
     used = [(FIRST_WEIGHT * (w != 0)).astype(w.dtype) for w in screen.weights]
     weights = [[kind.like(w) * w for w in used] for kind in kinds]
-    signs = screen(stacked([point] * len(kinds)), stacked(weights)).signs
-    for kind, sign in zip(kinds, signs, strict=True):
+    symptoms = screen(stacked([point] * len(kinds)), stacked(weights)).symptoms
+    for kind, symptom in zip(kinds, symptoms, strict=True):
         trial = plain.wrapped(kind.weighting, kind.context, kind.script())
         trial = replace(trial, rounding_counts=kind.rounding_counts)
-        yield trial if sign >= Sign.ROUNDING else None
+        yield trial if symptom >= Symptom.ROUNDING else None
 
 
 def _unused_outputs(screen: Screen, plain: Trial) -> Contexts:
@@ -196,7 +196,9 @@ def _sound_examples(screen: Screen, point: Point) -> tuple[list[Point], dict[str
         if slot.bounds:
             allowed &= np.isclose(given, kept).reshape(len(kept), -1).all(axis=1)
     admitted = space.admitted(points)[0]
-    shifts = np.flatnonzero(allowed & (screen(admitted).signs == Sign.AGREES))[:_EXAMPLES].tolist()
+    shifts = np.flatnonzero(allowed & (screen(admitted).symptoms == Symptom.AGREES))[
+        :_EXAMPLES
+    ].tolist()
     # A batch of one point, with a cotangent for each copy, still shows a rule that mixes them.
     shifts += [0] * (_EXAMPLES - len(shifts))
     recipe = {"factors": [_FACTORS[shift] for shift in shifts], "shifts": shifts}

@@ -8,29 +8,29 @@ import numpy as np
 
 from jgradcheck._explore.reproduce import number
 from jgradcheck._explore.shapes import Axis, Resize, Shapes
-from jgradcheck._explore.simplify import Lead
+from jgradcheck._explore.simplify import SuspiciousPoint
 from jgradcheck._explore.space import stacked
 
 _ENTRIES_NAMED = 3
 _LARGEST_BLOCK = 1024
-_A_LITTLE = 1 / 16  # Relatively: enough to break a tie in any dtype.
+_TIE_BREAKING_STEP = 1 / 16  # Relatively: enough to break a tie in any dtype.
 
 
-def values(lead: Lead) -> str:
+def values(suspect: SuspiciousPoint) -> str:
     """Such as "x[2] is exactly 0"."""
-    phrases = [_leaf(lead, k) for k, mask in enumerate(lead.special) if mask.any()]
+    phrases = [_leaf(suspect, k) for k, mask in enumerate(suspect.special) if mask.any()]
     more = len(phrases) - _ENTRIES_NAMED
     others = [f"{more} more leaves differ"] if more > 0 else []
     return ", and ".join([*phrases[:_ENTRIES_NAMED], *others])
 
 
-def _leaf(lead: Lead, k: int) -> str:
-    slot, x, mask = lead.screen.space.slots[k], lead.point[k], lead.special[k]
+def _leaf(suspect: SuspiciousPoint, k: int) -> str:
+    slot, x, mask = suspect.screen.space.slots[k], suspect.point[k], suspect.special[k]
     special = x[mask]
     if (special == special[0]).all() and len(special) > 1:
         return f"{_region(slot.path, x == special[0], mask)} {_value(special[0], slot.dtype)}"
     if len(special) <= _ENTRIES_NAMED:
-        return ", ".join(_entry(lead, k, tuple(index)) for index in np.argwhere(mask))
+        return ", ".join(_entry(suspect, k, tuple(index)) for index in np.argwhere(mask))
     square = x.ndim == 2 and x.shape[0] == x.shape[1]
     if square and np.array_equal(x, np.eye(len(x)) * x[0, 0]):
         return f"{slot.path} is {number(x[0, 0], slot.dtype)} times the identity"
@@ -52,8 +52,8 @@ def _region(path: str, equal: np.ndarray, special: np.ndarray) -> str:
     return f"{special.sum():,} entries of {path} are"
 
 
-def _entry(lead: Lead, k: int, index: tuple[int, ...]) -> str:
-    slots, x = lead.screen.space.slots, lead.point[k]
+def _entry(suspect: SuspiciousPoint, k: int, index: tuple[int, ...]) -> str:
+    slots, x = suspect.screen.space.slots, suspect.point[k]
     name, value, slot = _name(slots[k].path, index), x[index], slots[k]
     if x.dtype == bool:
         if x.ndim > 1 and (x[index[:-1]] == value).all():
@@ -61,23 +61,25 @@ def _entry(lead: Lead, k: int, index: tuple[int, ...]) -> str:
         return f"{name} is {value}"
     twins = (
         _name(other.path, tuple(at))
-        for other, y in zip(slots, lead.point, strict=True)
+        for other, y in zip(slots, suspect.point, strict=True)
         if other.is_float == slot.is_float
         for at in np.argwhere(y == value)
         if (other.path, tuple(at)) != (slot.path, index)
     )
     is_zero = slot.is_float and value == 0
-    if not is_zero and (twin := next(twins, None)) and _needs_exact_value(lead, k, index):
+    if not is_zero and (twin := next(twins, None)) and _needs_exact_value(suspect, k, index):
         return f"{name} equals {twin} ({number(value, slot.dtype)})"
     return f"{name} is {_value(value, slot.dtype)}"
 
 
-def _needs_exact_value(lead: Lead, k: int, index: tuple[int, ...]) -> bool:
+def _needs_exact_value(suspect: SuspiciousPoint, k: int, index: tuple[int, ...]) -> bool:
     """Whether the fault goes away when an entry moves a little, one way or the other."""
-    points, value = stacked([lead.point] * 2), lead.point[k][index]
-    step = value * _A_LITTLE if lead.screen.space.slots[k].is_float else 1
+    points, value = stacked([suspect.point] * 2), suspect.point[k][index]
+    step = value * _TIE_BREAKING_STEP if suspect.screen.space.slots[k].is_float else 1
     points[k][(0, *index)], points[k][(1, *index)] = value + step, value - step
-    return bool((lead.screen(points, reference=lead.reference).signs != lead.sign).any())
+    return bool(
+        (suspect.screen(points, reference=suspect.reference).symptoms != suspect.symptom).any()
+    )
 
 
 def _value(value: np.generic, dtype: np.dtype) -> str:

@@ -11,9 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jgradcheck._explore.policy import BRIDGE_RTOL, is_bridged
+from jgradcheck._explore.policy import NARROW_BRANCH_RTOL, is_wrong_narrow_branch
 from jgradcheck._explore.screen import Screen
-from jgradcheck._explore.screening import Crossing
+from jgradcheck._explore.screening import BranchSlopes
 from jgradcheck._explore.space import Point, stacked
 from jgradcheck._explore.thresholds import Thresholds
 from jgradcheck._explore.trial import Script, Trial, without_aux
@@ -40,7 +40,9 @@ def mean_of_sides(fn):
     return lambda *args: jax.tree.map(lambda a, b: (a + b) / 2, at(1, *args), at(-1, *args))"""
 
 
-def bridge(screen: Screen, thresholds: Thresholds, point: Point, reference: Point) -> Trial | None:
+def narrow_branch_trial(
+    screen: Screen, thresholds: Thresholds, point: Point, reference: Point
+) -> Trial | None:
     """The check that shows a wrong narrow branch at the point. None if it lies in none."""
     space, one = screen.space, stacked([point])
     outer = float(screen(one, reference=reference).outer_slopes[0])
@@ -68,15 +70,17 @@ def bridge(screen: Screen, thresholds: Thresholds, point: Point, reference: Poin
     (right, left, _), (right_slope, left_slope, _) = measured(ends)
     beside = np.maximum(edges[:, None] + [-1, 0], 0)
     within, beyond = np.take_along_axis(slopes[:-1].reshape(2, -1), beside, axis=1).T
-    blur = np.abs([*(within - inside)[edges > 0], *(beyond - [right_slope, left_slope])]).max()
-    crossing = Crossing(inside, left_slope, right_slope, (right - left) / (2 * reach), blur)
-    if not is_bridged(crossing) or not (culprits := _opened_by(thresholds, along(ends))):
+    edge_error = np.abs(
+        [*(within - inside)[edges > 0], *(beyond - [right_slope, left_slope])]
+    ).max()
+    branch = BranchSlopes(inside, left_slope, right_slope, (right - left) / (2 * reach), edge_error)
+    if not is_wrong_narrow_branch(branch) or not (culprits := _opened_by(thresholds, along(ends))):
         return None
     checked = zip(space.slots, direction, strict=False)
     shifts = {slot.position: (reach * d[0]).astype(slot.dtype) for slot, d in checked if d.any()}
     options = space.options
     surrogate = _mean_of_sides(without_aux(options.surrogate or space.fn, options), shifts)
-    rtol = max(BRIDGE_RTOL, options.rtol or 0)
+    rtol = max(NARROW_BRANCH_RTOL, options.rtol or 0)
     return Trial(
         without_aux(space.fn, options),
         space.args(point),

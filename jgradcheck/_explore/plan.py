@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jgradcheck._explore.glance import EVALUATIONS_PER_POINT
-from jgradcheck._explore.subject import Subject
+from jgradcheck._explore.readings import EVALUATIONS_PER_POINT
+from jgradcheck._explore.subject import SearchSubject
 from jgradcheck._program.analyses.cost import footprint
 from jgradcheck._program.core.features import is_batchable
 
-COMPILED = 256  # A shape or context has to be compiled, which takes as long as this many points.
+POINTS_PER_COMPILATION = (
+    256  # A shape or context has to be compiled, which takes as long as this many points.
+)
 _USUAL_POINTS = 4096
 _FEWEST_POINTS = 64  # Each kind of value, in the whole of a leaf and in some parts of it.
 _UNBATCHED_POINTS = 384  # With callbacks, each point takes milliseconds,
@@ -27,7 +29,7 @@ class Plan:
 
     Attributes:
         batch: The points in one run of the kernel.
-        alike: The points that are made together, with one kind of value.
+        chunk: The points that are made together, with one kind of value.
         lines: Those along which thresholds are solved for, in each of two rounds.
     """
 
@@ -35,11 +37,11 @@ class Plan:
     shapes: int
     confirmations: int
     batch: int
-    alike: int
+    chunk: int
     lines: int
 
     @staticmethod
-    def of(subject: Subject, trip_limit: int | None, budget: int | None) -> "Plan":
+    def of(subject: SearchSubject, trip_limit: int | None, budget: int | None) -> "Plan":
         entries = sum(x.size for x in subject.space.example)
         affordable = _UNTRACED_POINTS
         if subject.traces is not None:
@@ -52,7 +54,7 @@ class Plan:
         points = budget or max(affordable, _FEWEST_POINTS)
         # What makes a point dear makes compiling no dearer, unless the program is large.
         effort = budget or (_USUAL_POINTS if affordable >= _FEWEST_POINTS else 0)
-        compiled = max(effort // COMPILED, _FEWEST_COMPILED)
+        compiled = max(effort // POINTS_PER_COMPILATION, _FEWEST_COMPILED)
         batch = min(max(_BATCH_ENTRIES // max(entries, 1), 1), _LARGEST_BATCH, points)
         batch = 1 << (batch.bit_length() - 1)
         return Plan(
@@ -60,13 +62,13 @@ class Plan:
             shapes=compiled,
             confirmations=compiled,
             batch=batch,
-            alike=min(max(points // _ROUNDS, 1), batch),
+            chunk=min(max(points // _ROUNDS, 1), batch),
             lines=max(min(points, _USUAL_POINTS) // _POINTS_PER_LINE, 2),
         )
 
     def work(self, vary: Sequence[str]) -> int:
         """For the progress bar, in points."""
         points = self.points * bool({"values", "integers"} & set(vary))
-        return points + COMPILED * (
+        return points + POINTS_PER_COMPILATION * (
             self.shapes * ("shapes" in vary) + _FEWEST_COMPILED * ("contexts" in vary)
         )

@@ -11,24 +11,24 @@ import numpy as np
 
 from jgradcheck._evaluate.kernel import Kernel
 from jgradcheck._evaluate.routes import float64_device
-from jgradcheck._explore.glance import (
+from jgradcheck._explore.readings import (
     EVALUATIONS_PER_POINT,
-    Layout,
+    RowFormat,
     Runs,
-    glance,
+    measure_point,
     outside_domain,
     readings,
     slope_terms,
 )
-from jgradcheck._explore.screening import Limits, Readings, Sign, Sorted, sort
-from jgradcheck._explore.space import Point, Points, differs, row
-from jgradcheck._explore.subject import Subject, random_like
-from jgradcheck._judge.thresholds import (
-    MAX_FREE_ROUNDING,
-    MAX_ROUNDINGS_PER_PASS,
-    MAX_SENSITIVITY_FOR_PASS,
-    NOISE_SAFETY_FACTOR,
+from jgradcheck._explore.screening import (
+    Classification,
+    Readings,
+    ScreenTolerances,
+    Symptom,
+    classify,
 )
+from jgradcheck._explore.space import Point, Points, differs, row
+from jgradcheck._explore.subject import SearchSubject, random_like
 from jgradcheck._judge.tolerance import tolerance_for, value_tolerance
 from jgradcheck._numerics.dataflow import BFLOAT16, FLOAT64, Dataflow
 from jgradcheck._numerics.directions import median
@@ -46,7 +46,20 @@ from jgradcheck._runtime.scope import interruptible, no_warnings
 from jgradcheck._runtime.x64 import enable_x64, x64_enabled
 
 _BYTES_PER_ENTRY = 32  # Float64, for the point, two directions and the gradient.
-_BRIEF_ENTRIES = 2**11  # In one run. Below that, optimising the kernel costs more than it saves.
+_MIN_ENTRIES_TO_OPTIMISE = (
+    2**11
+)  # In one run. Below that, optimising the kernel costs more than it saves.
+
+# Unless the user sets `max_rounding`, the next four decide how much rounding error in a gradient
+# makes a point suspicious. They only choose what is sent to the judge, which has its own limits.
+# An ordinary computation in a narrow dtype loses about this many units of roundoff.
+_USUAL_ROUNDINGS = 4
+# In 8-bit dtypes that would excuse almost any error, so the allowance stops at this relative error.
+_MAX_USUAL_ROUNDING = 1 / 16
+# An error below this is never suspicious, since a GPU's default float32 product loses as much.
+_MIN_ROUNDING_LIMIT = 2.0**-10
+# The error at the example is only one sample, so another point must exceed it by this factor.
+_MAX_ROUNDING_GROWTH = 4
 
 
 class Screen:
@@ -57,7 +70,7 @@ class Screen:
         evaluations: How often the function has run.
     """
 
-    def __init__(self, subject: Subject, batch: int, trip_limit: int | None) -> None:
+    def __init__(self, subject: SearchSubject, batch: int, trip_limit: int | None) -> None:
         self.subject, self.space, self.traces = subject, subject.space, subject.traces
         self._host = float64_device(jax.default_backend())
         if self.traces and self._host is not None:
@@ -98,22 +111,22 @@ class Screen:
 
     def __call__(
         self, points: Points, weights: Points | None = None, reference: Point | None = None
-    ) -> Sorted:
+    ) -> Classification:
         directions = self.directions(points, reference)
         found = self.read(points, directions, weights)
-        first = sort(found, self._limits)
-        if self.traces is None or not len(gaps := np.flatnonzero(first.signs == Sign.GAP)):
+        first = classify(found, self._limits)
+        if self.traces is None or not len(gaps := np.flatnonzero(first.symptoms == Symptom.GAP)):
             return first
         # Far from the example, a sound rule may cancel down to the rounding of its constants.
-        wobble = np.zeros_like(found.analytic)
+        slope_noise = np.zeros_like(found.analytic)
         rows = row(self._rows(points, directions, weights), gaps)
-        wobble[gaps] = self._wobble(rows)
-        return sort(found, self._limits, wobble)
+        slope_noise[gaps] = self._slope_noise(rows)
+        return classify(found, self._limits, slope_noise)
 
-    def at_example(self, usual: "Screen") -> Sorted:
+    def at_example(self, usual: "Screen") -> Classification:
         """The example of this space, held to the limits of another whose example is sound."""
         example = self.space.repeated(1)
-        return sort(self.read(example, self.directions(example), None), usual._limits)
+        return classify(self.read(example, self.directions(example), None), usual._limits)
 
     def _rows(self, points: Points, directions: list[Points], weights: Points | None) -> Points:
         weights = weights or [np.broadcast_to(w, (len(points[0]), *w.shape)) for w in self.weights]
@@ -140,16 +153,18 @@ class Screen:
         return narrow and all(path.only_kernels for path in self._paths)
 
     @cached_property
-    def _limits(self) -> Limits:
+    def _limits(self) -> ScreenTolerances:
         options, example = self.space.options, self.space.repeated(1)
         at_example = self.read(example, self.directions(example), None)
         noises, gaps = [FLOAT64], []
         for slot, path in zip(self.space.slots, self._paths, strict=False):
-            islands = FLOAT64 if self._opens_kernels else path.opaque_in_derivative
+            opaque_roundoff = FLOAT64 if self._opens_kernels else path.opaque_in_derivative
             noises.append(FLOAT64 if self._opens_kernels else path.opaque)
-            gaps.append(tolerance_for(roundoff(slot.dtype), path, islands, options.rtol).relative)
-        usual = max(MAX_ROUNDINGS_PER_PASS * path.working for path in self._paths)
-        return Limits(
+            gaps.append(
+                tolerance_for(roundoff(slot.dtype), path, opaque_roundoff, options.rtol).relative
+            )
+        usual = max(_USUAL_ROUNDINGS * path.working for path in self._paths)
+        return ScreenTolerances(
             noise=max(noises),
             floor=float(np.fmin(at_example.magnitude[0], 1.0)),
             constants=2 * max(path.constants for path in self._paths),
@@ -157,9 +172,9 @@ class Screen:
             forward_gap=np.inf if options.surrogate else value_tolerance(self._paths, options.rtol),
             rounding=options.max_rounding
             or max(
-                min(usual, MAX_SENSITIVITY_FOR_PASS),
-                MAX_FREE_ROUNDING,
-                NOISE_SAFETY_FACTOR * np.nan_to_num(at_example.rounding[0]),
+                min(usual, _MAX_USUAL_ROUNDING),
+                _MIN_ROUNDING_LIMIT,
+                _MAX_ROUNDING_GROWTH * np.nan_to_num(at_example.rounding[0]),
             ),
         )
 
@@ -177,7 +192,8 @@ class Screen:
             (key, self.trip_limit, self._x64, *(program.structure for program in programs)),
             batch=batch,
             bytes_each=held * _BYTES_PER_ENTRY,
-            brief=self.device.platform == "cpu" and (batch == 1 or computed < _BRIEF_ENTRIES),
+            brief=self.device.platform == "cpu"
+            and (batch == 1 or computed < _MIN_ENTRIES_TO_OPTIMISE),
             device=self.device,
             max_memory=self.space.options.max_memory,
         )
@@ -196,27 +212,29 @@ class Screen:
         assert self.traces is not None
         target, derivative = self.traces.target.jaxpr, self.traces.derivative.jaxpr
         exact = Widened(self._x64, self.trip_limit, self._opens_kernels)
-        own, own_again = (Interpreter(self._x64, self.trip_limit) for _ in range(2))
-        exact.every_loop = own.every_loop = own_again.every_loop = True
-        own_again.blank = 1.0
+        own, own_with_ones = (Interpreter(self._x64, self.trip_limit) for _ in range(2))
+        exact.every_loop = own.every_loop = own_with_ones.every_loop = True
+        own_with_ones.blank = 1.0
         may_stop = self.trip_limit is not None or any(path.foreign for path in self._paths)
-        layout = self._layout
+        row_format = self._row_format
 
         def single(consts: list[list[Any]], row: list[Any]) -> list[Any]:
             runs = Runs(
                 lambda *xs: exact(target, [*consts[1], *xs]),
                 lambda *xs: exact(derivative, [*consts[0], *xs]),
                 lambda *xs: own(derivative, [*consts[0], *xs]),
-                (lambda *xs: own_again(derivative, [*consts[0], *xs])) if may_stop else None,
+                (lambda *xs: own_with_ones(derivative, [*consts[0], *xs])) if may_stop else None,
             )
-            return glance(runs, layout, row)
+            return measure_point(runs, row_format, row)
 
-        return self.kernel(single, ("screen", layout), [self.traces.derivative, self.traces.target])
+        return self.kernel(
+            single, ("screen", row_format), [self.traces.derivative, self.traces.target]
+        )
 
     @cached_property
-    def _wobble_kernel(self) -> Kernel:
+    def _slope_noise_kernel(self) -> Kernel:
         assert self.traces is not None
-        derivative, layout = self.traces.derivative.jaxpr, self._layout
+        derivative, row_format = self.traces.derivative.jaxpr, self._row_format
         both = [
             kind(self._x64, self.trip_limit, self._opens_kernels) for kind in (Widened, Dithered)
         ]
@@ -224,35 +242,39 @@ class Screen:
 
         def single(consts: list[list[Any]], row: list[Any]) -> list[Any]:
             exact, dithered = (
-                slope_terms(lambda *xs, run=run: run(derivative, [*consts[0], *xs]), layout, row)
+                slope_terms(
+                    lambda *xs, run=run: run(derivative, [*consts[0], *xs]), row_format, row
+                )
                 for run in both
             )
             return [jnp.linalg.norm(dithered - exact, axis=1)]
 
-        return self.kernel(single, ("wobble", layout), [self.traces.derivative])
+        return self.kernel(single, ("slope noise", row_format), [self.traces.derivative])
 
-    def _wobble(self, rows: Points) -> np.ndarray | float:
+    def _slope_noise(self, rows: Points) -> np.ndarray | float:
         """For each point and direction, how far rounding errors move the terms of the slope."""
         assert self.traces is not None
         self.evaluations += 2 * len(rows[0])
         try:
             with no_warnings():
-                batches = self.run(self._wobble_kernel, [self.traces.derivative], rows)
+                batches = self.run(self._slope_noise_kernel, [self.traces.derivative], rows)
         except Exception:  # Some operation cannot be perturbed where it stands.
             return 0.0
-        return np.nan_to_num(np.concatenate([wobble for (wobble,) in batches]), nan=np.inf)
+        return np.nan_to_num(
+            np.concatenate([slope_noise for (slope_noise,) in batches]), nan=np.inf
+        )
 
     @property
-    def _layout(self) -> Layout:
+    def _row_format(self) -> RowFormat:
         slots, outputs = (tuple(x.dtype for x in xs) for xs in (self.space.slots, self.outputs))
-        return Layout(slots, outputs, self.space.checked, self.subject.mode == "rev")
+        return RowFormat(slots, outputs, self.space.checked, self.subject.mode == "rev")
 
     def _compiled(self, rows: Points) -> Iterator[Readings]:
         assert self.traces is not None
         start = 0
         for results in self.run(self._kernel, [self.traces.derivative, self.traces.target], rows):
             stop = start + len(results[0])
-            yield readings(self._layout, row(rows, slice(start, stop)), results)
+            yield readings(self._row_format, row(rows, slice(start, stop)), results)
             start = stop
 
     # A function that needs concrete values.
@@ -268,7 +290,9 @@ class Screen:
         def loop(fn: Callable[..., Any], moves: np.ndarray) -> Any:
             return np.array([fn(move) for move in moves])
 
-        look = partial(glance, Runs(subject.target, derivative, own, map=loop), self._layout)
+        look = partial(
+            measure_point, Runs(subject.target, derivative, own, map=loop), self._row_format
+        )
         for k in range(len(rows[0])):
             try:
                 with enable_x64(True), interruptible():
@@ -276,4 +300,4 @@ class Screen:
             except Exception:
                 yield outside_domain()
                 continue
-            yield readings(self._layout, row(rows, [k]), [np.asarray(y)[None] for y in results])
+            yield readings(self._row_format, row(rows, [k]), [np.asarray(y)[None] for y in results])

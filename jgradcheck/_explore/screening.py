@@ -13,7 +13,7 @@ _CLEAR = 4  # A gap must be this many bars to be worth the judge's time.
 _RESOLVED = 1 / 16  # A bar under this share of the slope has measured it, and a gap above is plain.
 
 
-class Sign(IntEnum):
+class Symptom(IntEnum):
     """What a point looks like. The last four are suspicious, the last most of all."""
 
     AGREES = 0
@@ -50,7 +50,7 @@ class Readings:
 
 
 @dataclass(frozen=True)
-class Limits:
+class ScreenTolerances:
     """What to put down to arithmetic.
 
     Attributes:
@@ -68,16 +68,16 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Sorted:
+class Classification:
     """For each point: its sign, its relative gap, and the slope that coarse steps agree on."""
 
-    signs: np.ndarray
+    symptoms: np.ndarray
     scores: np.ndarray
     outer_slopes: np.ndarray
 
 
 @dataclass(frozen=True)
-class Crossing:
+class BranchSlopes:
     """The slopes through a narrow branch: inside it, on each side, and from side to side.
 
     Attributes:
@@ -88,10 +88,12 @@ class Crossing:
     left: float
     right: float
     chord: float
-    blur: float
+    edge_error: float
 
 
-def sort(found: Readings, limits: Limits, wobble: np.ndarray | float = 0.0) -> Sorted:
+def classify(
+    found: Readings, limits: ScreenTolerances, slope_noise: np.ndarray | float = 0.0
+) -> Classification:
     """`wobble` is how far rounding can move autodiff's slopes, where that has been measured."""
     up, down = np.split(found.sums[..., 1:] - found.sums[..., :1], 2, axis=-1)
     slopes, bends = (up - down) / (2 * STEPS), np.abs(up + down) / STEPS
@@ -103,7 +105,7 @@ def sort(found: Readings, limits: Limits, wobble: np.ndarray | float = 0.0) -> S
     slopes, analytic, size = slopes[..., 1:], found.analytic[..., None], found.size[..., None]
     gaps, scales = np.abs(slopes - analytic), np.maximum(size, np.abs(slopes))
     allowed = limits.gap * size + limits.constants * (bends / STEPS)[..., 1:]
-    allowed += _CLEAR * np.asarray(wobble)[..., None]
+    allowed += _CLEAR * np.asarray(slope_noise)[..., None]
 
     wrong = gaps > _CLEAR * bars + allowed
     right = gaps <= bars + allowed
@@ -127,16 +129,19 @@ def sort(found: Readings, limits: Limits, wobble: np.ndarray | float = 0.0) -> S
     flat = (size == 0) & smooth[:, None, None]
     measured = (right & ((bars < _RESOLVED * scales) | flat)).any(axis=2).any(axis=1)
     ranked = {
-        Sign.SKIPPED: (~found.defined, 0.0),
-        Sign.GAP: ((gap > 0) | (found.forward_gap > limits.forward_gap), gap + found.forward_gap),
-        Sign.NOT_FINITE: (not_finite & smooth, 1.0),
-        Sign.NARROW: (narrow.any(axis=1), narrow.max(axis=1)),
-        Sign.ROUNDING: (measured & smooth & (found.rounding > limits.rounding), found.rounding),
-        Sign.AGREES: (measured & smooth & ~not_finite, 0.0),
+        Symptom.SKIPPED: (~found.defined, 0.0),
+        Symptom.GAP: (
+            (gap > 0) | (found.forward_gap > limits.forward_gap),
+            gap + found.forward_gap,
+        ),
+        Symptom.NOT_FINITE: (not_finite & smooth, 1.0),
+        Symptom.NARROW: (narrow.any(axis=1), narrow.max(axis=1)),
+        Symptom.ROUNDING: (measured & smooth & (found.rounding > limits.rounding), found.rounding),
+        Symptom.AGREES: (measured & smooth & ~not_finite, 0.0),
     }
     conditions, sizes = zip(*ranked.values(), strict=True)
-    signs = np.select(conditions, list(ranked), Sign.SKIPPED)
-    return Sorted(signs, np.minimum(np.select(conditions, sizes), 1.0), outer)
+    symptoms = np.select(conditions, list(ranked), Symptom.SKIPPED)
+    return Classification(symptoms, np.minimum(np.select(conditions, sizes), 1.0), outer)
 
 
 def _least_from_here_on(values: np.ndarray) -> np.ndarray:

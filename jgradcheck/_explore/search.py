@@ -8,7 +8,7 @@ from jgradcheck._explore import reproduce
 from jgradcheck._explore.among_shapes import among_shapes
 from jgradcheck._explore.among_values import AmongValues
 from jgradcheck._explore.contexts import contexts
-from jgradcheck._explore.plan import COMPILED
+from jgradcheck._explore.plan import POINTS_PER_COMPILATION
 from jgradcheck._explore.screen import Screen
 from jgradcheck._explore.searcher import Searcher
 from jgradcheck._explore.space import Point, Space
@@ -19,7 +19,7 @@ from jgradcheck._runtime.progress import Meter
 
 
 def search_around(
-    fn: Function, args: Sequence[Any], options: Options, search: SearchOptions, bar: Meter
+    fn: Function, args: Sequence[Any], options: Options, search: SearchOptions, meter: Meter
 ) -> Report:
     space = Space(fn, args, options, search.within, integers="integers" in search.vary)
     example = Trial(fn, space.args(space.example), options)
@@ -30,7 +30,7 @@ def search_around(
         only_example = Search(points=1, shapes=0, contexts=0, skipped=0)
         return replace(ordinary, witness=witness, search=only_example)
 
-    searcher = Searcher(space, search, bar, passed=ordinary.ok)
+    searcher = Searcher(space, search, meter, passed=ordinary.ok)
     if (find := next(_finds(searcher), None)) is not None:
         searcher.unreached = ()
         report = replace(find.trial.report(fn), witness=_witness(find, space))
@@ -66,11 +66,11 @@ def _finds(searcher: Searcher) -> Iterator[Find]:
 
 
 def _among_contexts(searcher: Searcher, screen: Screen, point: Point) -> Iterator[Find]:
-    searcher.bar.doing = "trying contexts"
+    searcher.meter.doing = "trying contexts"
     for trial in contexts(screen, point):
         verdict = searcher.verdict(trial) if trial else Verdict.PASS
         searcher.contexts += 1
         searcher.skipped += verdict is Verdict.INCONCLUSIVE
-        searcher.bar.count(COMPILED // 4)
+        searcher.meter.count(POINTS_PER_COMPILATION // 4)
         if trial and verdict is Verdict.FAIL:
             yield Find(trial, "the arguments are ordinary")

@@ -7,7 +7,7 @@ from jgradcheck._explore.plan import Plan
 from jgradcheck._explore.policy import is_find
 from jgradcheck._explore.screen import Screen
 from jgradcheck._explore.space import Point, Space
-from jgradcheck._explore.subject import Subject
+from jgradcheck._explore.subject import SearchSubject
 from jgradcheck._explore.trial import Trial
 from jgradcheck._judge.verdict import overall
 from jgradcheck._options import SearchOptions
@@ -25,8 +25,8 @@ class Searcher:
         notes: What a pass must say about the limits of the search.
     """
 
-    def __init__(self, space: Space, search: SearchOptions, bar: Meter, *, passed: bool) -> None:
-        self.vary, self.bar, self.notes = search.vary, bar, list[str]()
+    def __init__(self, space: Space, search: SearchOptions, meter: Meter, *, passed: bool) -> None:
+        self.vary, self.meter, self.notes = search.vary, meter, list[str]()
         self.points, self.shapes, self.contexts, self.skipped = 1, 0, 0, int(not passed)
         self.unreached: Sequence[str] = ()
         self._checks, self._made = Meter(), list[Screen]()
@@ -36,17 +36,17 @@ class Searcher:
         self.sound: Point | None = self.space.example if passed else None
         self._trip_limit = first.trip_limit()
         self.plan = Plan.of(first, self._trip_limit, search.budget)
-        subjects = [first, *(Subject(self.space, mode) for mode in space.options.modes[1:])]
+        subjects = [first, *(SearchSubject(self.space, mode) for mode in space.options.modes[1:])]
         self.screens = [self.screen(subject, self.plan.batch) for subject in subjects]
         for screen in self.screens:
             screen.leave_out_masked()
-        bar.expect(self.plan.work(self.vary) * len(subjects))
+        meter.expect(self.plan.work(self.vary) * len(subjects))
 
-    def _traceable(self, space: Space) -> Subject:
+    def _traceable(self, space: Space) -> SearchSubject:
         """The subject of the first mode, with the integers fixed if it then can be traced."""
-        subject = Subject(space, space.options.modes[0])
+        subject = SearchSubject(space, space.options.modes[0])
         if subject.traces is None and not all(slot.is_float for slot in space.slots):
-            floats = Subject(space.without_integers(), subject.mode)
+            floats = SearchSubject(space.without_integers(), subject.mode)
             if floats.traces is not None:
                 self.notes.append("The integer arrays were not varied: they cannot be traced.")
                 return floats
@@ -54,7 +54,7 @@ class Searcher:
             self.notes.append("The function cannot be traced, so its thresholds were not read.")
         return subject
 
-    def screen(self, subject: Subject, batch: int) -> Screen:
+    def screen(self, subject: SearchSubject, batch: int) -> Screen:
         self._made.append(Screen(subject, batch, self._trip_limit))
         return self._made[-1]
 

@@ -16,7 +16,7 @@ from jgradcheck._problem.vectors import to_host
 Axis = tuple[int, int]  # A leaf's position among all the leaves, and one of its axes.
 
 # One more than a power of two is past the end of every block of that size or less.
-PAST_A_BLOCK = (1025, 257, 129, 33, 17, 9)
+LENGTHS_PAST_A_BLOCK = (1025, 257, 129, 33, 17, 9)
 _MOST_ENTRIES = 2**14  # In arguments that are made long, unless the example has more already.
 _MOST_SPLIT = 5  # Among more equal axes, there are too many subsets to try.
 
@@ -66,7 +66,9 @@ class Shapes:
 
     def _lengths_for(self, axes: Sequence[Axis]) -> list[int]:
         n = self.lengths[axes[0]]
-        long = next((m for m in PAST_A_BLOCK if m > 2 * n and self.fits(axes, m)), 2 * n + 1)
+        long = next(
+            (m for m in LENGTHS_PAST_A_BLOCK if m > 2 * n and self.fits(axes, m)), 2 * n + 1
+        )
         lengths = [n + 1, 1, long, 2 * n, n - 1, n + 2, long - 1, 2, 3 * n]
         return [m for m in dict.fromkeys(lengths) if m not in (0, n) and self.fits(axes, m)]
 

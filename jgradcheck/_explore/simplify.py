@@ -7,17 +7,19 @@ from functools import cached_property, partial
 import numpy as np
 
 from jgradcheck._explore.screen import Screen
-from jgradcheck._explore.screening import Sign
+from jgradcheck._explore.screening import Symptom
 from jgradcheck._explore.space import Point, differs, row, stacked
 
-_FADED = 4  # A gap may shrink by this factor, and no more, or the judge might no longer see it.
+_MAX_SCORE_DROP = (
+    4  # A gap may shrink by this factor, and no more, or the judge might no longer see it.
+)
 _MOST_ROUNDS = 24  # Each tries a batch of simpler points. Halving finds one entry in millions.
 _PARTS = 8  # The special entries are split this many ways at first.
 _DIGITS = (1, 2, 3, 4, 5)
 
 
 @dataclass(frozen=True)
-class Lead:
+class SuspiciousPoint:
     """A suspicious point.
 
     Attributes:
@@ -27,7 +29,7 @@ class Lead:
     screen: Screen
     point: Point
     reference: Point
-    sign: Sign
+    symptom: Symptom
     score: float
 
     @cached_property
@@ -35,7 +37,7 @@ class Lead:
         return list(map(differs, self.point, self.reference))
 
     @cached_property
-    def promise(self) -> tuple[float, float]:
+    def priority(self) -> tuple[float, float]:
         """A key that sorts a large gap first, and among those of one size the mildest point."""
         pairs = zip(self.point, self.special, strict=True)
         sizes = np.concatenate([np.abs(x[mask].astype(np.complex128)) for x, mask in pairs])
@@ -44,61 +46,71 @@ class Lead:
 
 
 @dataclass(frozen=True)
-class _Likeness:
+class _Requirement:
     """What a simpler point must still show: one of some signs, with at least some score."""
 
-    signs: tuple[Sign, ...]
+    symptoms: tuple[Symptom, ...]
     score: float
 
 
-def simplified(lead: Lead) -> Iterator[Lead]:
+def simplified(suspect: SuspiciousPoint) -> Iterator[SuspiciousPoint]:
     """Plainer versions to try in turn. A wrong slope often turns into a NaN at its plainest."""
-    choices: list[tuple[Sign, ...]] = [(lead.sign,)]
-    if lead.sign is Sign.GAP:
-        choices.insert(0, (Sign.GAP, Sign.NOT_FINITE))
-    for signs in choices:
-        like = _Likeness(signs, lead.score / _FADED)
-        plainer = _with_round_reference(_repeatedly(lead, _with_fewer_entries, like), like)
-        plainer = _repeatedly(plainer, _with_rounder_entries, like)
-        yield _repeatedly(plainer, _with_fewer_entries, like)
+    choices: list[tuple[Symptom, ...]] = [(suspect.symptom,)]
+    if suspect.symptom is Symptom.GAP:
+        choices.insert(0, (Symptom.GAP, Symptom.NOT_FINITE))
+    for symptoms in choices:
+        required = _Requirement(symptoms, suspect.score / _MAX_SCORE_DROP)
+        plainer = _with_round_reference(
+            _repeatedly(suspect, _with_fewer_entries, required), required
+        )
+        plainer = _repeatedly(plainer, _with_rounder_entries, required)
+        yield _repeatedly(plainer, _with_fewer_entries, required)
 
 
-def _first_alike(lead: Lead, points: Sequence[Point], like: _Likeness) -> Lead | None:
+def _first_alike(
+    suspect: SuspiciousPoint, points: Sequence[Point], required: _Requirement
+) -> SuspiciousPoint | None:
     """The first of some other points that is suspicious in the same way."""
     if not points:
         return None
-    admitted, allowed = lead.screen.space.admitted(stacked(points))
-    found = lead.screen(admitted, reference=lead.reference)
-    alike = allowed & np.isin(found.signs, like.signs) & (found.scores >= like.score)
+    admitted, allowed = suspect.screen.space.admitted(stacked(points))
+    found = suspect.screen(admitted, reference=suspect.reference)
+    alike = allowed & np.isin(found.symptoms, required.symptoms) & (found.scores >= required.score)
     for k in np.flatnonzero(alike):
-        if not all(map(np.array_equal, point := row(admitted, k), lead.point)):
-            return Lead(lead.screen, point, lead.reference, Sign(found.signs[k]), lead.score)
+        if not all(map(np.array_equal, point := row(admitted, k), suspect.point)):
+            return SuspiciousPoint(
+                suspect.screen, point, suspect.reference, Symptom(found.symptoms[k]), suspect.score
+            )
     return None
 
 
-def _repeatedly(lead: Lead, simpler: Callable[[Lead], Iterator[Point]], like: _Likeness) -> Lead:
+def _repeatedly(
+    suspect: SuspiciousPoint,
+    simpler: Callable[[SuspiciousPoint], Iterator[Point]],
+    required: _Requirement,
+) -> SuspiciousPoint:
     seen = set()
     for _ in range(_MOST_ROUNDS):
-        found = _first_alike(lead, list(simpler(lead)), like)
+        found = _first_alike(suspect, list(simpler(suspect)), required)
         # A constraint can lead from one point to another and back.
         if found is None or (key := tuple(x.tobytes() for x in found.point)) in seen:
             break
         seen.add(key)
-        lead = found
-    return lead
+        suspect = found
+    return suspect
 
 
-def _with_fewer_entries(lead: Lead) -> Iterator[Point]:
+def _with_fewer_entries(suspect: SuspiciousPoint) -> Iterator[Point]:
     """Keep one part of the special entries, or else drop one."""
-    sizes = np.cumsum([x.size for x in lead.point])[:-1]
-    special = np.flatnonzero(np.concatenate([mask.ravel() for mask in lead.special]))
+    sizes = np.cumsum([x.size for x in suspect.point])[:-1]
+    special = np.flatnonzero(np.concatenate([mask.ravel() for mask in suspect.special]))
     if len(special) < 2:
         return
 
     def keeping(positions: np.ndarray) -> Point:
-        kept = np.zeros(sum(x.size for x in lead.point), bool)
+        kept = np.zeros(sum(x.size for x in suspect.point), bool)
         kept[positions] = True
-        triples = zip(np.split(kept, sizes), lead.point, lead.reference, strict=True)
+        triples = zip(np.split(kept, sizes), suspect.point, suspect.reference, strict=True)
         return [np.where(mask.reshape(x.shape), x, ordinary) for mask, x, ordinary in triples]
 
     parts = np.array_split(special, len(special) if len(special) <= 4 * _PARTS else _PARTS)
@@ -111,34 +123,40 @@ def _with_fewer_entries(lead: Lead) -> Iterator[Point]:
     yield from (keeping(each) for each in sorted(kept, key=len) if 0 < len(each) < len(special))
 
 
-def _with_round_reference(lead: Lead, like: _Likeness) -> Lead:
+def _with_round_reference(suspect: SuspiciousPoint, required: _Requirement) -> SuspiciousPoint:
     """The ordinary entries are rounded too, and with them special ones that are tied to them."""
-    space = lead.screen.space
-    for digits in _DIGITS[1:3] if any(mask.any() for mask in lead.special) else ():
-        reference = [rounded(x, digits) for x in lead.reference]
+    space = suspect.screen.space
+    for digits in _DIGITS[1:3] if any(mask.any() for mask in suspect.special) else ():
+        reference = [rounded(x, digits) for x in suspect.reference]
         references, allowed = space.admitted(stacked([reference]))
-        if not allowed[0] or lead.screen(references).signs[0] != Sign.AGREES:
+        if not allowed[0] or suspect.screen(references).symptoms[0] != Symptom.AGREES:
             continue
-        floats = [x.ravel() for x in lead.reference if x.dtype.kind in "fc"]
+        floats = [x.ravel() for x in suspect.reference if x.dtype.kind in "fc"]
         ordinary = np.abs(np.concatenate(floats))
-        point = [np.where(np.isin(np.abs(x), ordinary), rounded(x, digits), x) for x in lead.point]
-        moved = Lead(lead.screen, lead.point, row(references, 0), lead.sign, lead.score)
-        if (found := _first_alike(moved, [point], like)) is not None:
+        point = [
+            np.where(np.isin(np.abs(x), ordinary), rounded(x, digits), x) for x in suspect.point
+        ]
+        moved = SuspiciousPoint(
+            suspect.screen, suspect.point, row(references, 0), suspect.symptom, suspect.score
+        )
+        if (found := _first_alike(moved, [point], required)) is not None:
             return found
-    return lead
+    return suspect
 
 
-def _with_rounder_entries(lead: Lead) -> Iterator[Point]:
+def _with_rounder_entries(suspect: SuspiciousPoint) -> Iterator[Point]:
     """All special entries at once, or those of one leaf: 0, 1, a milder size, or fewer digits."""
     changes: list[Callable[[np.ndarray], np.ndarray]] = [np.zeros_like, np.sign]
     changes += [partial(_milder, decades=decades) for decades in (4, 2, 1)]
     # Just past a threshold, the nearest round number is the threshold itself.
     ways = np.round, np.ceil, np.floor
     changes += [partial(rounded, digits=digits, to=way) for digits in _DIGITS for way in ways]
-    floats = [k for k, x in enumerate(lead.point) if x.dtype.kind in "fc" and lead.special[k].any()]
+    floats = [
+        k for k, x in enumerate(suspect.point) if x.dtype.kind in "fc" and suspect.special[k].any()
+    ]
     for change in changes:
         for chosen in [floats, *([k] for k in floats[:_PARTS] if len(floats) > 1)]:
-            triples = enumerate(zip(lead.point, lead.special, strict=True))
+            triples = enumerate(zip(suspect.point, suspect.special, strict=True))
             yield [np.where(mask, change(x), x) if k in chosen else x for k, (x, mask) in triples]
 
 

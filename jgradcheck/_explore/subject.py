@@ -23,7 +23,7 @@ _TRIP_FACTOR = 16
 _SPARE_TRIPS = 256
 
 
-class Subject:
+class SearchSubject:
     """Functions of the checked leaves, followed by all the slots of the point that they move from.
 
     Constraints and declared departures start from that point. Above order one, the outputs are

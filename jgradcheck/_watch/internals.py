@@ -85,7 +85,7 @@ def listening(listener: Listener) -> Iterator[None]:
 
 
 @contextmanager
-def standing_in(values: Mapping[int, Any]) -> Iterator[None]:
+def substituting_tracers(values: Mapping[int, Any]) -> Iterator[None]:
     """Wherever a tracer with one of these ids is used, its value is used in its place."""
 
     def bind(original: Any, primitive: Any, /, *args: Any, **params: Any) -> Any:
@@ -140,13 +140,13 @@ class Source:
     Attributes:
         value: A concrete array, or a variable of a jaxpr that is being traced.
         aval: The array's shape and dtype.
-        lanes: The axes of `value` that `vmap` or `shard_map` hides, in the order to take them out.
+        batch_axes: The axes of `value` that `vmap` or `shard_map` hides, outermost first.
         differentiated: Whether autodiff is seen to follow it.
     """
 
     value: Any
     aval: Any
-    lanes: tuple[int, ...]
+    batch_axes: tuple[int, ...]
     differentiated: bool
 
     @property
@@ -156,7 +156,7 @@ class Source:
 
 def source_of(array: Any) -> Source:
     """Look through the tracers around an array."""
-    aval, lanes, differentiated = jax.typeof(array), list[int](), False
+    aval, batch_axes, differentiated = jax.typeof(array), list[int](), False
     if not isinstance(aval, core.ShapedArray):
         raise Unrecordable("it got a Ref or another value that is not an array")
     while is_tracer(array):
@@ -166,14 +166,14 @@ def source_of(array: Any) -> Source:
             array = array.primal
         elif kind in ("BatchTracer", "ShardMapTracer"):
             axis = array.batch_dim if kind == "BatchTracer" else 0
-            lanes, array = lanes if axis is None else [axis, *lanes], array.val
+            batch_axes, array = batch_axes if axis is None else [axis, *batch_axes], array.val
         elif kind in ("DynamicJaxprTracer", "RematTracer"):
             array = array.val.val if isinstance(array.val, core.Literal) else array.val
         else:
             raise Unrecordable(f"a transformation hid its arguments ({kind})")
     is_plain = aval.sharding.mesh.empty
     plain = aval if is_plain else core.ShapedArray(aval.shape, aval.dtype, aval.weak_type)
-    return Source(array, plain, tuple(lanes), differentiated)
+    return Source(array, plain, tuple(batch_axes), differentiated)
 
 
 def concrete_mesh() -> Any:

@@ -18,29 +18,29 @@ from jgradcheck._watch import internals, limits
 from jgradcheck._watch.callers import KnownRule, calling_frame, functions_of, state_of, tracers_in
 from jgradcheck._watch.identity import Identity
 from jgradcheck._watch.internals import Run, Source, Unrecordable, is_tracer, source_of
-from jgradcheck._watch.ledger import Account, Capture, Ledger
+from jgradcheck._watch.recording import Capture, Recording, RuleRecord
 from jgradcheck._watch.scope import Scope
 from jgradcheck._watch.state import settings_among
-from jgradcheck._watch.taps import Anchored, Anchors, Call, Enclosure, serials
+from jgradcheck._watch.taps import Anchored, Anchors, Call, EnclosingRun, serials
 
 
 class Recorder:
     """A `Listener`. Whatever goes wrong in it is noted on the rule, and never reaches the user."""
 
     def __init__(self, scope: Scope, running_test: Callable[[], str]) -> None:
-        self.ledger, self._test = Ledger(), running_test
+        self.recording, self._test = Recording(), running_test
         self._scope, self._anchors = scope, Anchors()
         self._known: WeakKeyDictionary[Any, tuple[int, KnownRule | None]] = WeakKeyDictionary()
         self._thread = threading.local()
 
     def rule(self, rule: Any, args: Sequence[Any], kwargs: Mapping[str, Any], run: Run) -> Any:
-        call = account = None
+        call = record = None
         try:
             known = self._if_watched(rule)
-            if known and (account := self._count(known)):
-                call = self._call(rule, known, account, known.positional(args, kwargs))
+            if known and (record := self._count(known)):
+                call = self._call(rule, known, record, known.positional(args, kwargs))
         except Exception as error:
-            _note(account, error)
+            _note(record, error)
         return self._tapping(call, run) if call else run()
 
     def primitive(self, primitive: Any, params: Any, operands: Sequence[Any], run: Run) -> Any:
@@ -59,26 +59,28 @@ class Recorder:
         if derivative_id != id(derivative):
             identity = Identity.of(rule)
             lines = [*identity.lines, *identity.given]
-            self.ledger.touched.update(x.file_and_line for x in lines if self._scope.holds(x.file))
+            self.recording.touched.update(
+                x.file_and_line for x in lines if self._scope.holds(x.file)
+            )
             is_watched = any(self._scope.holds(line.file) for line in identity.lines)
             known = KnownRule(rule, identity) if is_watched else None
             self._known[rule] = id(derivative), known
         return known
 
-    def _count(self, known: KnownRule) -> Account | None:
+    def _count(self, known: KnownRule) -> RuleRecord | None:
         """None for a call from the rule's own derivative, which repeats the one that led to it."""
         caller = calling_frame(self._scope, known)
-        account = self.ledger.accounts.get(known.identity)
-        if account is None:
+        record = self.recording.records.get(known.identity)
+        if record is None:
             call_site = f"{caller.f_code.co_filename}:{caller.f_lineno}" if caller else ""
-            account = self.ledger.accounts[known.identity] = Account(call_site, self._test())
+            record = self.recording.records[known.identity] = RuleRecord(call_site, self._test())
         elif caller and known.is_own(caller.f_code):
             return None
-        account.calls += 1
-        return account
+        record.calls += 1
+        return record
 
     def _call(
-        self, rule: Any, known: KnownRule, account: Account, args: Sequence[Any]
+        self, rule: Any, known: KnownRule, record: RuleRecord, args: Sequence[Any]
     ) -> Call | None:
         """None if the rule has samples enough of this kind."""
         leaves, tree = jax.tree.flatten(args)
@@ -92,7 +94,7 @@ class Recorder:
         # Around a trace, autodiff may yet be applied.
         is_staged = any(source.is_staged for source in sources)
         uses = (True, False) if is_staged else (any(source.differentiated for source in sources),)
-        if not any(account.wants(signature, settings, self._test(), use) for use in uses):
+        if not any(record.wants(signature, settings, self._test(), use) for use in uses):
             return None
         roots = [*functions_of(rule), *(x for x in leaves if not isinstance(x, Source))]
         tracers, state = tracers_in(roots), state_of(roots, self._scope)
@@ -103,33 +105,33 @@ class Recorder:
 
     def _enclosing(self, operation: Any, held: Sequence[Any], inputs: Any, run: Run) -> Any:
         # While JAX transforms a jaxpr it runs the parts again, and their taps are taken care of.
-        floor = getattr(self._thread, "floor", -1)
+        handled_until = getattr(self._thread, "handled_until", -1)
         taps = [tap for jaxpr in held for tap in self._anchors.within(jaxpr)]
         if not taps:
             return run()
-        enclosure = None
-        if wanted := [tap for tap in taps if self._is_wanted(tap, floor)]:
+        enclosing = None
+        if wanted := [tap for tap in taps if self._is_wanted(tap, handled_until)]:
             try:
-                enclosure = Enclosure(operation, [source_of(x) for x in inputs], wanted)
+                enclosing = EnclosingRun(operation, [source_of(x) for x in inputs], wanted)
             except Exception as error:
-                self._note_all(Enclosure(operation, [], wanted), error)
-        self._thread.floor = next(serials)
+                self._note_all(EnclosingRun(operation, [], wanted), error)
+        self._thread.handled_until = next(serials)
         try:
-            return self._tapping(enclosure, run) if enclosure else run()
+            return self._tapping(enclosing, run) if enclosing else run()
         finally:
-            self._thread.floor = floor
+            self._thread.handled_until = handled_until
 
-    def _is_wanted(self, anchored: Anchored, floor: int) -> bool:
+    def _is_wanted(self, anchored: Anchored, handled_until: int) -> bool:
         return any(
-            self.ledger.accounts[call.identity].wants(
+            self.recording.records[call.identity].wants(
                 call.signature, call.settings, self._test(), use
             )
             for call, _ in anchored.tap.calls()
             for use in (True, False)
-            if call.serial > floor
+            if call.serial > handled_until
         )
 
-    def _tapping(self, tap: Call | Enclosure, run: Run) -> Any:
+    def _tapping(self, tap: Call | EnclosingRun, run: Run) -> Any:
         """Run an operation. Then anchor its tap if it was only traced, and else capture it."""
         staged = [source.value for source in tap.sources if source.is_staged]
         try:
@@ -139,7 +141,7 @@ class Recorder:
             return run()
         result = run()
         try:
-            if isinstance(copied, Enclosure):
+            if isinstance(copied, EnclosingRun):
                 copied = replace(copied, results=[jax.typeof(y) for y in result])
             # Results come first: a branch that is never taken may use only outer variables.
             if anchors := _variables(result) or staged:
@@ -150,37 +152,39 @@ class Recorder:
             self._note_all(tap, error)
         return result
 
-    def _copied(self, tap: Call | Enclosure) -> Call | Enclosure:
-        if self.ledger.bytes_held + _size(tap) > limits.BYTES:
+    def _copied(self, tap: Call | EnclosingRun) -> Call | EnclosingRun:
+        if self.recording.bytes_held + _size(tap) > limits.BYTES:
             raise Unrecordable(
                 f"its arrays did not fit in the {limits.BYTES >> 30} GiB that are kept"
             )
-        if isinstance(tap, Enclosure):
+        if isinstance(tap, EnclosingRun):
             return replace(tap, sources=list(map(_copy, tap.sources)))
         leaves = [_copy(leaf) if isinstance(leaf, Source) else leaf for leaf in tap.leaves]
         return replace(tap, leaves=leaves, closure=[(t, _copy(s)) for t, s in tap.closure])
 
-    def _capture(self, copied: Call | Enclosure) -> None:
-        calls, ledger = list(copied.calls()), self.ledger
+    def _capture(self, copied: Call | EnclosingRun) -> None:
+        calls, recording = list(copied.calls()), self.recording
         # From both ends, since the first and the last layer of a model see the least alike values.
         by_turns = dict.fromkeys(x for pair in zip(calls, calls[::-1], strict=True) for x in pair)
-        taken = {c for c, use in by_turns if ledger.accounts[c.identity].take(c, self._test(), use)}
+        taken = {
+            c for c, use in by_turns if recording.records[c.identity].take(c, self._test(), use)
+        }
         if taken:
             mesh = internals.concrete_mesh()
-            ledger.captures.append(
+            recording.captures.append(
                 Capture(copied, frozenset(taken), self._test(), x64_enabled(), mesh)
             )
-            ledger.bytes_held += _size(copied)
+            recording.bytes_held += _size(copied)
 
-    def _note_all(self, tap: Call | Enclosure, error: Exception) -> None:
+    def _note_all(self, tap: Call | EnclosingRun, error: Exception) -> None:
         for call, _ in tap.calls():
-            _note(self.ledger.accounts[call.identity], error)
+            _note(self.recording.records[call.identity], error)
 
 
-def _note(account: Account | None, error: Exception) -> None:
-    if account is not None:
+def _note(record: RuleRecord | None, error: Exception) -> None:
+    if record is not None:
         unexpected = f"its arguments could not be recorded ({error!r:.200})"
-        account.trouble = str(error) if isinstance(error, Unrecordable) else unexpected
+        record.trouble = str(error) if isinstance(error, Unrecordable) else unexpected
 
 
 @lru_cache(maxsize=1024)
@@ -202,7 +206,7 @@ def _variables(result: Any) -> list[Any]:
     return [source.value for source in found if source.is_staged]
 
 
-def _size(tap: Call | Enclosure) -> int:
+def _size(tap: Call | EnclosingRun) -> int:
     return sum(getattr(source.value, "nbytes", 0) for source in tap.sources)
 
 

@@ -26,8 +26,8 @@ from jgradcheck._program.core.walk import (
 from jgradcheck._program.interpreters.tap import recorded
 from jgradcheck._program.interpreters.unsharded import NO_MESH, Unsharded
 from jgradcheck._watch.internals import Source
-from jgradcheck._watch.ledger import Capture
-from jgradcheck._watch.taps import Anchored, Call, Enclosure
+from jgradcheck._watch.recording import Capture
+from jgradcheck._watch.taps import Anchored, Call, EnclosingRun
 
 _ENDS = (0, -1)  # Of a batch, and of a loop's trips.
 
@@ -55,11 +55,11 @@ def samples(capture: Capture) -> Iterator[Sample]:
     if isinstance(tap, Call):
         followed = [source.differentiated for source in tap.sources]
         pairs = list(zip(inputs, tap.sources, strict=True))
-        ends = [[_lane(_bits(x), s, end) for x, s in pairs] for end in _ENDS]
+        ends = [[_batch_element(_without_key_type(x), s, end) for x, s in pairs] for end in _ENDS]
         yield from _distinct(tap, ends, followed)
         return
     replay = _Replay(capture)
-    recorded(jit_briefly(partial(replay.fire, tap)), inputs, [])
+    recorded(jit_briefly(partial(replay.read_tap, tap)), inputs, [])
     for call, ends in replay.seen.items():
         yield from _distinct(call, ends, replay.followed[call])
 
@@ -70,12 +70,12 @@ def _on_one_device(value: Any) -> Any:
     return jax.device_put(value, jax.local_devices()[0])
 
 
-def _bits(value: Any) -> Any:
+def _without_key_type(value: Any) -> Any:
     return jax.random.key_data(value) if is_key(getattr(value, "dtype", float)) else value
 
 
-def _lane(value: Any, source: Source, end: int) -> Any:
-    for axis in source.lanes:
+def _batch_element(value: Any, source: Source, end: int) -> Any:
+    for axis in source.batch_axes:
         value = jax.lax.index_in_dim(value, end, axis, keepdims=False)
     return value
 
@@ -95,7 +95,7 @@ def _distinct(call: Call, ends: list[list[Any]], followed: list[bool]) -> Iterat
 
 def _as_typed(array: Any, source: Source) -> Any:
     """NumPy arrays stay so, as a rule may need. So do weak scalars, which widen no other array."""
-    if isinstance(source.value, np.ndarray | np.generic) and not source.lanes:
+    if isinstance(source.value, np.ndarray | np.generic) and not source.batch_axes:
         return source.value
     is_weak_scalar = source.aval.weak_type and not source.aval.shape
     return jax.device_put(array.item()) if is_weak_scalar else array
@@ -111,7 +111,7 @@ class _Replay(Unsharded):
         self._chosen = capture.calls
         self._taps: Sequence[Anchored] = []
         self._values: ChainMap[Any, Any] = ChainMap()
-        self._moving: set[Any] = set()
+        self._differentiated_vars: set[Any] = set()
         self._end: int | None = None
 
     def run(self, jaxpr: Any, inputs: Sequence[Any], parent: Site | None) -> list[Any]:
@@ -124,7 +124,7 @@ class _Replay(Unsharded):
             results = super().run(jaxpr, inputs, parent)
             for anchored in self._taps:
                 if not anchored.anchors.isdisjoint(self._values.maps[0]):
-                    self._fire_if_in_scope(anchored.tap)
+                    self._read_tap_if_in_scope(anchored.tap)
             return results
         finally:
             self._values = outer
@@ -163,49 +163,56 @@ class _Replay(Unsharded):
         carry, ys = jax.lax.scan(step, carry, xs, params["length"], params["reverse"])
         return [*carry, *ys]
 
-    def _fire_if_in_scope(self, tap: Call | Enclosure) -> None:
+    def _read_tap_if_in_scope(self, tap: Call | EnclosingRun) -> None:
         is_chosen = any(call in self._chosen for call, _ in tap.calls())
         if is_chosen and all(s.value in self._values for s in tap.sources if s.is_staged):
-            self.fire(tap, [self._values[s.value] if s.is_staged else s.value for s in tap.sources])
+            self.read_tap(
+                tap, [self._values[s.value] if s.is_staged else s.value for s in tap.sources]
+            )
 
-    def fire(self, tap: Call | Enclosure, values: Sequence[Any]) -> None:
+    def read_tap(self, tap: Call | EnclosingRun, values: Sequence[Any]) -> None:
         """Record a call's arguments, or run an enclosure: for the first lane and for the last."""
         chosen_end = self._end
-        is_batched = any(source.lanes for source in tap.sources)
+        is_batched = any(source.batch_axes for source in tap.sources)
         for end in _ENDS if is_batched and chosen_end is None else [chosen_end]:
             self._end = end
-            lanes = [_lane(x, s, end or 0) for x, s in zip(values, tap.sources, strict=True)]
+            elements = [
+                _batch_element(x, s, end or 0) for x, s in zip(values, tap.sources, strict=True)
+            ]
             followed = [
-                s.differentiated or (s.is_staged and s.value in self._moving) for s in tap.sources
+                s.differentiated or (s.is_staged and s.value in self._differentiated_vars)
+                for s in tap.sources
             ]
             if isinstance(tap, Call):
                 self.followed[tap] = followed
-                record(partial(self._keep, tap), list(map(_bits, lanes)))
+                record(partial(self._keep, tap), list(map(_without_key_type, elements)))
             else:
-                self._enter(tap, lanes, followed)
+                self._enter(tap, elements, followed)
         self._end = chosen_end
 
     def _keep(self, call: Call, values: list[Any]) -> None:
         self.seen.setdefault(call, [values, values])[1] = values
 
-    def _enter(self, enclosure: Enclosure, inputs: list[Any], followed: list[bool]) -> None:
-        jaxpr = _as_jaxpr(enclosure)
+    def _enter(self, enclosing: EnclosingRun, inputs: list[Any], followed: list[bool]) -> None:
+        jaxpr = _as_jaxpr(enclosing)
 
-        def note_moving(site: Site, masks: list[int]) -> list[int] | None:
+        def note_differentiated(site: Site, masks: list[int]) -> list[int] | None:
             pairs = zip(site.eqn.invars, masks, strict=True)
-            self._moving.update(var for var, mask in pairs if mask and is_float(var.aval))
+            self._differentiated_vars.update(
+                var for var, mask in pairs if mask and is_float(var.aval)
+            )
             return [0] if site.name == "stop_gradient" else None
 
-        propagate(jaxpr, list(map(int, followed)), note_moving)
-        outer, self._taps = self._taps, enclosure.taps
+        propagate(jaxpr, list(map(int, followed)), note_differentiated)
+        outer, self._taps = self._taps, enclosing.taps
         self.run(jaxpr, inputs, None)
         self._taps = outer
 
 
-def _as_jaxpr(enclosure: Enclosure) -> Any:
+def _as_jaxpr(enclosing: EnclosingRun) -> Any:
     """One whose inputs are those of the enclosure."""
-    if is_jaxpr(enclosure.operation):
-        return with_constants_as_inputs(opened(enclosure.operation))
-    operands = [source.aval for source in enclosure.sources]
-    primitive, params = enclosure.operation
-    return of_primitive(primitive, params, operands, enclosure.results)
+    if is_jaxpr(enclosing.operation):
+        return with_constants_as_inputs(opened(enclosing.operation))
+    operands = [source.aval for source in enclosing.sources]
+    primitive, params = enclosing.operation
+    return of_primitive(primitive, params, operands, enclosing.results)

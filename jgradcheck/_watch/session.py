@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from jgradcheck._report.results import Report
 from jgradcheck._watch.definitions import Definition, definitions
+from jgradcheck._watch.dispatch import dispatcher, once_jax_is_imported
 from jgradcheck._watch.findings import CalledRule, Findings, Outcome
-from jgradcheck._watch.hub import hub, once_jax_is_imported
 from jgradcheck._watch.scope import Scope
 
 if TYPE_CHECKING:
     from jgradcheck._watch.identity import Identity
-    from jgradcheck._watch.ledger import Account
     from jgradcheck._watch.recorder import Recorder
+    from jgradcheck._watch.recording import RuleRecord
 
 
 class Session:
@@ -39,7 +39,7 @@ class Session:
         import jax
 
         jax.clear_caches()  # A function that is traced already would never call its rules again.
-        self._stack.enter_context(hub.including(self))
+        self._stack.enter_context(dispatcher.including(self))
 
     def rule(self, *details: Any) -> Any:
         """The recorder is imported only now: one of its own modules may be what imported JAX."""
@@ -66,15 +66,15 @@ class Session:
             return Findings(files=files)
         from jgradcheck._watch.verify import Verifier
 
-        ledger = recorder.ledger
+        recording = recorder.recording
         verifier = Verifier(self._is_intended, explore=self.explore, seed=self.seed)
-        with hub.paused():
-            verifier.verify(ledger)
-        accounts = ledger.accounts.items()
+        with dispatcher.paused():
+            verifier.verify(recording)
+        records = recording.records.items()
         return Findings(
-            rules=tuple(self._rule(k, x, verifier.outcomes.get(k, [])) for k, x in accounts),
+            rules=tuple(self._rule(k, x, verifier.outcomes.get(k, [])) for k, x in records),
             files=files,
-            touched=tuple((os.path.realpath(file), line) for file, line in ledger.touched),
+            touched=tuple((os.path.realpath(file), line) for file, line in recording.touched),
         )
 
     def report(
@@ -95,7 +95,7 @@ class Session:
         return any(item.rpartition(".")[2] in names for item in self.intended)
 
     def _rule(
-        self, identity: "Identity", account: "Account", outcomes: list[Outcome]
+        self, identity: "Identity", record: "RuleRecord", outcomes: list[Outcome]
     ) -> CalledRule:
         # For `jax.custom_jvp(jnp.sin)`, the place to look is that of the derivative.
         home = next(line for line in identity.lines if self.scope.holds(line.file))
@@ -111,12 +111,12 @@ class Session:
             file=home.file,
             line=home.line,
             derivative=str(identity.derivative or ""),
-            call_site=account.call_site,
-            test=account.test,
-            calls=account.calls,
+            call_site=record.call_site,
+            test=record.test,
+            calls=record.calls,
             intended=self._is_intended(function.name, *places),
-            trouble=account.trouble,
-            limits_met=tuple(account.limits_met),
+            trouble=record.trouble,
+            limits_met=tuple(record.limits_met),
             outcomes=tuple(outcomes),
         )
 

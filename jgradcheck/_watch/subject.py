@@ -25,7 +25,7 @@ _EQUINOX_ARGUMENT = "diff_array_vjp_arg"
 
 
 @dataclass(frozen=True)
-class Subject:
+class RuleSubject:
     """A sample as a call of `check`.
 
     Attributes:
@@ -40,7 +40,7 @@ class Subject:
     differentiated: list[str]
 
     @staticmethod
-    def of(sample: Sample) -> "Subject":
+    def of(sample: Sample) -> "RuleSubject":
         rule, args = sample.call.rule, sample.call.tree.unflatten(sample.leaves)
         line = sample.call.identity.function
         if not sample.call.identity.is_wrapped:
@@ -58,7 +58,7 @@ class Subject:
             raise internals.Unrecordable("none of its operands is a float") from None
         paths = {split.all_paths[k]: split.leaves[k] for k in split.chosen}
         followed = [split.all_paths[k] for k in split.chosen if k in sample.differentiated]
-        return Subject(sample, fn, args, paths, followed)
+        return RuleSubject(sample, fn, args, paths, followed)
 
     def choices(self) -> list[list[str]]:
         """Sets of operands to try: all, those that were differentiated, and else each argument."""
@@ -95,7 +95,7 @@ class Subject:
             has_one = [mask >> first_seed for mask in derivatives]
         return {k: path for k, path in enumerate(paths) if not has_one[k] and any(has_one)}
 
-    def without_outputs(self, dropped: Collection[int]) -> "Subject":
+    def without_outputs(self, dropped: Collection[int]) -> "RuleSubject":
         @wraps(self.fn)
         def rest(*args: Any) -> list[Any]:
             outputs = filter(is_floating, jax.tree.leaves(self.fn(*args)))

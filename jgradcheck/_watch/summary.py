@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from jgradcheck._report.results import Report, RuleResult, Verdict
 from jgradcheck._watch.definitions import Definition, definitions
 from jgradcheck._watch.findings import CalledRule, Findings, Outcome
-from jgradcheck._watch.policy import of_watch, of_watched_rule
+from jgradcheck._watch.policy import verdict_of_rule, verdict_of_watch
 
 _NEVER_RAN = (
     "it got no values: it was only traced, or lay in a branch that was not taken, in a kernel, or "
@@ -56,7 +56,7 @@ def summarised(found: Sequence[Findings], heading: Heading) -> Report:
     return Report(
         kind="watch",
         function=heading.subject,
-        verdict=of_watch(rows, complete=not heading.lost),
+        verdict=verdict_of_watch(rows, complete=not heading.lost),
         leaves=tuple(
             replace(leaf, path=f"{row.name}: {leaf.path}")
             for row, report in checked
@@ -81,7 +81,7 @@ def _called(parts: Sequence[CalledRule], heading: Heading) -> RuleResult:
     verdicts = defaultdict(list)
     for outcome in outcomes:
         verdicts[outcome.signature].append(outcome.verdict)
-    verdict = of_watched_rule(verdicts.values())
+    verdict = verdict_of_rule(verdicts.values())
     row = RuleResult(
         name=rule.name,
         kind=rule.kind,
@@ -100,13 +100,13 @@ def _called(parts: Sequence[CalledRule], heading: Heading) -> RuleResult:
         detail = "" if rule.intended else f"It was called, but {trouble or _NEVER_RAN}."
         return replace(row, detail=detail)
 
-    def tells(outcome: Outcome) -> bool:
+    def explains_verdict(outcome: Outcome) -> bool:
         is_settled = verdict is Verdict.INCONCLUSIVE and Verdict.PASS in verdicts[outcome.signature]
         return outcome.verdict is verdict and not is_settled
 
-    telling = list(filter(tells, outcomes))
-    shown = telling[0]
-    leaves = [leaf for report in _reports(telling) for leaf in report.leaves]
+    deciding = list(filter(explains_verdict, outcomes))
+    shown = deciding[0]
+    leaves = [leaf for report in _reports(deciding) for leaf in report.leaves]
     sentences = [shown.detail]
     if trouble and verdict is not Verdict.FAIL:
         sentences.append(f"Another call was not checked: {trouble}.")
@@ -155,7 +155,7 @@ def _uncalled(definition: Definition, heading: Heading) -> RuleResult:
         file=definition.file,
         line=definition.line,
         call_site=None,
-        verdict=of_watched_rule([]),
+        verdict=verdict_of_rule([]),
         error=math.nan,
         sensitivity=math.inf,
         calls=0,

@@ -58,7 +58,7 @@ class Call:
 
 
 @dataclass(frozen=True, eq=False)
-class Enclosure:
+class EnclosingRun:
     """A run of jaxprs that hold taps.
 
     Attributes:
@@ -84,7 +84,7 @@ class Enclosure:
 class Anchored:
     """A tap, and the variables that tell which jaxpr it lies in."""
 
-    tap: Call | Enclosure
+    tap: Call | EnclosingRun
     anchors: frozenset[Any]
 
 
@@ -98,7 +98,7 @@ class Anchors:
     def __bool__(self) -> bool:
         return bool(self._taps)
 
-    def add(self, tap: Call | Enclosure, variables: Iterable[Any]) -> None:
+    def add(self, tap: Call | EnclosingRun, variables: Iterable[Any]) -> None:
         anchored = Anchored(tap, frozenset(variables))
         for var in anchored.anchors:
             self._taps.setdefault(var, []).append(anchored)

@@ -19,10 +19,10 @@ from jgradcheck._runtime.x64 import enable_x64
 from jgradcheck._watch import internals
 from jgradcheck._watch.findings import Outcome
 from jgradcheck._watch.identity import Identity
-from jgradcheck._watch.ledger import Capture, Ledger
-from jgradcheck._watch.policy import of_watched_call
+from jgradcheck._watch.policy import verdict_of_call
+from jgradcheck._watch.recording import Capture, Recording
 from jgradcheck._watch.replay import Sample, samples
-from jgradcheck._watch.subject import Subject
+from jgradcheck._watch.subject import RuleSubject
 
 # At such a point there is no derivative for a rule to get wrong.
 _NO_DERIVATIVE = (Cause.KINK, Cause.JUMP, Cause.UNDEFINED)
@@ -41,9 +41,9 @@ class Verifier:
         self._options = Options(seed=seed, progress=False)
         self._explored: set[Any] = set()
 
-    def verify(self, ledger: Ledger) -> None:
-        while ledger.captures:  # Each frees its arrays when it is done.
-            capture = ledger.captures.pop(0)
+    def verify(self, recording: Recording) -> None:
+        while recording.captures:  # Each frees its arrays when it is done.
+            capture = recording.captures.pop(0)
             calls = frozenset(call for call in capture.calls if self._needs_more(call.identity))
             if not calls:
                 continue
@@ -53,7 +53,7 @@ class Verifier:
             except Exception as error:
                 trouble = f"the program around it could not be run again ({_brief(error)})"
                 for call in calls:
-                    ledger.accounts[call.identity].trouble = trouble
+                    recording.records[call.identity].trouble = trouble
                 continue
             for sample in found:
                 if not self._needs_more(sample.call.identity):
@@ -71,33 +71,39 @@ class Verifier:
     def _outcome(self, sample: Sample, test: str) -> Outcome:
         outcome = Outcome(signature=sample.call.signature, test=test, verdict=Verdict.INCONCLUSIVE)
         try:
-            report, doubt, remark = self._examined(Subject.of(sample))
+            report, doubt, remark = self._examined(RuleSubject.of(sample))
         except Exception as error:
             return replace(outcome, detail=f"It could not be checked: {_brief(error)}.")
         troubled = [leaf for leaf in report.leaves if leaf.verdict is not Verdict.PASS]
         return replace(
             outcome,
-            verdict=of_watched_call(report.verdict, in_doubt=bool(doubt)),
+            verdict=verdict_of_call(report.verdict, in_doubt=bool(doubt)),
             detail=doubt or remark,
             has_derivative=report.ok or not all(leaf.cause in _NO_DERIVATIVE for leaf in troubled),
             report=report,
         )
 
-    def _examined(self, subject: Subject) -> tuple[Report, str, str]:
+    def _examined(self, subject: RuleSubject) -> tuple[Report, str, str]:
         """The check, a sentence on what casts doubt on its verdict, and a remark."""
         options, report, left_out = self._first_check(subject)
-        excused = subject.without_derivative(report)
-        if excused and (rest := [path for path in _paths(report) if path not in excused]):
-            options, left_out = replace(options, wrt=rest), [*left_out, *excused]
+        not_asked_for = subject.without_derivative(report)
+        if not_asked_for and (
+            rest := [path for path in _paths(report) if path not in not_asked_for]
+        ):
+            options, left_out = replace(options, wrt=rest), [*left_out, *not_asked_for]
             report = subject.check(options)
         if self._explore and report.verdict is not Verdict.FAIL:
             report = self._searched(subject, options, report)
         if report.verdict is Verdict.FAIL:
-            return subject.with_witness(report, options), self._excuse(subject, options, report), ""
+            return (
+                subject.with_witness(report, options),
+                self._reason_to_doubt(subject, options, report),
+                "",
+            )
         if report.verdict is Verdict.INCONCLUSIVE:
             leaf = phrases.worst_first(report.leaves)[0]
             return report, "", f"{leaf.path}: {leaf.detail}"
-        if in_doubt := [path for path in excused if subject.may_be_forgotten(path)]:
+        if in_doubt := [path for path in not_asked_for if subject.may_be_forgotten(path)]:
             doubt = (
                 f"It gives no derivative for {listing(in_doubt)}, and nothing differentiated it, "
                 "so that may or may not be meant."
@@ -106,7 +112,7 @@ class Verifier:
         remark = f"It has no derivative for {listing(left_out)}, and none was asked for."
         return report, "", remark if left_out else ""
 
-    def _excuse(self, subject: Subject, options: Options, report: Report) -> str:
+    def _reason_to_doubt(self, subject: RuleSubject, options: Options, report: Report) -> str:
         """Why a rule that failed may yet be as its author meant. Empty if there is no reason."""
         culprits = report.culprits
         if culprits and all(self._is_intended(c.name, (c.file, c.line)) for c in culprits):
@@ -123,7 +129,7 @@ class Verifier:
             )
         return ""
 
-    def _first_check(self, subject: Subject) -> tuple[Options, Report, list[str]]:
+    def _first_check(self, subject: RuleSubject) -> tuple[Options, Report, list[str]]:
         """In as many operands as the rule accepts a derivative for. The rest are listed."""
         modes = ["rev"] if subject.sample.call.identity.kind == "custom_vjp" else ["rev", "fwd"]
         errors = []
@@ -137,7 +143,7 @@ class Verifier:
                     errors.append(error)
         raise errors[0]
 
-    def _searched(self, subject: Subject, options: Options, checked: Report) -> Report:
+    def _searched(self, subject: RuleSubject, options: Options, checked: Report) -> Report:
         """Once for each set of dtypes. The search tries other shapes itself."""
         call = subject.sample.call
         key = call.identity, tuple(source.aval.dtype for source in call.sources)
@@ -159,7 +165,7 @@ def _as_recorded(capture: Capture, sample: Sample) -> Iterator[None]:
         if capture.mesh is not None:
             stack.enter_context(jax.set_mesh(capture.mesh))
         stack.enter_context(sample.call.state.restored())
-        stack.enter_context(internals.standing_in(sample.closure))
+        stack.enter_context(internals.substituting_tracers(sample.closure))
         yield
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
-from jgradcheck.graph._draft import Draft, Value, Values
+from jgradcheck.graph._draft import BlobValue, Draft, Values
 from jgradcheck.graph._operator import DeviceOption, create_operator
 
 Convention = Literal["in-place", "split-all"]
@@ -70,12 +70,12 @@ def _concatenate(
     return tuple(totals)
 
 
-def _split(values: Iterable[Value]) -> None:
+def _split(values: Iterable[BlobValue]) -> None:
     for count, value in enumerate(values):
         value.name = f"_{value.name}_autosplit_{count}"
 
 
-def _common_device(blob: str, produced: Sequence[Value]) -> DeviceOption | None:
+def _common_device(blob: str, produced: Sequence[BlobValue]) -> DeviceOption | None:
     devices = list(dict.fromkeys(value.writer.device_option for value in produced if value.writer))
     if len(devices) > 1:
         raise RuntimeError(

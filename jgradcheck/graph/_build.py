@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jgradcheck.graph._accumulate import Contribution, Convention, combine
 from jgradcheck.graph._draft import Draft, Values, named
 from jgradcheck.graph._operator import Gradient, Maker, Operator, Seeds, create_operator, parts
-from jgradcheck.graph._scope import Known, Scope
+from jgradcheck.graph._scope import Known, MakerScope
 from jgradcheck.graph._versions import Version, Versions
 
 
@@ -61,7 +61,7 @@ def build(
         reads = list(zip(op.inputs, versions.read[position], strict=True))
         g_output = [known.get(blob) for blob in op.outputs]
         if any(g_output) or op.type == "ZeroGradient":
-            terms = Scope(draft, versions, position, op).call(_maker(makers, op), g_output)
+            terms = MakerScope(draft, versions, position, op).call(_maker(makers, op), g_output)
             for blob in set(op.inputs).intersection(op.outputs):
                 known.pop(blob, None)
             for (blob, version), term in zip(reads, terms, strict=True):

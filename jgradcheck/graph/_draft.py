@@ -13,7 +13,7 @@ from jgradcheck.graph._operator import Gradient, Operator, joined
 
 
 @dataclass(eq=False, slots=True)
-class Value:
+class BlobValue:
     """What one write puts in a blob. `writer` is None if it is there before the backward pass."""
 
     name: str
@@ -22,7 +22,7 @@ class Value:
 
 
 # One value for a dense gradient; indices and values for a sparse one.
-Values = tuple[Value, ...]
+Values = tuple[BlobValue, ...]
 
 
 def named(values: Values) -> Gradient:
@@ -34,32 +34,32 @@ class Draft:
 
     def __init__(self) -> None:
         self._entries: list[tuple[Operator, Values, Values]] = []
-        self._given: dict[str, Value] = {}
-        self._latest: dict[str, Value] = {}
+        self._given: dict[str, BlobValue] = {}
+        self._latest: dict[str, BlobValue] = {}
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    def given(self, name: str) -> Value:
+    def given(self, name: str) -> BlobValue:
         """What `name` holds when the backward pass starts."""
         if name not in self._given:
-            self._given[name] = Value(name)
+            self._given[name] = BlobValue(name)
         return self._given[name]
 
-    def latest(self, name: str) -> Value:
+    def latest(self, name: str) -> BlobValue:
         """What was last written to `name`."""
         return self._latest.get(name) or self.given(name)
 
-    def emit(self, op: Operator, reads: Sequence[Value]) -> Values:
+    def emit(self, op: Operator, reads: Sequence[BlobValue]) -> Values:
         """Append `op`, reading `reads`, and return the values that it writes."""
         for value in reads:
             value.last_read = len(self)
-        writes = tuple(Value(str(name), op) for name in op.outputs)
+        writes = tuple(BlobValue(str(name), op) for name in op.outputs)
         self._latest.update((value.name, value) for value in writes)
         self._entries.append((op, tuple(reads), writes))
         return writes
 
-    def finish(self, results: Iterable[Value], blobs: Iterable[str]) -> list[Operator]:
+    def finish(self, results: Iterable[BlobValue], blobs: Iterable[str]) -> list[Operator]:
         """The operators, with a new name for any write that would destroy a value still needed.
 
         `results` are needed to the end. No new name is one of `blobs`.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jgradcheck.graph._accumulate import Contribution
-from jgradcheck.graph._draft import Draft, Value, Values
+from jgradcheck.graph._draft import BlobValue, Draft, Values
 from jgradcheck.graph._operator import Gradient, Maker, Operator, is_gradient, joined, parts
 from jgradcheck.graph._versions import Versions
 
@@ -26,13 +26,13 @@ class _Handed(str):
 
 
 class _Incoming(NamedTuple):
-    value: Value
+    value: BlobValue
     blob: str
     written: int
     version: int
 
 
-class Scope:
+class MakerScope:
     """The names that the gradient operators of one forward operator may use."""
 
     def __init__(self, draft: Draft, versions: Versions, position: int, op: Operator) -> None:
@@ -43,8 +43,8 @@ class Scope:
         self._by_identity: dict[int, _Incoming] = {}
         self._by_name: dict[str, _Incoming] = {}
         self._overwritten: set[int] = set()
-        self._writes: defaultdict[str, list[Value]] = defaultdict(list)
-        self._updated: set[Value] = set()
+        self._writes: defaultdict[str, list[BlobValue]] = defaultdict(list)
+        self._updated: set[BlobValue] = set()
 
     def call(self, maker: Maker, gradients: Sequence[Known | None]) -> list[Contribution | None]:
         """Emit what `maker` asks for, and return its contribution to each input."""
@@ -87,7 +87,7 @@ class Scope:
         untouched = id(name) in self._by_identity and id(name) not in self._overwritten
         return name in self._writes and not untouched
 
-    def _outer(self, name: str) -> Value | None:
+    def _outer(self, name: str) -> BlobValue | None:
         """The incoming gradient or forward blob that `name` means, if it is still intact."""
         incoming = self._by_identity.get(id(name))
         if incoming is None and name not in self._inputs and name not in self._outputs:
@@ -131,7 +131,7 @@ class Scope:
 
         return [contribution(blob, g) if g else None for blob, g in terms]
 
-    def _meant(self, name: str, count: int) -> list[Value]:
+    def _meant(self, name: str, count: int) -> list[BlobValue]:
         """The writes of `name` that `count` mentions for one blob mean: two, for `Mul(x, x)`."""
         writes = self._writes[name]
         if len(writes) > count:

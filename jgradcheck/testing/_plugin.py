@@ -12,7 +12,7 @@ import pytest
 from jgradcheck._report.listeners import listening
 from jgradcheck._report.results import Report
 from jgradcheck.testing._asserter import Asserter
-from jgradcheck.testing._recorder import Recorder, as_argument, attach
+from jgradcheck.testing._collector import ReportCollector, as_argument, attach
 from jgradcheck.testing._run_file import parse_report_path, parse_seed, require_writable
 
 # A test's reports since its last outcome (of set-up, a subtest or the call), and those before.
@@ -64,14 +64,14 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError("--gradcheck-explore needs --gradcheck-watch=PACKAGE beside it.")
     if _runs_no_tests(config):
         return
-    recorder = _recorder(config)
+    collector = _collector(config)
     if config.getoption("gradcheck_watch"):
         from jgradcheck.testing._watcher import Watcher
 
-        config.pluginmanager.register(Watcher(config, recorder))
+        config.pluginmanager.register(Watcher(config, collector))
 
 
-def _recorder(config: pytest.Config) -> Recorder | None:
+def _collector(config: pytest.Config) -> ReportCollector | None:
     path = config.getoption("gradcheck_report")
     is_xdist_worker = hasattr(config, "workerinput")
     if not path or is_xdist_worker:
@@ -84,8 +84,8 @@ def _recorder(config: pytest.Config) -> Recorder | None:
             f"argument --gradcheck-report: {path} cannot be written ({error}). "
             "Name a file in a folder that you can write to."
         ) from None
-    config.pluginmanager.register(recorder := Recorder(path))
-    return recorder
+    config.pluginmanager.register(collector := ReportCollector(path))
+    return collector
 
 
 def _runs_no_tests(config: pytest.Config) -> bool:

@@ -13,7 +13,7 @@ from jgradcheck._report.results import Report, Verdict
 from jgradcheck._watch.findings import Findings
 from jgradcheck._watch.scope import Scope, declared_intended
 from jgradcheck._watch.session import Session
-from jgradcheck.testing._recorder import Recorder, as_argument
+from jgradcheck.testing._collector import ReportCollector, as_argument
 
 _OUTPUT = "jgradcheck_findings"
 _CUT_SHORT = (
@@ -26,8 +26,8 @@ _CUT_SHORT = (
 class Watcher:
     """Records in each process that runs tests, and reports in the one that the user started."""
 
-    def __init__(self, config: pytest.Config, recorder: Recorder | None) -> None:
-        self._config, self._recorder = config, recorder
+    def __init__(self, config: pytest.Config, collector: ReportCollector | None) -> None:
+        self._config, self._collector = config, collector
         tested = (config.invocation_params.dir / arg.partition("::")[0] for arg in config.args)
         folders = [config.rootpath, *(f for path in tested for f in (path, path.parent))]
         try:
@@ -67,8 +67,8 @@ class Watcher:
             output[_OUTPUT] = storage.dumps_record(findings)
             return
         self._report = self._session.report([*self._found, findings], self._replay, self._lost)
-        if self._recorder:
-            self._recorder.keep(shlex.join(self._flags()), self._report)
+        if self._collector:
+            self._collector.keep(shlex.join(self._flags()), self._report)
         is_wrong = self._report.verdict is Verdict.FAIL
         if is_wrong and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED

@@ -44,13 +44,13 @@ def test_a_wrong_grad_fn_is_reported_under_the_users_function(explicit):
 
 
 def test_a_second_run_that_differs_is_reported_under_the_users_function():
-    def faithful(w, x, is_recomputing):
+    def same_both_times(w, x, is_recomputing):
         return project(w, x)
 
     def drifting(w, x, is_recomputing):
         return project(w, x + 0.1 * is_recomputing)
 
-    assert check(recompute_grad(faithful), W, X).verdict == "pass"
+    assert check(recompute_grad(same_both_times), W, X).verdict == "pass"
     assert_blames(check(recompute_grad(drifting), W, X), drifting)
 
 

@@ -53,7 +53,7 @@ def recorded(run):
         run()
     finally:
         session.stop()
-    return [x for capture in session._recorder.ledger.captures for x in replay.samples(capture)]
+    return [x for capture in session._recorder.recording.captures for x in replay.samples(capture)]
 
 
 def total(fn):

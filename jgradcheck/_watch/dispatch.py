@@ -56,7 +56,7 @@ class _Finder:
         return spec
 
 
-class _Hub:
+class _Dispatcher:
     """A `Listener` that passes everything on to each of its own."""
 
     def __init__(self) -> None:
@@ -99,4 +99,4 @@ class _Hub:
             self._thread.is_paused = False
 
 
-hub = _Hub()
+dispatcher = _Dispatcher()

@@ -6,11 +6,11 @@ from typing import Any
 
 from jgradcheck._watch import limits
 from jgradcheck._watch.identity import Identity
-from jgradcheck._watch.taps import Call, Enclosure
+from jgradcheck._watch.taps import Call, EnclosingRun
 
 
 @dataclass
-class Account:
+class RuleRecord:
     """One rule.
 
     Attributes:
@@ -66,7 +66,7 @@ class Capture:
         mesh: The mesh that was set, if any.
     """
 
-    tap: Call | Enclosure
+    tap: Call | EnclosingRun
     calls: frozenset[Call]
     test: str
     x64: bool
@@ -74,14 +74,14 @@ class Capture:
 
 
 @dataclass
-class Ledger:
+class Recording:
     """Everything that one watch has recorded.
 
     Attributes:
         touched: The file and line of each function behind any rule that was called.
     """
 
-    accounts: dict[Identity, Account] = field(default_factory=dict)
+    records: dict[Identity, RuleRecord] = field(default_factory=dict)
     captures: list[Capture] = field(default_factory=list)
     touched: set[tuple[str, int]] = field(default_factory=set)
     bytes_held: int = 0

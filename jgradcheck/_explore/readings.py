@@ -22,9 +22,9 @@ _BOTH_SIDES = np.concatenate([STEPS, -STEPS])
 _MOVES = np.concatenate([[[0, 0]], *(np.outer(_BOTH_SIDES, axis) for axis in np.eye(2))])
 EVALUATIONS_PER_POINT = len(_MOVES) + 2
 # A value that the user's dtypes get this wrong has overflowed or cancelled on its way.
-_GARBLED = 1 / 4
+_MAX_VALUE_ERROR = 1 / 4
 # A gradient within this factor of its dtype's largest number overflows by its own size.
-_HEADROOM = 2**8
+_OVERFLOW_MARGIN = 2**8
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,12 @@ class Runs:
     values: Flat
     exact: Flat
     own: Flat
-    own_again: Flat | None = None
+    own_with_ones: Flat | None = None
     map: Callable[..., Any] = jax.lax.map
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowFormat:
     """The dtypes of the slots and outputs, how many slots are checked, and in which mode."""
 
     slots: tuple[Any, ...]
@@ -61,16 +61,16 @@ class Layout:
         return row[:end], directions, row[end + 2 * count :]
 
 
-def glance(runs: Runs, layout: Layout, row: Sequence[Any]) -> list[Any]:
+def measure_point(runs: Runs, row_format: RowFormat, row: Sequence[Any]) -> list[Any]:
     """Whether it ran to its end, the weighted sum after each move, and the runs of autodiff.
 
     Those are one in the user's dtypes, and then one in float64 for each seed.
     """
-    point, directions, weights = layout.parts(row)
-    xs = point[: layout.checked]
-    seeds = [weights] if layout.reverse else directions
-    dtypes = [*layout.slots[: layout.checked], *layout.slots]
-    dtypes += layout.outputs if layout.reverse else layout.slots[: layout.checked]
+    point, directions, weights = row_format.parts(row)
+    xs = point[: row_format.checked]
+    seeds = [weights] if row_format.reverse else directions
+    dtypes = [*row_format.slots[: row_format.checked], *row_format.slots]
+    dtypes += row_format.outputs if row_format.reverse else row_format.slots[: row_format.checked]
     inputs = [x.astype(dtype) for x, dtype in zip([*xs, *point, *seeds[0]], dtypes, strict=True)]
     own = list(runs.own(*inputs))
 
@@ -87,40 +87,40 @@ def glance(runs: Runs, layout: Layout, row: Sequence[Any]) -> list[Any]:
         exact = [jnp.zeros(y.shape, wide(y.dtype)) for _ in seeds for y in own]
         return [jnp.zeros(len(_MOVES)), *exact]
 
-    if runs.own_again is None:
+    if runs.own_with_ones is None:
         ended, (sums, *exact) = jnp.array(True), measured()
     else:
         # It ended if it makes no difference what a loop or a callback gives when it is cut off.
-        pairs = zip(own, runs.own_again(*inputs), strict=True)
+        pairs = zip(own, runs.own_with_ones(*inputs), strict=True)
         ended = jnp.array([jnp.array_equal(a, b, equal_nan=True) for a, b in pairs]).all()
         sums, *exact = jax.lax.cond(ended, measured, blank)
     return [ended, sums, *own, *exact]
 
 
-def slope_terms(derivative: Flat, layout: Layout, row: Sequence[Any]) -> Any:
+def slope_terms(derivative: Flat, row_format: RowFormat, row: Sequence[Any]) -> Any:
     """For each direction, the terms of autodiff's slope of the weighted sum."""
-    (point, directions, weights), split = layout.parts(row), len(layout.outputs)
+    (point, directions, weights), split = row_format.parts(row), len(row_format.outputs)
 
     def derived(seeds: Sequence[Any]) -> Sequence[Any]:
-        return derivative(*point[: layout.checked], *point, *seeds)[split:]
+        return derivative(*point[: row_format.checked], *point, *seeds)[split:]
 
     def terms(arrays: Sequence[Any], factors: Sequence[Any]) -> Any:
         pairs = zip(arrays, factors, strict=True)
         return jnp.concatenate([jnp.where(f != 0, x * f, 0).real.ravel() for x, f in pairs])
 
-    if layout.reverse:
+    if row_format.reverse:
         gradients = derived(weights)
         return jnp.stack([terms(gradients, direction) for direction in directions])
     return jnp.stack([terms(derived(direction), weights) for direction in directions])
 
 
-def readings(layout: Layout, rows: Points, results: Sequence[np.ndarray]) -> Readings:
+def readings(row_format: RowFormat, rows: Points, results: Sequence[np.ndarray]) -> Readings:
     """From the rows of several points, and what `glance` gave for them."""
-    (_, directions, weights), split = layout.parts(rows), len(layout.outputs)
+    (_, directions, weights), split = row_format.parts(rows), len(row_format.outputs)
     ended, sums, *runs = results
-    each = split + (layout.checked if layout.reverse else split)
+    each = split + (row_format.checked if row_format.reverse else split)
     own, *exact = (runs[start : start + each] for start in range(0, len(runs), each))
-    if layout.reverse:
+    if row_format.reverse:
         terms = np.stack([_terms(exact[0][split:], direction) for direction in directions], axis=1)
     else:
         terms = np.stack([_terms(run[split:], weights) for run in exact], axis=1)
@@ -131,9 +131,9 @@ def readings(layout: Layout, rows: Points, results: Sequence[np.ndarray]) -> Rea
     values, own_values = _terms(exact[0][:split], weights), _terms(own[:split], weights)
     real, true = _flat(own[split:]), _flat(exact[0][split:])
     magnitude, here = np.abs(values).sum(axis=1), sums[:, :1]
-    faithful = norm(own_values - values) <= _GARBLED * norm(values)
+    values_match = norm(own_values - values) <= _MAX_VALUE_ERROR * norm(values)
     largest = min(float(jnp.finfo(y.dtype).max) for y in own[split:])
-    comparable = faithful & (np.abs(true).max(axis=1, initial=0) < largest / _HEADROOM)
+    comparable = values_match & (np.abs(true).max(axis=1, initial=0) < largest / _OVERFLOW_MARGIN)
     # Large terms may cancel in a value, and their size shows in its slope.
     reach = magnitude + np.nan_to_num(np.abs(terms[:, 0]).sum(axis=1), posinf=0)
     return Readings(

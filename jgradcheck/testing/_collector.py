@@ -26,7 +26,7 @@ def as_argument(config: pytest.Config, path: Path, test: str) -> str:
     return f"{shown}::{test.partition('::')[2]}"
 
 
-class Recorder:
+class ReportCollector:
     """Collects what `attach` stored, and writes it when the run ends."""
 
     def __init__(self, path: Path) -> None:

@@ -1,0 +1,53 @@
+"""How the verdicts on calls add up to those of a rule and of a watch."""
+
+from types import SimpleNamespace
+
+from mutants import mutants
+
+from jgradcheck import Verdict
+from jgradcheck._watch import policy
+
+PASSED, FAILED, UNDECIDED = Verdict
+
+
+def test_a_call_in_doubt_is_undecided():
+    assert policy.verdict_of_call(FAILED, in_doubt=False) is FAILED
+    assert policy.verdict_of_call(FAILED, in_doubt=True) is UNDECIDED
+
+
+def test_a_rule_needs_a_pass_for_each_signature():
+    assert policy.verdict_of_rule([[UNDECIDED, PASSED], [PASSED]]) is PASSED
+    assert policy.verdict_of_rule([[UNDECIDED], [PASSED]]) is UNDECIDED
+    assert policy.verdict_of_rule([[PASSED, FAILED], [UNDECIDED]]) is FAILED
+
+
+def test_the_verdicts_of_a_watch():
+    intended = SimpleNamespace(verdict=UNDECIDED, calls=1, intended=True)
+    uncalled = SimpleNamespace(verdict=UNDECIDED, calls=0, intended=False)
+    wrong = SimpleNamespace(verdict=FAILED, calls=1, intended=False)
+    assert policy.verdict_of_watch([intended, uncalled], complete=True) is PASSED
+    assert policy.verdict_of_watch([intended], complete=False) is UNDECIDED
+    assert policy.verdict_of_watch([intended, wrong], complete=True) is FAILED
+
+
+def test_every_condition_of_the_policy_is_guarded_by_a_test():
+    tests = [
+        test_a_call_in_doubt_is_undecided,
+        test_a_rule_needs_a_pass_for_each_signature,
+        test_the_verdicts_of_a_watch,
+    ]
+
+    def all_pass():
+        try:
+            for test in tests:
+                test()
+        except AssertionError:
+            return False
+        return True
+
+    assert all_pass()
+    survived = {}
+    for words, mutant in mutants(policy):
+        with mutant:
+            survived[words] = all_pass()
+    assert survived and not any(survived.values()), survived
