@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jgradcheck._report.results import Verdict
+from jgradcheck._runtime.errors import is_own_bug
 from jgradcheck._watch.scope import Scope, declared_intended
 from jgradcheck._watch.session import Session
 from jgradcheck.testing._run_file import (
@@ -88,8 +89,12 @@ def _run(script: Path, arguments: Sequence[str]) -> int:
             return stop.code or 0
         print(stop.code, file=sys.stderr)
         return 1
-    except Exception:
+    except Exception as error:
+        # This stands in for Python's own top level. The traceback is printed whoever is at fault,
+        # and the rules that the script called until then are still checked.
         traceback.print_exc()
+        if is_own_bug(error):
+            print("A bug in jgradcheck stopped your script. Please report it.", file=sys.stderr)
         return 1
     return 0
 

@@ -7,13 +7,14 @@ from itertools import islice
 from jgradcheck._explore import describe
 from jgradcheck._explore.plan import POINTS_PER_COMPILATION
 from jgradcheck._explore.screen import Screen
-from jgradcheck._explore.screening import Symptom
+from jgradcheck._explore.screening import Symptom, classify
 from jgradcheck._explore.searcher import Searcher
 from jgradcheck._explore.shapes import LENGTHS_PAST_A_BLOCK, Axis, Resize, Shapes, parts
 from jgradcheck._explore.simplify import SuspiciousPoint, rounded
 from jgradcheck._explore.space import Point, row, stacked
 from jgradcheck._explore.subject import SearchSubject
 from jgradcheck._explore.trial import Find, Trial
+from jgradcheck._runtime.errors import Attempt
 
 _SHORT_LENGTHS = range(1, 10)  # Enough to tell parity from a block of 4 or 8.
 _TRACES_PER_SHAPE = 8  # Most changes of shape do not trace, and finding that out is cheap.
@@ -47,14 +48,17 @@ class _Resizer:
         """What ordinary values of another shape look like. None if the function refuses it."""
         if not self.shapes.fits(resize.axes, resize.length):
             return None
-        try:
+        with Attempt("run the function at another shape") as attempt:
             subject = SearchSubject(self.shapes.resized(resize), self._usual.subject.mode)
             if subject.traces is None and self._usual.traces is not None:
                 return None
-            screen, example = self._searcher.screen(subject, batch=1), subject.space.example
-            found = screen.at_example(self._usual)
-        except Exception:
+            screen = self._searcher.screen(subject, batch=1)
+            readings = screen.read_example()
+        if attempt.error is not None:
             return None
+        # Tolerances depend on the error at the example. Those of the new shape would be loosened by
+        # the very fault that we look for, so we use those of the user's shape.
+        found, example = classify(readings, self._usual.tolerances), subject.space.example
         return SuspiciousPoint(
             screen, example, example, Symptom(found.symptoms[0]), float(found.scores[0])
         )

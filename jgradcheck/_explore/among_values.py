@@ -21,6 +21,7 @@ from jgradcheck._explore.subject import SearchSubject
 from jgradcheck._explore.thresholds import Thresholds
 from jgradcheck._explore.trial import Find, Trial
 from jgradcheck._report.results import Verdict
+from jgradcheck._runtime.errors import Attempt
 
 T = TypeVar("T")
 
@@ -175,13 +176,13 @@ class AmongValues:
             if length <= max(len(positions), 2 * _SHORT_AXIS):
                 continue
             wanted = kept | dict.fromkeys(group, np.sort(positions))
-            try:
+            with Attempt("run the function at a smaller shape") as attempt:
                 small, point = ordinary.taken(wanted), special.taken(wanted).example
                 screen = self._searcher.screen(SearchSubject(small, mode), batch=1)
-                symptoms = screen(stacked([small.example, point])).symptoms.tolist()
-            except Exception:  # The function does not take this shape.
+                found = screen(stacked([small.example, point]))
+            if attempt.error is not None:  # The function does not take this shape.
                 continue
-            if symptoms == [Symptom.AGREES, suspect.symptom]:
+            if found.symptoms.tolist() == [Symptom.AGREES, suspect.symptom]:
                 kept, smaller = (
                     wanted,
                     SuspiciousPoint(screen, point, small.example, suspect.symptom, suspect.score),

@@ -23,6 +23,7 @@ from jgradcheck._problem.vectors import to_vector
 from jgradcheck._program.core.features import has_short_range
 from jgradcheck._program.core.fingerprint import jit_briefly
 from jgradcheck._program.core.trace import differentiate
+from jgradcheck._runtime.errors import Attempt, call_user, marking_own_bugs
 
 _LOSS_SCALE = 2.0**16  # The usual one, and also about the inverse of the tokens in a large batch.
 # It reaches a rule as just under 1. A narrow sum of such terms stalls as soon as one of ones.
@@ -108,7 +109,8 @@ class _Cotangent:
             return (self.like(y) * jnp.where(jnp.isinf(y), 0, y)).real.sum()
 
         def weighted(*args: Any) -> Any:
-            return sum(term(jnp.asarray(y)) for y in jax.tree.leaves(fn(*args)) if is_floating(y))
+            outputs = jax.tree.leaves(call_user(fn, *args))
+            return sum(term(jnp.asarray(y)) for y in outputs if is_floating(y))
 
         return weighted
 
@@ -157,7 +159,11 @@ def _unused_outputs(screen: Screen, plain: Trial) -> Contexts:
     floats = dict(zip(flat.output_positions, flat.output_paths, strict=True))
 
     def keeping(kept: list[int], fn: Function) -> Function:
-        return lambda *args: [y for k, y in enumerate(jax.tree.leaves(fn(*args))) if k in kept]
+        def kept_outputs(*args: Any) -> list[Any]:
+            outputs = jax.tree.leaves(call_user(fn, *args))
+            return [y for k, y in enumerate(outputs) if k in kept]
+
+        return kept_outputs
 
     for unused, path in list(floats.items())[:_MOST_ALIKE] if len(floats) > 1 else ():
         kept = [k for k in floats if k != unused]
@@ -213,8 +219,8 @@ def _batched(screen: Screen, point: Point, plain: Trial) -> Contexts:
 
     def of_one(fn: Function) -> Function:
         output = without_aux(fn, options)
-        return lambda one: output(
-            *jax.tree.unflatten(tree, (dict(enumerate(leaves)) | one).values())
+        return lambda one: call_user(
+            output, *jax.tree.unflatten(tree, (dict(enumerate(leaves)) | one).values())
         )
 
     def mapped(batch: dict[int, Any]) -> Any:
@@ -260,14 +266,14 @@ def _batched(screen: Screen, point: Point, plain: Trial) -> Contexts:
 
 def _is_alike_in_a_loop(screen: Screen, trial: Trial) -> bool:
     mode = screen.subject.mode
-    try:
+    with Attempt("run the function under vmap and in a loop") as attempt:
         problem = trial.problem()
         assert problem.surrogate is not None
         sides = [differentiate(fn, mode, len(problem.xs)) for fn in (problem.fn, problem.surrogate)]
-        run = jit_briefly(lambda *args: [side(*args) for side in sides])
-        return _are_close(screen, *run(*_with_seeds(problem, mode)))
-    except Exception:  # The trial meets the same refusal, and is counted as skipped.
-        return False
+        run = jit_briefly(marking_own_bugs()(lambda *args: [side(*args) for side in sides]))
+        mapped, looped = jax.block_until_ready(run(*_with_seeds(problem, mode)))
+    # After an error the trial goes to the judge, meets the same error, and is counted as skipped.
+    return attempt.error is None and _are_close(screen, mapped, looped)
 
 
 def _eager(screen: Screen, plain: Trial) -> Trial | None:
@@ -278,10 +284,10 @@ def _eager(screen: Screen, plain: Trial) -> Trial | None:
     problem, mode = trial.problem(), screen.subject.mode
     derivative = differentiate(problem.fn, mode, len(problem.xs))
     args, jitted = _with_seeds(problem, mode), jit_briefly(derivative)
-    try:
-        return None if _are_close(screen, derivative(*args), jitted(*args)) else trial
-    except Exception:
-        return trial
+    with Attempt("run the derivative with and without jit") as attempt:
+        eager, compiled = jax.block_until_ready([derivative(*args), jitted(*args)])
+    is_alike = attempt.error is None and _are_close(screen, eager, compiled)
+    return None if is_alike else trial
 
 
 def _with_seeds(problem: Problem, mode: str) -> list[Any]:

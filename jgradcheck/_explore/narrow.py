@@ -21,6 +21,7 @@ from jgradcheck._problem.arguments import is_floating
 from jgradcheck._program.analyses.forensics import Place
 from jgradcheck._program.interpreters import margins
 from jgradcheck._report.results import Culprit
+from jgradcheck._runtime.errors import call_user
 
 # How far from the point an edge is looked for, relative to entries of 1 or more. A branch that is
 # wider than this is a piece of the function in its own right.
@@ -121,7 +122,7 @@ def _mean_of_sides(fn: Callable[..., Any], shifts: dict[int, np.ndarray]) -> Cal
 
         def at(sign: int) -> Any:
             moved = [x + sign * shifts[i] if i in shifts else x for i, x in enumerate(leaves)]
-            return fn(*jax.tree.unflatten(tree, moved))
+            return call_user(fn, *jax.tree.unflatten(tree, moved))
 
         return jax.tree.map(lambda a, b: (a + b) / 2 if is_floating(a) else a, at(1), at(-1))
 

@@ -42,6 +42,7 @@ from jgradcheck._program.interpreters.stepwise import LoopLimiter
 from jgradcheck._program.interpreters.widen import Dithered, Widened, wide
 from jgradcheck._program.transforms.hosted import off_the_mesh
 from jgradcheck._runtime.deadline import Deadline
+from jgradcheck._runtime.errors import Attempt, marking_own_bugs
 from jgradcheck._runtime.scope import interruptible, no_warnings
 from jgradcheck._runtime.x64 import enable_x64, x64_enabled
 
@@ -87,8 +88,7 @@ class Screen:
 
     def leave_out_masked(self) -> None:
         """Give no weight to the outputs that are infinite at the example, as masked ones are."""
-        example = self.space.repeated(1)
-        if self.read(example, self.directions(example), None).defined[0]:
+        if self.read_example().defined[0]:
             return
         outputs = self.subject.fn(*map(jnp.asarray, self.subject.inputs(self.space.example)))
         pairs = zip(self.weights, map(to_host, outputs), strict=True)
@@ -114,19 +114,18 @@ class Screen:
     ) -> Classification:
         directions = self.directions(points, reference)
         found = self.read(points, directions, weights)
-        first = classify(found, self._limits)
+        first = classify(found, self.tolerances)
         if self.traces is None or not len(gaps := np.flatnonzero(first.symptoms == Symptom.GAP)):
             return first
         # Far from the example, a sound rule may cancel down to the rounding of its constants.
         slope_noise = np.zeros_like(found.analytic)
         rows = row(self._rows(points, directions, weights), gaps)
         slope_noise[gaps] = self._slope_noise(rows)
-        return classify(found, self._limits, slope_noise)
+        return classify(found, self.tolerances, slope_noise)
 
-    def at_example(self, usual: "Screen") -> Classification:
-        """The example of this space, held to the limits of another whose example is sound."""
+    def read_example(self) -> Readings:
         example = self.space.repeated(1)
-        return classify(self.read(example, self.directions(example), None), usual._limits)
+        return self.read(example, self.directions(example), None)
 
     def _rows(self, points: Points, directions: list[Points], weights: Points | None) -> Points:
         weights = weights or [np.broadcast_to(w, (len(points[0]), *w.shape)) for w in self.weights]
@@ -153,9 +152,8 @@ class Screen:
         return narrow and all(path.only_kernels for path in self._paths)
 
     @cached_property
-    def _limits(self) -> ScreenTolerances:
-        options, example = self.space.options, self.space.repeated(1)
-        at_example = self.read(example, self.directions(example), None)
+    def tolerances(self) -> ScreenTolerances:
+        options, at_example = self.space.options, self.read_example()
         noises, gaps = [FLOAT64], []
         for slot, path in zip(self.space.slots, self._paths, strict=False):
             opaque_roundoff = FLOAT64 if self._opens_kernels else path.opaque_in_derivative
@@ -188,7 +186,7 @@ class Screen:
         batch = self._batch if all(map(is_batchable, programs)) else 1
         held, computed = footprint(programs[0])
         return Kernel(
-            single,
+            marking_own_bugs()(single),
             (key, self.trip_limit, self._x64, *(program.structure for program in programs)),
             batch=batch,
             bytes_each=held * _BYTES_PER_ENTRY,
@@ -255,10 +253,10 @@ class Screen:
         """For each point and direction, how far rounding errors move the terms of the slope."""
         assert self.traces is not None
         self.evaluations += 2 * len(rows[0])
-        try:
-            with no_warnings():
-                batches = self.run(self._slope_noise_kernel, [self.traces.derivative], rows)
-        except Exception:  # Some operation cannot be perturbed where it stands.
+        kernel, programs = self._slope_noise_kernel, [self.traces.derivative]
+        with Attempt("simulate rounding errors in the derivative") as attempt, no_warnings():
+            batches = self.run(kernel, programs, rows)
+        if attempt.error is not None:  # Some operations do not accept perturbed operands.
             return 0.0
         return np.nan_to_num(
             np.concatenate([slope_noise for (slope_noise,) in batches]), nan=np.inf
@@ -290,14 +288,15 @@ class Screen:
         def loop(fn: Callable[..., Any], moves: np.ndarray) -> Any:
             return np.array([fn(move) for move in moves])
 
-        look = partial(
+        measure = partial(
             measure_point, Runs(subject.target, derivative, own, map=loop), self._row_format
         )
         for k in range(len(rows[0])):
-            try:
-                with enable_x64(True), interruptible():
-                    results = deadline(limiter, look, [*map(jnp.asarray, row(rows, k))])
-            except Exception:
+            inputs = row(rows, k)
+            attempt = Attempt("run the function at a candidate")
+            with attempt, enable_x64(True), interruptible():
+                results = deadline(limiter, measure, [*map(jnp.asarray, inputs)])
+            if attempt.error is not None:
                 yield outside_domain()
                 continue
             yield readings(self._row_format, row(rows, [k]), [np.asarray(y)[None] for y in results])

@@ -13,6 +13,7 @@ from jgradcheck._judge.verdict import overall
 from jgradcheck._options import SearchOptions
 from jgradcheck._program.analyses.indices import indexes_out_of_range
 from jgradcheck._report.results import Search, Verdict
+from jgradcheck._runtime.errors import Attempt
 from jgradcheck._runtime.progress import Meter
 
 
@@ -63,9 +64,9 @@ class Searcher:
 
     def verdict(self, trial: Trial) -> Verdict:
         """A failure that is no find counts as undecided, and so does an exception."""
-        try:
+        with Attempt("check the function at a candidate") as attempt:
             decisions = trial.decisions(self._checks)
-        except Exception:  # The function refuses this point, shape or context.
+        if attempt.error is not None:  # The function refuses this point, shape or context.
             return Verdict.INCONCLUSIVE
         if is_find(decisions, rounding_counts=trial.rounding_counts):
             return Verdict.FAIL

@@ -132,6 +132,7 @@ def _as_symmetric_as(old: np.ndarray, new: np.ndarray) -> np.ndarray:
 def _in_range(values: np.ndarray, old: np.ndarray, shrunk: Sequence[tuple[int, int]]) -> np.ndarray:
     """Integers that could index an axis before it shrank can do so still. Sentinels stay."""
     for before, after in shrunk:
-        if old.max(initial=0) < before:
+        # If all are below `after`, nothing needs to wrap, and `after` may not fit in their dtype.
+        if after <= int(old.max(initial=0)) < before:
             values = np.where(values < 0, values, values % after).astype(values.dtype)
     return values

@@ -17,6 +17,7 @@ from jgradcheck._program.analyses.dataflow import dataflows
 from jgradcheck._program.core.features import has_loop
 from jgradcheck._program.core.trace import Flat, Program, differentiate
 from jgradcheck._program.interpreters.tap import most_trips
+from jgradcheck._runtime.errors import Attempt
 
 # A candidate whose loops take far longer than the example's holds up its whole batch.
 _TRIP_FACTOR = 16
@@ -77,13 +78,15 @@ class SearchSubject:
         pairs = zip(self.space.slots, self.space.example, strict=True)
         point = [jax.ShapeDtypeStruct(x.shape, s.dtype, weak_type=s.weak) for s, x in pairs]
         args = [*point[: self.count], *point]
-        try:
+        # An error here is not reported. If the function is at fault, the check of the example
+        # has raised it already.
+        with Attempt("trace the function for a search") as attempt:
             primal = Program.trace(self.fn, args)
             target = primal if self.target is self.fn else Program.trace(self.target, args)
             seeds = primal.outputs if self.mode == "rev" else point[: self.count]
             seeds = [jax.ShapeDtypeStruct(seed.shape, seed.dtype) for seed in seeds]
             derivative = Program.trace(self.derivative(primal), [*args, *seeds])
-        except Exception:  # Its own faults have come up already, in the check of the example.
+        if attempt.error is not None:
             return None
         primals = [primal] if target is primal else [primal, target]
         found = dataflows(primals, derivative, self.count, jax.default_backend())

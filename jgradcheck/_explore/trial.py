@@ -10,6 +10,7 @@ from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem
 from jgradcheck._report.results import Culprit, Report
 from jgradcheck._run import decisions, report_on
+from jgradcheck._runtime.errors import call_user
 from jgradcheck._runtime.progress import Meter
 
 Function = Callable[..., Any]
@@ -94,4 +95,4 @@ class Find:
 
 
 def without_aux(fn: Function, options: Options) -> Function:
-    return wraps(fn, updated=())(lambda *args: fn(*args)[0]) if options.has_aux else fn
+    return wraps(fn, updated=())(lambda *args: call_user(fn, *args)[0]) if options.has_aux else fn

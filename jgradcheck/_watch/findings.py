@@ -13,6 +13,7 @@ class Outcome:
         signature: The shapes and dtypes of its arrays.
         detail: Why it is undecided, or what was left out.
         has_derivative: False at a kink or a jump, and outside the function's domain.
+        hit_own_bug: Whether a bug in jgradcheck prevented the check.
         report: None if no check could be made.
     """
 
@@ -21,6 +22,7 @@ class Outcome:
     verdict: Verdict
     detail: str = ""
     has_derivative: bool = True
+    hit_own_bug: bool = False
     report: Report | None = None
 
 
@@ -56,8 +58,12 @@ class Findings:
     Attributes:
         files: Those in which to look for rules.
         touched: The file and first line of each function behind a rule that was called.
+        lost: A sentence for each bug of ours that may have hidden calls. These prevent a pass.
+        notes: Other sentences for the report.
     """
 
     rules: tuple[CalledRule, ...] = ()
     files: tuple[str, ...] = ()
     touched: tuple[tuple[str, int], ...] = ()
+    lost: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()

@@ -16,6 +16,7 @@ from jgradcheck._program.core.walk import jaxprs_in
 from jgradcheck._runtime.x64 import x64_enabled
 from jgradcheck._watch import internals, limits
 from jgradcheck._watch.callers import KnownRule, calling_frame, functions_of, state_of, tracers_in
+from jgradcheck._watch.guard import Guard
 from jgradcheck._watch.identity import Identity
 from jgradcheck._watch.internals import Run, Source, Unrecordable, is_tracer, source_of
 from jgradcheck._watch.recording import Capture, Recording, RuleRecord
@@ -35,20 +36,21 @@ class Recorder:
 
     def rule(self, rule: Any, args: Sequence[Any], kwargs: Mapping[str, Any], run: Run) -> Any:
         call = record = None
-        try:
+        with Guard("record a call of a rule") as guard:
             known = self._if_watched(rule)
             if known and (record := self._count(known)):
                 call = self._call(rule, known, record, known.positional(args, kwargs))
-        except Exception as error:
-            _note(record, error)
+        if guard.error:
+            self._note(guard, [record] if record else [])
         return self._tapping(call, run) if call else run()
 
     def primitive(self, primitive: Any, params: Any, operands: Sequence[Any], run: Run) -> Any:
-        held = jaxprs_in(params) if self._anchors else []
-        return self._enclosing((primitive, params), held, operands, run) if held else run()
+        if not self._anchors:
+            return run()
+        return self._enclosing((primitive, params), lambda: jaxprs_in(params), operands, run)
 
     def jaxpr(self, jaxpr: Any, inputs: Sequence[Any], run: Run) -> Any:
-        return self._enclosing(jaxpr, [jaxpr], inputs, run) if self._anchors else run()
+        return self._enclosing(jaxpr, lambda: [jaxpr], inputs, run) if self._anchors else run()
 
     def _if_watched(self, rule: Any) -> KnownRule | None:
         derivative = registered_by(rule)
@@ -103,18 +105,22 @@ class Recorder:
         closure = [(tracer, source_of(tracer)) for tracer in tracers]
         return Call(known.identity, rule, tree, leaves, closure, state, signature, settings)
 
-    def _enclosing(self, operation: Any, held: Sequence[Any], inputs: Any, run: Run) -> Any:
-        # While JAX transforms a jaxpr it runs the parts again, and their taps are taken care of.
+    def _enclosing(
+        self, operation: Any, bodies: Callable[[], Sequence[Any]], inputs: Any, run: Run
+    ) -> Any:
+        """Run an operation that holds jaxprs. If there are taps in them, tap this run as well."""
+        # While JAX transforms a jaxpr, it runs the parts again. The taps in those parts belong to
+        # the outer run, so until that ends we ignore every call that is older than it.
         handled_until = getattr(self._thread, "handled_until", -1)
-        taps = [tap for jaxpr in held for tap in self._anchors.within(jaxpr)]
+        taps, wanted, enclosing = list[Anchored](), list[Anchored](), None
+        with Guard("record the run of a jaxpr") as guard:
+            taps = [tap for jaxpr in bodies() for tap in self._anchors.within(jaxpr)]
+            if wanted := [tap for tap in taps if self._is_wanted(tap, handled_until)]:
+                enclosing = EnclosingRun(operation, [source_of(x) for x in inputs], wanted)
+        if guard.error:
+            self._note_all(guard, EnclosingRun(operation, [], wanted))
         if not taps:
             return run()
-        enclosing = None
-        if wanted := [tap for tap in taps if self._is_wanted(tap, handled_until)]:
-            try:
-                enclosing = EnclosingRun(operation, [source_of(x) for x in inputs], wanted)
-            except Exception as error:
-                self._note_all(EnclosingRun(operation, [], wanted), error)
         self._thread.handled_until = next(serials)
         try:
             return self._tapping(enclosing, run) if enclosing else run()
@@ -133,23 +139,24 @@ class Recorder:
 
     def _tapping(self, tap: Call | EnclosingRun, run: Run) -> Any:
         """Run an operation. Then anchor its tap if it was only traced, and else capture it."""
-        staged = [source.value for source in tap.sources if source.is_staged]
-        try:
+        with Guard("copy the arguments of a rule") as guard:
+            staged = [source.value for source in tap.sources if source.is_staged]
             copied = tap if staged else self._copied(tap)  # Now, since the run may donate them.
-        except Exception as error:
-            self._note_all(tap, error)
+        if guard.error:
+            self._note_all(guard, tap)
             return run()
         result = run()
-        try:
+        with Guard("keep the arguments of a rule") as guard:
             if isinstance(copied, EnclosingRun):
                 copied = replace(copied, results=[jax.typeof(y) for y in result])
-            # Results come first: a branch that is never taken may use only outer variables.
+            # The results are the better anchors. The inputs may all be variables of an outer jaxpr,
+            # and a tap anchored on those would be read even if its own branch is never taken.
             if anchors := _variables(result) or staged:
                 self._anchors.add(copied, anchors)
             else:
                 self._capture(copied)
-        except Exception as error:
-            self._note_all(tap, error)
+        if guard.error:
+            self._note_all(guard, tap)
         return result
 
     def _copied(self, tap: Call | EnclosingRun) -> Call | EnclosingRun:
@@ -176,15 +183,19 @@ class Recorder:
             )
             recording.bytes_held += _size(copied)
 
-    def _note_all(self, tap: Call | EnclosingRun, error: Exception) -> None:
-        for call, _ in tap.calls():
-            _note(self.recording.records[call.identity], error)
+    def _note_all(self, guard: Guard, tap: Call | EnclosingRun) -> None:
+        """Note an error on each rule that is called in a tap."""
+        records = []
+        with Guard("list the rules that an error affects"):  # This may be the code that failed.
+            records = [self.recording.records[call.identity] for call, _ in tap.calls()]
+        self._note(guard, records)
 
-
-def _note(record: RuleRecord | None, error: Exception) -> None:
-    if record is not None:
-        unexpected = f"its arguments could not be recorded ({error!r:.200})"
-        record.trouble = str(error) if isinstance(error, Unrecordable) else unexpected
+    def _note(self, guard: Guard, records: Sequence[RuleRecord]) -> None:
+        reason = guard.reason("its arguments could not be recorded")
+        for record in records:
+            record.trouble = reason
+        if guard.is_own_bug and not records:
+            self.recording.lost.add(f"Some calls may have been missed, because {reason}.")
 
 
 @lru_cache(maxsize=1024)

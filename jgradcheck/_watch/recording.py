@@ -79,9 +79,11 @@ class Recording:
 
     Attributes:
         touched: The file and line of each function behind any rule that was called.
+        lost: A sentence for each bug of ours that struck before it was known which rule it affects.
     """
 
     records: dict[Identity, RuleRecord] = field(default_factory=dict)
     captures: list[Capture] = field(default_factory=list)
     touched: set[tuple[str, int]] = field(default_factory=set)
+    lost: set[str] = field(default_factory=set)
     bytes_held: int = 0

@@ -25,6 +25,7 @@ from jgradcheck._program.core.walk import (
 )
 from jgradcheck._program.interpreters.tap import recorded
 from jgradcheck._program.interpreters.unsharded import NO_MESH, Unsharded
+from jgradcheck._runtime.errors import marking_own_bugs
 from jgradcheck._watch.internals import Source
 from jgradcheck._watch.recording import Capture
 from jgradcheck._watch.taps import Anchored, Call, EnclosingRun
@@ -59,7 +60,8 @@ def samples(capture: Capture) -> Iterator[Sample]:
         yield from _distinct(tap, ends, followed)
         return
     replay = _Replay(capture)
-    recorded(jit_briefly(partial(replay.read_tap, tap)), inputs, [])
+    program = marking_own_bugs()(partial(replay.read_tap, tap))
+    recorded(jit_briefly(program), inputs, [])
     for call, ends in replay.seen.items():
         yield from _distinct(call, ends, replay.followed[call])
 

@@ -75,6 +75,8 @@ class Session:
             rules=tuple(self._rule(k, x, verifier.outcomes.get(k, [])) for k, x in records),
             files=files,
             touched=tuple((os.path.realpath(file), line) for file, line in recording.touched),
+            lost=tuple(sorted(recording.lost)),
+            notes=tuple(verifier.notes),
         )
 
     def report(

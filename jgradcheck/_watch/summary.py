@@ -38,7 +38,8 @@ def summarised(found: Sequence[Findings], heading: Heading) -> Report:
     for rule in (rule for findings in found for rule in findings.rules):
         same_rule[rule.file, rule.line, rule.name, rule.derivative].append(rule)
     rows = [_called(parts, heading) for _, parts in sorted(same_rule.items())]
-    notes = list(heading.lost)
+    lost = [*heading.lost, *(note for findings in found for note in findings.lost)]
+    notes = list(dict.fromkeys([*lost, *(note for findings in found for note in findings.notes)]))
     rows += [_uncalled(definition, heading) for definition in _never_called(found, rows, notes)]
     names = {row.name for row in rows if row.intended}
     notes += [
@@ -56,7 +57,7 @@ def summarised(found: Sequence[Findings], heading: Heading) -> Report:
     return Report(
         kind="watch",
         function=heading.subject,
-        verdict=verdict_of_watch(rows, complete=not heading.lost),
+        verdict=verdict_of_watch(rows, complete=not lost),
         leaves=tuple(
             replace(leaf, path=f"{row.name}: {leaf.path}")
             for row, report in checked
@@ -110,6 +111,8 @@ def _called(parts: Sequence[CalledRule], heading: Heading) -> RuleResult:
     sentences = [shown.detail]
     if trouble and verdict is not Verdict.FAIL:
         sentences.append(f"Another call was not checked: {trouble}.")
+    own_bugs = {outcome.detail for outcome in outcomes if outcome.hit_own_bug} - {shown.detail}
+    sentences += [f"There was another call. {detail}" for detail in sorted(own_bugs)]
     sentences += sorted({sentence for part in parts for sentence in part.limits_met})
     return replace(
         row,

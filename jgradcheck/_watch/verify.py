@@ -1,6 +1,5 @@
 """Check the samples of each rule that was recorded."""
 
-import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -13,11 +12,13 @@ from jgradcheck._options import VARIATIONS, Options, SearchOptions
 from jgradcheck._problem.arguments import listing
 from jgradcheck._report import phrases
 from jgradcheck._report.results import Cause, Report, Verdict
+from jgradcheck._runtime.errors import Attempt
 from jgradcheck._runtime.progress import Meter
 from jgradcheck._runtime.scope import checking, no_warnings
 from jgradcheck._runtime.x64 import enable_x64
 from jgradcheck._watch import internals
 from jgradcheck._watch.findings import Outcome
+from jgradcheck._watch.guard import Guard
 from jgradcheck._watch.identity import Identity
 from jgradcheck._watch.policy import verdict_of_call
 from jgradcheck._watch.recording import Capture, Recording
@@ -32,11 +33,13 @@ class Verifier:
     """Turns a ledger's captures into outcomes.
 
     Attributes:
-        outcomes: For each rule.
+        outcomes: For each rule, one for each sample that was checked.
+        notes: Sentences on the searches that a bug of ours cut short.
     """
 
     def __init__(self, is_intended: Callable[..., bool], *, explore: bool, seed: int) -> None:
         self.outcomes: dict[Identity, list[Outcome]] = {}
+        self.notes: list[str] = []
         self._is_intended, self._explore = is_intended, explore
         self._options = Options(seed=seed, progress=False)
         self._explored: set[Any] = set()
@@ -47,20 +50,18 @@ class Verifier:
             calls = frozenset(call for call in capture.calls if self._needs_more(call.identity))
             if not calls:
                 continue
-            try:
-                with checking(), no_warnings(), enable_x64(capture.x64):
-                    found = list(samples(replace(capture, calls=calls)))
-            except Exception as error:
-                trouble = f"the program around it could not be run again ({_brief(error)})"
+            guard = Guard("run the program around a rule again")
+            with guard, checking(), no_warnings(), enable_x64(capture.x64):
+                found = list(samples(replace(capture, calls=calls)))
+            if guard.error:
+                trouble = guard.reason("the program around it could not be run again")
                 for call in calls:
                     recording.records[call.identity].trouble = trouble
                 continue
             for sample in found:
-                if not self._needs_more(sample.call.identity):
-                    continue
-                with _as_recorded(capture, sample):
-                    outcome = self._outcome(sample, capture.test)
-                self.outcomes.setdefault(sample.call.identity, []).append(outcome)
+                if self._needs_more(sample.call.identity):
+                    outcome = self._outcome(sample, capture)
+                    self.outcomes.setdefault(sample.call.identity, []).append(outcome)
 
     def _needs_more(self, identity: Identity) -> bool:
         outcomes = self.outcomes.get(identity, [])
@@ -68,12 +69,14 @@ class Verifier:
         has_failed = any(outcome.verdict is Verdict.FAIL for outcome in outcomes)
         return not has_failed and not self._is_intended(identity.function.name, *places)
 
-    def _outcome(self, sample: Sample, test: str) -> Outcome:
-        outcome = Outcome(signature=sample.call.signature, test=test, verdict=Verdict.INCONCLUSIVE)
-        try:
+    def _outcome(self, sample: Sample, capture: Capture) -> Outcome:
+        signature, test = sample.call.signature, capture.test
+        outcome = Outcome(signature=signature, test=test, verdict=Verdict.INCONCLUSIVE)
+        with Guard("check a rule") as guard, _as_recorded(capture, sample):
             report, doubt, remark = self._examined(RuleSubject.of(sample))
-        except Exception as error:
-            return replace(outcome, detail=f"It could not be checked: {_brief(error)}.")
+        if guard.error:
+            detail = f"It could not be checked: {guard.reason()}."
+            return replace(outcome, detail=detail, hit_own_bug=guard.is_own_bug)
         troubled = [leaf for leaf in report.leaves if leaf.verdict is not Verdict.PASS]
         return replace(
             outcome,
@@ -137,10 +140,10 @@ class Verifier:
             left_out = [path for path in subject.paths if path not in paths]
             for mode in modes:
                 options = replace(self._options, wrt=paths, modes=(mode,))
-                try:
+                with Attempt(f"check a rule in mode {mode} for {listing(paths)}") as attempt:
                     return options, subject.check(options), left_out
-                except Exception as error:
-                    errors.append(error)
+                assert attempt.error is not None
+                errors.append(attempt.error)
         raise errors[0]
 
     def _searched(self, subject: RuleSubject, options: Options, checked: Report) -> Report:
@@ -151,12 +154,12 @@ class Verifier:
             return checked
         self._explored.add(key)
         search = SearchOptions({}, VARIATIONS, None)
-        try:
+        with Guard("search around the arguments of a rule") as guard:
             return search_around(subject.fn, subject.args, options, search, Meter())
-        except Exception as error:
-            return replace(
-                checked, notes=(*checked.notes, f"The search stopped at {_brief(error)}.")
-            )
+        note = f"The search stopped early: {guard.reason()}."
+        if guard.is_own_bug:  # The notes of a check that passed are not printed by a watch.
+            self.notes.append(f"`{call.identity.function.name}`: {note}")
+        return replace(checked, notes=(*checked.notes, note))
 
 
 @contextmanager
@@ -171,9 +174,3 @@ def _as_recorded(capture: Capture, sample: Sample) -> Iterator[None]:
 
 def _paths(report: Report) -> list[str]:
     return list(dict.fromkeys(leaf.path for leaf in report.leaves))
-
-
-def _brief(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0].rstrip(".")
-    text = textwrap.shorten(first_line, 300)
-    return text if isinstance(error, internals.Unrecordable) else f"{type(error).__name__}: {text}"
