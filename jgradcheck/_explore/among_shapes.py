@@ -1,4 +1,4 @@
-"""The search among shapes, at ordinary values."""
+"""The search among shapes. The values stay ordinary, so that a failure is due to the shape."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,21 +16,23 @@ from jgradcheck._explore.subject import SearchSubject
 from jgradcheck._explore.trial import Find, Trial
 from jgradcheck._runtime.errors import Attempt
 
-_SHORT_LENGTHS = range(1, 10)  # Enough to tell parity from a block of 4 or 8.
-_TRACES_PER_SHAPE = 8  # Most changes of shape do not trace, and finding that out is cheap.
-# For ordinary values, a narrow branch is not the shape's doing.
+# These are enough to tell a fault at odd lengths from one at the end of a block of 4 or 8.
+_SHORT_LENGTHS = range(1, 10)
+# Most changes of shape do not trace, and finding that out is cheap. So we attempt this many for
+# each shape in the plan.
+_TRACES_PER_SHAPE = 8
+# `NARROW` is left out, because a narrow branch depends on the values and not on the shape.
 _SUSPICIOUS = (Symptom.ROUNDING, Symptom.NOT_FINITE, Symptom.GAP)
 
 
 def among_shapes(searcher: Searcher, screen: Screen, point: Point) -> Iterator[Find]:
-    """In the mode of a screen, from a point where the gradient is right."""
+    """Yield finds at other shapes of `point`, where the gradient must be right."""
     searcher.meter.doing = "trying shapes"
     shapes, most = _Resizer(searcher, screen, point), searcher.plan.shapes
     resizes = islice(shapes.shapes.resizes(), _TRACES_PER_SHAPE * most)
     tried = ((resize, shapes.screened(resize)) for resize in resizes)
-    for resize, suspect in islice(
-        ((resize, suspect) for resize, suspect in tried if suspect), most
-    ):
+    accepted = ((resize, suspect) for resize, suspect in tried if suspect)
+    for resize, suspect in islice(accepted, most):
         searcher.shapes += 1
         searcher.skipped += suspect.symptom is Symptom.SKIPPED
         searcher.meter.count(POINTS_PER_COMPILATION)
@@ -40,12 +42,14 @@ def among_shapes(searcher: Searcher, screen: Screen, point: Point) -> Iterator[F
 
 
 class _Resizer:
+    """Screens, confirms and simplifies changes of shape."""
+
     def __init__(self, searcher: Searcher, usual: Screen, point: Point) -> None:
         self._searcher, self._usual = searcher, usual
         self.shapes = Shapes(usual.space.around(usual.space.args(point)))
 
     def screened(self, resize: Resize) -> SuspiciousPoint | None:
-        """What ordinary values of another shape look like. None if the function refuses it."""
+        """Screen ordinary values at another shape. None if the function refuses that shape."""
         if not self.shapes.fits(resize.axes, resize.length):
             return None
         with Attempt("run the function at another shape") as attempt:
@@ -59,11 +63,11 @@ class _Resizer:
         # Tolerances depend on the error at the example. Those of the new shape would be loosened by
         # the very fault that we look for, so we use those of the user's shape.
         found, example = classify(readings, self._usual.tolerances), subject.space.example
-        return SuspiciousPoint(
-            screen, example, example, Symptom(found.symptoms[0]), float(found.scores[0])
-        )
+        symptom, score = Symptom(found.symptoms[0]), float(found.scores[0])
+        return SuspiciousPoint(screen, example, example, symptom, score)
 
     def confirmed(self, suspect: SuspiciousPoint | None) -> Trial | None:
+        """The trial at a screened shape, if that looks suspicious and a full check fails."""
         if suspect is None or suspect.symptom not in _SUSPICIOUS:
             return None
         searcher = self._searcher
@@ -72,6 +76,7 @@ class _Resizer:
         return trial if is_find else None
 
     def fewest_axes(self, resize: Resize, trial: Trial) -> tuple[Resize, Trial]:
+        """The smallest subset of the resized axes that still makes the gradient wrong."""
         for axes in parts(resize.axes):
             fewer = replace(resize, axes=axes)
             if (again := self.confirmed(self.screened(fewer))) is not None:
@@ -79,7 +84,11 @@ class _Resizer:
         return resize, trial
 
     def smallest(self, resize: Resize, trial: Trial) -> Find:
-        """The shortest length that is wrong too. Those that are tried show what they share."""
+        """The find at the shortest length that is wrong too.
+
+        The lengths that are tried on the way also show what the wrong ones have in common, such as
+        being odd, and that goes into the summary.
+        """
         example = self.shapes.lengths[resize.axes[0]]
         longer = [
             n for m in reversed(LENGTHS_PAST_A_BLOCK) for n in (m - 1, m) if n < resize.length
@@ -99,7 +108,10 @@ class _Resizer:
         return Find(self._with_round_numbers(trial), summary)
 
     def _partner(self, resize: Resize) -> Axis | None:
-        """An axis that was as long, and that mends the gradient if it changes too."""
+        """An axis of the same length that makes the gradient right if it is resized too.
+
+        If there is one, the rule assumes that the two lengths are equal, as in a square matrix.
+        """
         equal = next(group for group in self.shapes.groups if resize.axes[0] in group)
         for axis in (axis for axis in equal if axis not in resize.axes):
             suspect = self.screened(replace(resize, axes=(*resize.axes, axis)))

@@ -30,7 +30,7 @@ _SHORT_AXIS = 4  # An axis of this length is not worth shrinking.
 
 
 class AmongValues:
-    """In one mode."""
+    """Screens candidate points in one mode of autodiff, and checks the most suspicious in full."""
 
     def __init__(self, searcher: Searcher, screen: Screen) -> None:
         self._searcher, self._screen, self._space = searcher, screen, screen.space
@@ -39,6 +39,7 @@ class AmongValues:
         self._ordinary: list[Point] = []
 
     def finds(self) -> Iterator[Find]:
+        """Yield the finds. Afterwards, tell the searcher of a sound point and unreached code."""
         searcher, thresholds = self._searcher, self._thresholds
         searcher.meter.doing = "trying values"
         for kinds, points in self._batches():
@@ -54,7 +55,10 @@ class AmongValues:
             searcher.unreached = list(dict.fromkeys([*searcher.unreached, *branches]))
 
     def _chunks(self) -> Iterator[tuple[str, Points]]:
-        """A few points of one kind at a time. Thresholds come first, and get up to half."""
+        """Yield a kind of value, and a few points of that kind.
+
+        Points at the thresholds of comparisons come first, and may use up to half of the budget.
+        """
         plan, space, thresholds = self._searcher.plan, self._space, self._thresholds
         names = ("values" if slot.is_float else "integers" for slot in space.slots)
         varied = [k for k, name in enumerate(names) if name in self._searcher.vary]
@@ -92,7 +96,8 @@ class AmongValues:
         searcher.meter.count(len(kinds))
         if self._thresholds:
             self._thresholds.visit(points)
-        # Far from the example, every dtype loses digits. That counts if the user has a limit.
+        # Far from the example, any code loses digits in a narrow dtype. So rounding alone is
+        # suspicious here only if the user has set a limit on it.
         mildest = Symptom.ROUNDING if self._space.options.max_rounding else Symptom.NARROW
         for k in np.flatnonzero(found.symptoms >= mildest):
             symptom, score = Symptom(found.symptoms[k]), float(found.scores[k])
@@ -107,7 +112,10 @@ class AmongValues:
         ]
 
     def _confirmed(self) -> Iterator[Find]:
-        """One lead of each sign and kind goes to the judge before a second of any."""
+        """Run full checks on the suspicious points, and yield the finds.
+
+        The checks are limited, so each symptom and kind of value gets one before any gets a second.
+        """
         searcher = self._searcher
         searcher.meter.doing = "confirming"
         groups = sorted(self._suspects.values(), key=lambda suspects: suspects[0].priority)
@@ -120,8 +128,8 @@ class AmongValues:
             if not left:
                 searcher.skipped += len(queue) - done
                 searcher.notes.append(
-                    f"{len(queue) - done} doubtful points were skipped, after {done} like them "
-                    "proved to be no fault. A larger `budget` tries more."
+                    f"{len(queue) - done} suspicious points were not checked in full, after {done} "
+                    "like them showed no fault. A larger `budget` checks more."
                 )
                 return
             if (trial := self._trial(suspect, self._thresholds)) is None:
@@ -133,6 +141,7 @@ class AmongValues:
             searcher.skipped += verdict is Verdict.INCONCLUSIVE
 
     def _trial(self, suspect: SuspiciousPoint, thresholds: Thresholds | None) -> Trial | None:
+        """The full check for a suspicious point. None if a closer look has cleared it."""
         if suspect.symptom is not Symptom.NARROW:
             trial = self._searcher.trial(suspect.screen.space.args(suspect.point))
             return replace(trial, rounding_counts=suspect.symptom is not Symptom.GAP)
@@ -143,7 +152,7 @@ class AmongValues:
         )
 
     def _simplest(self, suspect: SuspiciousPoint, trial: Trial) -> Find:
-        """Each simpler version is confirmed again, and the last one that holds is kept."""
+        """Simplify a find. A simpler version is accepted only if a full check fails there too."""
         searcher, thresholds = self._searcher, self._thresholds
         searcher.meter.doing = "simplifying"
         for plainer in simplified(suspect):
@@ -157,7 +166,11 @@ class AmongValues:
         return Find(trial, describe.values(suspect))
 
     def _shrunk(self, suspect: SuspiciousPoint) -> SuspiciousPoint | None:
-        """The lead with only a few positions along each long axis, if it is as suspicious."""
+        """The point with each long axis cut down to a few positions, around its special entries.
+
+        An axis is cut only if the point keeps its symptom, and the reference still has none.
+        Returns None if no axis could be cut.
+        """
         space, mode = suspect.screen.space, suspect.screen.subject.mode
         masks = {
             slot.position: mask for slot, mask in zip(space.slots, suspect.special, strict=True)

@@ -15,7 +15,10 @@ from jgradcheck._problem.arguments import has_prefix, is_floating, listing
 
 @dataclass(frozen=True)
 class Bounds:
-    """Two values of a leaf's dtype, or infinities. They hold for both parts of a complex entry."""
+    """A range whose ends are values of the leaf's dtype, or infinite.
+
+    For a complex entry, it applies to the real and the imaginary part separately.
+    """
 
     low: float
     high: float
@@ -26,7 +29,7 @@ class Bounds:
         return np.clip(values, self.low, self.high)
 
     def redrawn(self, values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """With the entries that lie outside put inside, near the edge that they passed."""
+        """Replace each entry that is out of range by a random one inside, near the same end."""
         edge = self.clip(values)
         reach = np.minimum(self.high - self.low, np.maximum(np.abs(edge), 1.0))
         inside = edge + np.sign(edge - values) * reach * rng.uniform(0.1, 0.9, values.shape)
@@ -36,7 +39,7 @@ class Bounds:
 def bounds_by_leaf(
     within: Mapping[str, Any], leaves: Sequence[Any], paths: Sequence[str]
 ) -> dict[int, Bounds]:
-    """The bounds of each leaf that has some. A longer path overrides one that it starts with."""
+    """The bounds of each leaf that has some. A longer path overrides a prefix of itself."""
     numeric = {i: path for i, path in enumerate(paths) if _has_range(leaves[i])}
     found = {}
     for prefix in sorted(within, key=lambda prefix: len(str(prefix))):

@@ -1,4 +1,9 @@
-"""Special values: a kind of value, put into some part of a leaf, in several points at once."""
+"""Candidate points with special values, such as zeros, ties and extreme scales.
+
+Each is the example with one kind of value put into one part of a leaf: for instance a zero in one
+entry, or a large scale in one row. They are made several at a time, so every array here has a
+leading axis over the points.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,13 +17,14 @@ from jgradcheck._numerics.directions import median
 # Values range over this many decades on each side of the example's. Far beyond that, even `gelu`
 # overflows.
 DECADES = 6
-_JITTER = 0.2  # Keeps signs and sizes, and breaks any tie or symmetry.
+# A relative change of up to this much keeps signs and sizes, but breaks any tie or symmetry.
+_JITTER = 0.2
 _SIMPLE_NUMBERS = (1.0, -1.0, 0.5, -0.5, 2.0, -2.0, 3.0, np.pi / 2, np.pi, 2 * np.pi)
 
 
 @dataclass(frozen=True)
 class Draw:
-    """What a kind of value is made from.
+    """The inputs from which a kind of value is drawn, with some helpers for drawing.
 
     Attributes:
         x: The leaf in each point.
@@ -34,7 +40,7 @@ class Draw:
 
     @property
     def each(self) -> tuple[int, ...]:
-        """The shape of one number for each point."""
+        """The shape of an array that has one number for each point, and broadcasts with `x`."""
         return (len(self.x),) + (1,) * (self.x.ndim - 1)
 
     @property
@@ -68,7 +74,7 @@ def _one_entry(d: Draw) -> np.ndarray:
 
 
 def _one_row(d: Draw) -> np.ndarray:
-    """A line along one axis, or everything at one position of it."""
+    """The entries along one axis, such as a row, or all those at one index of that axis."""
     if d.x.ndim < 3:
         return _a_run(d)
     axis = d.axis()
@@ -77,7 +83,7 @@ def _one_row(d: Draw) -> np.ndarray:
 
 
 def _a_run(d: Draw) -> np.ndarray:
-    """The start or the end of the last axis, as the rotation is in a twist."""
+    """The start or the end of the last axis, such as the rotation in a 6-vector of motion."""
     length = d.x.shape[-1] if d.x.ndim > 1 else 1
     before = np.arange(length) < d.rng.integers(1, max(length, 2), size=d.each)
     return before ^ d.one_of([False, True])
@@ -91,7 +97,7 @@ _PARTS: dict[str, Callable[[Draw], np.ndarray]] = {
     "some": lambda d: d.rng.random(d.x.shape) < 0.5,
 }
 
-# Kinds of value. None where one does not apply.
+# Kinds of value. Each returns None for a leaf that it does not apply to.
 
 
 def _tied_within(d: Draw) -> np.ndarray:
@@ -122,7 +128,7 @@ def _matrix(d: Draw) -> np.ndarray | None:
 
 
 def _in_range(d: Draw) -> np.ndarray | None:
-    """The ends of the user's range, and values spread over it evenly and by size."""
+    """The ends of the user's range, values very near them, and values spread evenly over it."""
     if d.slot.bounds is None:
         return None
     reach = 10.0**DECADES * d.typical
@@ -192,9 +198,10 @@ _INTEGER_KINDS: dict[str, Kind] = {
 def special_points(
     space: Space, varied: Sequence[int], constants: Mapping[int, Sequence[float]], size: int
 ) -> Iterator[tuple[str, Points]]:
-    """Without end: a kind of value, and `size` points that have it in one of the `varied` slots.
+    """Yield, without end, a kind of value and `size` points that have it in a `varied` slot.
 
-    Every kind meets every part first. Later rounds change all leaves at once, or make two changes.
+    The first rounds put every kind into every part of a leaf. Some later rounds change all leaves
+    at once, and some combine two changes.
     """
     rng = np.random.default_rng([space.options.seed, 7])
     slots = [k for k in varied if space.example[k].size]

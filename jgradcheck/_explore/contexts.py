@@ -1,4 +1,8 @@
-"""Uses of a function that its rules may not expect: batched, eager, partly used, or scaled."""
+"""Ways of using a function that its rules may not expect, which we call contexts.
+
+They are special cotangents, an unused output, a frozen argument, `vmap`, and running outside `jit`.
+Where there is a cheap comparison that can clear a context, it comes before the full check.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -25,15 +29,21 @@ from jgradcheck._program.core.fingerprint import jit_briefly
 from jgradcheck._program.core.trace import differentiate
 from jgradcheck._runtime.errors import Attempt, call_user, marking_own_bugs
 
-_LOSS_SCALE = 2.0**16  # The usual one, and also about the inverse of the tokens in a large batch.
-# It reaches a rule as just under 1. A narrow sum of such terms stalls as soon as one of ones.
+# The usual loss scale in mixed precision. Its inverse is about the cotangent that a mean over the
+# tokens of a large batch gives.
+_LOSS_SCALE = 2.0**16
+# The size of cotangents that all have one sign. The check multiplies it by its own weight, and a
+# rule then gets just under 1. A sum of such terms in a narrow dtype stops growing as early as a sum
+# of ones does.
 _ONE_SIGN = 15 / 16
-_MOST_ALIKE = 3  # Of the contexts that differ only in the leaf or output that they single out.
-_EXAMPLES = 3  # In a batch: more than a pair, and no usual length of an axis.
-# The examples of a batch are the point times the first few of these at which it is sound.
+# The most contexts to try among those that differ only in which leaf or output they single out.
+_MOST_ALIKE = 3
+# The size of a batch. It is more than a pair, and is unlikely to equal the length of another axis.
+_EXAMPLES = 3
+# A batch holds the point times the first few of these factors at which the gradient is right.
 _FACTORS = (1.0, 0.875, 1.125, 0.75, 1.25, 0.96875, 1.03125)
 
-# A context's trial, or None if a glance has cleared it.
+# For each context, its trial, or None if a cheap comparison has cleared it.
 Contexts = Iterator[Trial | None]
 
 _COTANGENT_CODE = """\
@@ -90,16 +100,16 @@ def contexts(screen: Screen, point: Point) -> Contexts:
 
 @dataclass(frozen=True)
 class _Cotangent:
-    """Entry k is `mean + swing * cos(k)`, which is short to print at any size."""
+    """A cotangent with entries `mean + amplitude * cos(k)`, which is short to write as code."""
 
     context: str
     mean: float = 0.0
-    swing: float = 0.0
+    amplitude: float = 0.0
     first_row_zero: bool = False
     rounding_counts: bool = True
 
     def like(self, y: Any) -> np.ndarray:
-        weights = np.array(self.mean + self.swing * np.cos(np.arange(y.size)).reshape(y.shape))
+        weights = np.array(self.mean + self.amplitude * np.cos(np.arange(y.size)).reshape(y.shape))
         if self.first_row_zero:
             weights[(0,) * min(y.ndim, 1)] = 0
         return weights.astype(np.float32)
@@ -116,31 +126,33 @@ class _Cotangent:
 
     def script(self) -> Script:
         weights = f"jnp.float32({self.mean!r})"
-        if self.swing:
-            weights += f" + {self.swing!r} * jnp.cos(jnp.arange(y.size)).reshape(y.shape)"
+        if self.amplitude:
+            weights += f" + {self.amplitude!r} * jnp.cos(jnp.arange(y.size)).reshape(y.shape)"
         if self.first_row_zero:
             weights = f"({weights}).at[0 if y.ndim else ...].set(0)"
         return Script(_COTANGENT_CODE.format(weights=weights), fn="weighted({})")
 
 
 def _cotangents(screen: Screen, point: Point, plain: Trial) -> Contexts:
-    # Any gradient through float16 has a limited range, which is what a loss scale is tuned to.
+    # Every gradient through float16 has a limited range, and users tune their loss scale to it. So
+    # there we try milder scales, and do not count a loss to rounding at them.
     short_range = screen.traces is None or has_short_range(screen.traces.primal)
     scale = _LOSS_SCALE ** (1 / 4 if short_range else 1)
     kinds = [
         _Cotangent("with a cotangent of zero"),
-        _Cotangent("with a cotangent whose first row is zero", swing=1.0, first_row_zero=True),
+        _Cotangent("with a cotangent whose first row is zero", amplitude=1.0, first_row_zero=True),
         _Cotangent("with equal cotangents, as under a sum", mean=_ONE_SIGN),
-        _Cotangent("with cotangents of one sign", mean=_ONE_SIGN, swing=0.5),
-        _Cotangent("with cotangents of one sign", mean=-_ONE_SIGN, swing=0.5),
+        _Cotangent("with cotangents of one sign", mean=_ONE_SIGN, amplitude=0.5),
+        _Cotangent("with cotangents of one sign", mean=-_ONE_SIGN, amplitude=0.5),
         *(
             _Cotangent(
-                f"with cotangents of about {s:.5g}", swing=s, rounding_counts=not short_range
+                f"with cotangents of about {s:.5g}", amplitude=s, rounding_counts=not short_range
             )
             for s in (scale, 1 / scale)
         ),
     ]
-    # The screen gets what the judge will: these, times its cotangent of the weighted sum.
+    # A full check would multiply these cotangents by its own cotangent of the weighted sum. The
+    # screen must see the same product.
     used = [(FIRST_WEIGHT * (w != 0)).astype(w.dtype) for w in screen.weights]
     weights = [[kind.like(w) * w for w in used] for kind in kinds]
     symptoms = screen(stacked([point] * len(kinds)), stacked(weights)).symptoms
@@ -151,7 +163,7 @@ def _cotangents(screen: Screen, point: Point, plain: Trial) -> Contexts:
 
 
 def _unused_outputs(screen: Screen, plain: Trial) -> Contexts:
-    """An output that is dropped gets a symbolic zero, which a rule may treat apart."""
+    """Drop one output at a time. Its cotangent is then a symbolic zero, a special case in rules."""
     space = screen.space
     flat = space.arguments.flat_function(space.fn, has_aux=space.options.has_aux)
     values = space.arguments.values
@@ -172,7 +184,7 @@ def _unused_outputs(screen: Screen, plain: Trial) -> Contexts:
 
 
 def _groups(space: Space) -> dict[str, list[int]]:
-    """The checked slots by argument, or one by one if there is a single argument."""
+    """The checked slots, grouped by argument. With a single argument, each slot is a group."""
     paths = [slot.path for slot in space.slots[: space.checked]]
     arguments = [argument_of(path) for path in paths]
     names = arguments if len(set(arguments)) > 1 else paths
@@ -181,6 +193,7 @@ def _groups(space: Space) -> dict[str, list[int]]:
 
 
 def _frozen(space: Space, plain: Trial) -> Contexts:
+    """Leave one group at a time out of `wrt`, so that rules see it as not differentiated."""
     for name, frozen in _groups(space).items():
         rest = [slot for k, slot in enumerate(space.slots[: space.checked]) if k not in frozen]
         constrain = {slot.path: slot.constraint for slot in rest if slot.projection} or None
@@ -205,14 +218,15 @@ def _sound_examples(screen: Screen, point: Point) -> tuple[list[Point], dict[str
     shifts = np.flatnonzero(allowed & (screen(admitted).symptoms == Symptom.AGREES))[
         :_EXAMPLES
     ].tolist()
-    # A batch of one point, with a cotangent for each copy, still shows a rule that mixes them.
+    # If too few are right, we repeat the point itself. Each copy has its own cotangent, so a rule
+    # that mixes up the batch still shows.
     shifts += [0] * (_EXAMPLES - len(shifts))
     recipe = {"factors": [_FACTORS[shift] for shift in shifts], "shifts": shifts}
     return [row(admitted, shift) for shift in shifts], recipe
 
 
 def _batched(screen: Screen, point: Point, plain: Trial) -> Contexts:
-    """Under vmap, against a loop over the same examples."""
+    """Compare the gradient under `vmap` with a loop over the same examples."""
     space, options = screen.space, screen.space.options
     points, recipe = _sound_examples(screen, point)
     examples, (leaves, tree) = stacked(points), jax.tree.flatten(plain.args)
@@ -265,6 +279,7 @@ def _batched(screen: Screen, point: Point, plain: Trial) -> Contexts:
 
 
 def _is_alike_in_a_loop(screen: Screen, trial: Trial) -> bool:
+    """Whether autodiff gives the same results under `vmap` as in a loop."""
     mode = screen.subject.mode
     with Attempt("run the function under vmap and in a loop") as attempt:
         problem = trial.problem()

@@ -1,4 +1,4 @@
-"""Words for the branches that a search never reached."""
+"""Describe the branches that a search never reached."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,7 +13,8 @@ from jgradcheck._program.core.walk import Site
 from jgradcheck._program.interpreters import margins
 
 _SYMBOLS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
-# For which signs of its margin each is true. A selection is true where it takes its first operand.
+# A comparison's margin is its left operand minus its right. This says whether each is true for a
+# margin below, at and above zero. A `max` or `min` counts as true where it takes its first operand.
 _TRUE_FOR = {
     "lt": (1, 0, 0),
     "le": (1, 1, 0),
@@ -33,7 +34,8 @@ def unreached(outcomes: Sequence[tuple[Site, np.ndarray]], primal: Program) -> l
     rules = reached(primal, arguments, is_rule)
     totals = defaultdict[tuple[str, str], np.ndarray](lambda: np.zeros(2))
     for site, counts in outcomes:
-        is_nan_test = site.eqn.invars[0] is site.eqn.invars[1]  # No candidate is NaN.
+        # `x != x` tests for NaN. No candidate is NaN, so it is not worth reporting.
+        is_nan_test = site.eqn.invars[0] is site.eqn.invars[1]
         if source.is_users_own(site) and not is_nan_test:
             true = counts @ _TRUE_FOR[site.name]
             totals[_test(site), _where(site, rules)] += true, counts.sum() - true
@@ -60,7 +62,11 @@ def _test(site: Site) -> str:
 
 
 def _where(site: Site, rules: Sequence[Suspect]) -> str:
-    """JAX gives the equations of a backward function the line of the forward call."""
+    """Where a comparison is, as a phrase.
+
+    JAX gives the equations of a backward function the source line of the forward call. For those we
+    look up the rule, and name its backward function.
+    """
     line = source.user_line(site) or source.jax_line(site)
     for rule in rules if margins.in_backward_pass(site) else ():
         if rule.call == source.user_line(site) and rule.derivative:

@@ -1,4 +1,4 @@
-"""What matters about a witness, in words."""
+"""Write the summary of a witness, which says what is special about its values or its shape."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -13,11 +13,12 @@ from jgradcheck._explore.space import stacked
 
 _ENTRIES_NAMED = 3
 _LARGEST_BLOCK = 1024
-_TIE_BREAKING_STEP = 1 / 16  # Relatively: enough to break a tie in any dtype.
+# A relative change of this size is enough to break a tie in any dtype.
+_TIE_BREAKING_STEP = 1 / 16
 
 
 def values(suspect: SuspiciousPoint) -> str:
-    """Such as "x[2] is exactly 0"."""
+    """Describe the special entries of a point, as in "x[2] is exactly 0"."""
     phrases = [_leaf(suspect, k) for k, mask in enumerate(suspect.special) if mask.any()]
     more = len(phrases) - _ENTRIES_NAMED
     others = [f"{more} more leaves differ"] if more > 0 else []
@@ -93,7 +94,11 @@ def _name(path: str, index: tuple[int, ...]) -> str:
 def shape(
     shapes: Shapes, resize: Resize, wrong_at: Mapping[int, bool], partner: Axis | None
 ) -> str:
-    """The simplest property that parts the lengths where the gradient is wrong from the others."""
+    """Describe a shape, as in "the length is odd (here 3)".
+
+    We choose the simplest property that holds for the lengths where the gradient is wrong, and for
+    no other length in `wrong_at`.
+    """
     length = resize.length
     axes = " and ".join(_axis(shapes, axis) for axis in resize.axes[:_ENTRIES_NAMED])
     subject = f"the length of {axes}" if len(shapes.lengths) > 1 else "the length"

@@ -1,7 +1,8 @@
 """A narrow branch with the wrong slope, such as a small-angle series with a wrong coefficient.
 
-Differences inside it agree with autodiff. So the judge is given the function that the branch stands
-for: the mean of the values on its two sides.
+An ordinary check passes there, because small steps stay inside the branch and so agree with
+autodiff. But the branch is meant to approximate the function around it. We therefore check against
+a surrogate: the mean of the function's values a little way to each side of the branch.
 """
 
 from collections.abc import Callable
@@ -23,8 +24,8 @@ from jgradcheck._program.interpreters import margins
 from jgradcheck._report.results import Culprit
 from jgradcheck._runtime.errors import call_user
 
-# How far from the point an edge is looked for, relative to entries of 1 or more. A branch that is
-# wider than this is a piece of the function in its own right.
+# The distances at which we look for the edges of the branch, relative to entries of size 1 or more.
+# A wider branch is taken to be a deliberate piece of the function, and not an approximation.
 _DISTANCES = 2.0 ** -np.arange(40, 4.9, -0.5)
 
 _WHY = (
@@ -61,14 +62,17 @@ def narrow_branch_trial(
         return readings.sums[:, 1, 0], readings.analytic[:, 1]
 
     slopes = measured(steps)[1]
+    # A step has left the branch if autodiff's slope there is nearer to the outer slope.
     inside, outside = slopes[-1], np.abs(slopes - outer) < np.abs(slopes - slopes[-1])
     sides = outside[:-1].reshape(2, -1)
     if not sides.any(axis=1).all():
         return None
+    # On each side, the index of the shortest distance that is outside.
     edges = sides.argmax(axis=1)
     reach = 2 * _DISTANCES[edges.max()]
     ends = np.array([reach, -reach, 0])
     (right, left, _), (right_slope, left_slope, _) = measured(ends)
+    # The slopes just within and just beyond each edge show whether that edge is sharp.
     beside = np.maximum(edges[:, None] + [-1, 0], 0)
     within, beyond = np.take_along_axis(slopes[:-1].reshape(2, -1), beside, axis=1).T
     edge_error = np.abs(

@@ -1,4 +1,4 @@
-"""How much a search tries. It is counted in work and not in time, so that a seed replays it."""
+"""How much a search tries. Limits count work and not time, so that a seed replays a search."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,19 +8,25 @@ from jgradcheck._explore.subject import SearchSubject
 from jgradcheck._program.analyses.cost import footprint
 from jgradcheck._program.core.features import is_batchable
 
-POINTS_PER_COMPILATION = (
-    256  # A shape or context has to be compiled, which takes as long as this many points.
-)
+# A new shape or context has to be compiled, which takes as long as screening this many points.
+POINTS_PER_COMPILATION = 256
 _USUAL_POINTS = 4096
-_FEWEST_POINTS = 64  # Each kind of value, in the whole of a leaf and in some parts of it.
-_UNBATCHED_POINTS = 384  # With callbacks, each point takes milliseconds,
-_UNTRACED_POINTS = 96  # and step by step, tens of them.
-_SCREEN_ENTRIES = 2**31  # A few seconds' worth on a CPU.
+# Enough to put each kind of value into the whole of a leaf, and into some parts of it.
+_FEWEST_POINTS = 64
+# A function with callbacks cannot be batched, and each point takes milliseconds.
+_UNBATCHED_POINTS = 384
+# A function that cannot be traced runs step by step, and each point takes tens of milliseconds.
+_UNTRACED_POINTS = 96
+# The array entries that screening may compute in all, which takes a few seconds on a CPU.
+_SCREEN_ENTRIES = 2**31
 _BATCH_ENTRIES = 2**20
 _LARGEST_BATCH = 256
 _FEWEST_COMPILED = 4
-_ROUNDS = 512  # Of candidates of one kind. Several laps of all kinds and parts fit in that.
-_POINTS_PER_LINE = 128  # Solving along a line takes about as long as screening these.
+# The points are made in about this many chunks, each with one kind of value. That is enough to
+# put every kind into every part of a leaf several times.
+_CHUNKS = 512
+# Solving for the thresholds along one line takes about as long as screening this many points.
+_POINTS_PER_LINE = 128
 
 
 @dataclass(frozen=True)
@@ -28,9 +34,12 @@ class Plan:
     """The most of each thing that a search tries.
 
     Attributes:
+        points: The points to screen.
+        shapes: The other shapes to screen.
+        confirmations: The suspicious points that get a full check.
         batch: The points in one run of the kernel.
         chunk: The points that are made together, with one kind of value.
-        lines: Those along which thresholds are solved for, in each of two rounds.
+        lines: The lines along which thresholds are solved for, in each of two rounds.
     """
 
     points: int
@@ -52,7 +61,8 @@ class Plan:
             most = _USUAL_POINTS if is_batchable(program) else _UNBATCHED_POINTS
             affordable = min(int(_SCREEN_ENTRIES / each), most)
         points = budget or max(affordable, _FEWEST_POINTS)
-        # What makes a point dear makes compiling no dearer, unless the program is large.
+        # Large arrays make each point more expensive, but not the compilation. So we try fewer
+        # shapes only for a program so large that even the fewest points exceed the budget.
         effort = budget or (_USUAL_POINTS if affordable >= _FEWEST_POINTS else 0)
         compiled = max(effort // POINTS_PER_COMPILATION, _FEWEST_COMPILED)
         batch = min(max(_BATCH_ENTRIES // max(entries, 1), 1), _LARGEST_BATCH, points)
@@ -62,12 +72,12 @@ class Plan:
             shapes=compiled,
             confirmations=compiled,
             batch=batch,
-            chunk=min(max(points // _ROUNDS, 1), batch),
+            chunk=min(max(points // _CHUNKS, 1), batch),
             lines=max(min(points, _USUAL_POINTS) // _POINTS_PER_LINE, 2),
         )
 
     def work(self, vary: Sequence[str]) -> int:
-        """For the progress bar, in points."""
+        """The total work for the progress bar, in units of one screened point."""
         points = self.points * bool({"values", "integers"} & set(vary))
         return points + POINTS_PER_COMPILATION * (
             self.shapes * ("shapes" in vary) + _FEWEST_COMPILED * ("contexts" in vary)

@@ -1,7 +1,7 @@
-"""What the screen computes at one point, and what it reads from that.
+"""What the screen's kernel computes at one point, and how its results become `Readings`.
 
-Every operation in a kernel takes time to compile, and each new shape compiles it again. So the
-kernel gives raw results, and NumPy reduces them.
+Every operation in a kernel takes time to compile, and each new shape compiles it again. The kernel
+therefore returns raw arrays, and NumPy reduces them on the host.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,25 +17,31 @@ from jgradcheck._explore.space import Points
 from jgradcheck._program.core.trace import Flat
 from jgradcheck._program.interpreters.widen import wide
 
-# The step along each of two directions. The point itself is computed just as its neighbours are.
+# Each row of `_MOVES` holds a step along the first direction and one along the second. The row of
+# zeros makes the value at the point come from the same code as its neighbours, with the same
+# rounding.
 _BOTH_SIDES = np.concatenate([STEPS, -STEPS])
 _MOVES = np.concatenate([[[0, 0]], *(np.outer(_BOTH_SIDES, axis) for axis in np.eye(2))])
 EVALUATIONS_PER_POINT = len(_MOVES) + 2
-# A value that the user's dtypes get this wrong has overflowed or cancelled on its way.
+# If the value in the user's dtypes is off by more than this fraction, it has overflowed or
+# cancelled on its way. We then cannot blame the gradient for its own rounding error.
 _MAX_VALUE_ERROR = 1 / 4
-# A gradient within this factor of its dtype's largest number overflows by its own size.
+# A true gradient within this factor of its dtype's largest number may overflow in any
+# implementation, so a NaN there is not suspicious.
 _OVERFLOW_MARGIN = 2**8
 
 
 @dataclass(frozen=True)
 class Runs:
-    """The ways to run a subject.
+    """The ways in which the kernel runs the function.
 
     Attributes:
         values: Its outputs, in float64.
         exact: Its outputs and derivatives, in float64.
         own: The same in the user's dtypes.
-        own_again: Like `own`, but a loop or callback that is cut off gives 1 and not NaN.
+        own_with_ones: Like `own`, but a loop or callback that is cut off gives 1 and not NaN. None
+            if nothing can be cut off.
+        map: Applies a function to each move. It is a Python loop for code that cannot be traced.
     """
 
     values: Flat
@@ -47,7 +53,14 @@ class Runs:
 
 @dataclass(frozen=True)
 class RowFormat:
-    """The dtypes of the slots and outputs, how many slots are checked, and in which mode."""
+    """How to read the flat list of arrays, called a row, that the kernel gets for one point.
+
+    Attributes:
+        slots: The dtype of each slot.
+        outputs: The dtype of each output.
+        checked: How many of the slots are differentiated.
+        reverse: Whether the mode is reverse.
+    """
 
     slots: tuple[Any, ...]
     outputs: tuple[Any, ...]
@@ -55,16 +68,18 @@ class RowFormat:
     reverse: bool
 
     def parts(self, row: Sequence[Any]) -> tuple[Any, Any, Any]:
-        """The point, the two directions and the weights."""
+        """Split a row into the point, its two directions and the weights of the outputs."""
         count, end = self.checked, len(self.slots)
         directions = row[end : end + count], row[end + count : end + 2 * count]
         return row[:end], directions, row[end + 2 * count :]
 
 
 def measure_point(runs: Runs, row_format: RowFormat, row: Sequence[Any]) -> list[Any]:
-    """Whether it ran to its end, the weighted sum after each move, and the runs of autodiff.
+    """Run the function and its derivative at one point, and the function at its neighbours.
 
-    Those are one in the user's dtypes, and then one in float64 for each seed.
+    The result is a flat list: whether the function ran to its end; the weighted sum of its outputs
+    after each of `_MOVES`; the outputs and derivatives in the user's dtypes; and those in float64.
+    The last come once in reverse mode, and once for each direction in forward mode.
     """
     point, directions, weights = row_format.parts(row)
     xs = point[: row_format.checked]
@@ -90,7 +105,8 @@ def measure_point(runs: Runs, row_format: RowFormat, row: Sequence[Any]) -> list
     if runs.own_with_ones is None:
         ended, (sums, *exact) = jnp.array(True), measured()
     else:
-        # It ended if it makes no difference what a loop or a callback gives when it is cut off.
+        # A loop or callback that is cut off returns a filler value. If two different fillers give
+        # the same results, then nothing that matters was cut off.
         pairs = zip(own, runs.own_with_ones(*inputs), strict=True)
         ended = jnp.array([jnp.array_equal(a, b, equal_nan=True) for a, b in pairs]).all()
         sums, *exact = jax.lax.cond(ended, measured, blank)
@@ -98,7 +114,7 @@ def measure_point(runs: Runs, row_format: RowFormat, row: Sequence[Any]) -> list
 
 
 def slope_terms(derivative: Flat, row_format: RowFormat, row: Sequence[Any]) -> Any:
-    """For each direction, the terms of autodiff's slope of the weighted sum."""
+    """For each direction, the terms that add up to autodiff's slope of the weighted sum."""
     (point, directions, weights), split = row_format.parts(row), len(row_format.outputs)
 
     def derived(seeds: Sequence[Any]) -> Sequence[Any]:
@@ -115,7 +131,7 @@ def slope_terms(derivative: Flat, row_format: RowFormat, row: Sequence[Any]) -> 
 
 
 def readings(row_format: RowFormat, rows: Points, results: Sequence[np.ndarray]) -> Readings:
-    """From the rows of several points, and what `glance` gave for them."""
+    """Reduce the `results` that `measure_point` gave for the `rows` of several points."""
     (_, directions, weights), split = row_format.parts(rows), len(row_format.outputs)
     ended, sums, *runs = results
     each = split + (row_format.checked if row_format.reverse else split)
@@ -129,34 +145,36 @@ def readings(row_format: RowFormat, rows: Points, results: Sequence[np.ndarray])
         return np.linalg.norm(flat, axis=-1)
 
     values, own_values = _terms(exact[0][:split], weights), _terms(own[:split], weights)
-    real, true = _flat(own[split:]), _flat(exact[0][split:])
+    own_derivative, exact_derivative = _flat(own[split:]), _flat(exact[0][split:])
     magnitude, here = np.abs(values).sum(axis=1), sums[:, :1]
     values_match = norm(own_values - values) <= _MAX_VALUE_ERROR * norm(values)
     largest = min(float(jnp.finfo(y.dtype).max) for y in own[split:])
-    comparable = values_match & (np.abs(true).max(axis=1, initial=0) < largest / _OVERFLOW_MARGIN)
-    # Large terms may cancel in a value, and their size shows in its slope.
-    reach = magnitude + np.nan_to_num(np.abs(terms[:, 0]).sum(axis=1), posinf=0)
+    in_range = np.abs(exact_derivative).max(axis=1, initial=0) < largest / _OVERFLOW_MARGIN
+    comparable, error = values_match & in_range, norm(own_derivative - exact_derivative)
+    # A value can be small because large terms cancel in it. Those terms still show in its slope, so
+    # we add that to the scale against which a gap in the value is measured.
+    value_scale = magnitude + np.nan_to_num(np.abs(terms[:, 0]).sum(axis=1), posinf=0)
     return Readings(
         sums=np.stack([np.hstack([here, side]) for side in np.hsplit(sums[:, 1:], 2)], axis=1),
         analytic=terms.sum(axis=2),
         size=norm(terms),
         magnitude=magnitude,
         defined=ended & np.isfinite(own_values).all(axis=1) & np.isfinite(sums[:, 0]),
-        forward_gap=np.nan_to_num(np.abs(values.sum(axis=1) - sums[:, 0]) / reach, posinf=1),
-        rounding=np.where(comparable, norm(real - true) / norm(true), 0.0),
-        has_nan=np.isnan(real).any(axis=1) & comparable,
+        forward_gap=np.nan_to_num(np.abs(values.sum(axis=1) - sums[:, 0]) / value_scale, posinf=1),
+        rounding=np.where(comparable, error / norm(exact_derivative), 0.0),
+        has_nan=np.isnan(own_derivative).any(axis=1) & comparable,
     )
 
 
 def outside_domain() -> Readings:
-    """Those of one point that the function refuses."""
+    """The readings of one point at which the function raised an error."""
     nan, false, pair = np.full(1, np.nan), np.zeros(1, bool), np.full((1, 2), np.nan)
     sums = np.full((1, 2, len(_BOTH_SIDES) + 1), np.nan)
     return Readings(sums, pair, pair, nan, false, nan, nan, false)
 
 
 def _terms(arrays: Sequence[np.ndarray], factors: Sequence[np.ndarray]) -> np.ndarray:
-    """The terms of a weighted sum. One whose factor is zero is zero, even against a NaN."""
+    """The terms of a weighted sum. A factor of zero gives zero, even where the array is NaN."""
     pairs = zip(arrays, factors, strict=True)
     return _flat([np.where(f != 0, x.astype(wide(x.dtype)) * f, 0).real for x, f in pairs])
 

@@ -1,4 +1,4 @@
-"""Python code that shows a witness again."""
+"""Write the Python code that reproduces a find."""
 
 import keyword
 import math
@@ -17,10 +17,11 @@ from jgradcheck._problem.intended import name_of
 from jgradcheck._problem.vectors import to_host
 from jgradcheck._program.core.source import bound_name
 
-_MOST_ENTRIES = 256  # Of all that one value holds. More would bury the report.
+# The most entries of one argument to print. More would bury the rest of the report.
+_MOST_ENTRIES = 256
 _WIDTH = 84
 _INDENT = "x = jnp.array("
-# What the code itself defines or imports.
+# The names that the generated code defines or imports, which the user's must not hide.
 _TAKEN = {"jax", "jnp", "jgradcheck", "report", "leaves", "tree", "shifts", "batch", "kept"}
 _TAKEN |= {"factors", "mapped", "examples", "of_one", "mean_of_sides", "weighted", "is_float"}
 _TAKEN |= {"used", "eager", "without_aux", "wraps"}
@@ -41,6 +42,7 @@ class _TooLong(Exception):
 
 
 def code(trial: Trial, fn: Callable[..., Any], user_options: Options) -> str:
+    """A script that makes the trial's check. It assumes that `fn` is defined under its name."""
     script, name = trial.script, _name(fn, "fn")
     args = trial.witness_args or trial.args
     names = [
@@ -80,7 +82,7 @@ def _is_free(name: str) -> bool:
 
 
 def _options(trial: Trial) -> list[str]:
-    """Those that are not at their defaults. A function goes by its name."""
+    """The options that differ from their defaults, as keywords. Functions are given by name."""
 
     def spelled(value: Any) -> str:
         if isinstance(value, dict):

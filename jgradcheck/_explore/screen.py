@@ -1,4 +1,4 @@
-"""A glance at many points: autodiff against differences, in one compiled and vmapped kernel."""
+"""Compare autodiff quickly with differences at many points, in one compiled, vmapped kernel."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
@@ -47,6 +47,7 @@ from jgradcheck._runtime.scope import interruptible, no_warnings
 from jgradcheck._runtime.x64 import enable_x64, x64_enabled
 
 _BYTES_PER_ENTRY = 32  # Float64, for the point, two directions and the gradient.
+# If one run computes fewer entries than this, optimising the kernel costs more than it saves.
 _MIN_ENTRIES_TO_OPTIMISE = (
     2**11
 )  # In one run. Below that, optimising the kernel costs more than it saves.
@@ -64,10 +65,11 @@ _MAX_ROUNDING_GROWTH = 4
 
 
 class Screen:
-    """Sorts the points of one space, in one mode.
+    """Measures and classifies points of one space, in one mode of autodiff.
 
     Attributes:
-        weights: The plain random cotangents.
+        weights: A random array for each output. They reduce the outputs to one weighted sum, and
+            in reverse mode they are the cotangents.
         evaluations: How often the function has run.
     """
 
@@ -79,10 +81,13 @@ class Screen:
         self._batch, self.trip_limit, self.evaluations = batch, trip_limit, 0
         self._x64, self._guards = x64_enabled(), (Deadline(), LoopLimiter())
         rng, space = np.random.default_rng([self.space.options.seed, 9]), self.space
-        self._signs = [[random_like(x, rng) for x in space.example[: space.checked]] for _ in "ab"]
+        self._random_signs = [
+            [random_like(x, rng) for x in space.example[: space.checked]] for _ in "ab"
+        ]
         inputs = [*map(jnp.asarray, subject.inputs(space.example))] if not self.traces else []
         self.outputs = self.traces.primal.outputs if self.traces else subject.fn(*inputs)
-        # Bfloat16 holds them exactly, so both precisions get the same cotangent.
+        # The weights are rounded so that even bfloat16 holds them exactly. The runs in float64 and
+        # in the user's dtypes then get the same cotangent.
         drawn = (random_like(y, rng, wide(y.dtype)) for y in self.outputs)
         self.weights = [np.asarray(np.round(w / BFLOAT16) * BFLOAT16) for w in drawn]
 
@@ -95,7 +100,12 @@ class Screen:
         self.weights = [np.where(np.isinf(y) & np.isfinite(y).any(), 0, w) for w, y in pairs]
 
     def directions(self, points: Points, reference: Point | None = None) -> list[Points]:
-        """All entries by their own size; and those unlike the reference's, by at least 1."""
+        """The two directions along which each point is moved.
+
+        The first moves every entry in proportion to its own size. The second moves only the special
+        entries, which are those that differ from `reference`, and is scaled by at least 1 so that
+        it can leave a narrow branch around zero. If no entry is special, it moves them all.
+        """
         checked = range(self.space.checked)
         reference, count = reference or self.space.example, len(points[0])
         special = [differs(points[k], reference[k]) for k in checked]
@@ -105,19 +115,22 @@ class Screen:
             size = np.nan_to_num(np.abs(points[k]), posinf=0)
             finite, typical = np.isfinite(points[k]), median(np.abs(reference[k]).reshape(-1))
             moves = special[k] | ~some.reshape(-1, *[1] * reference[k].ndim)
-            relative.append(np.where(size > 0, size, typical) * finite * self._signs[0][k])
-            absolute.append(np.maximum(size, 1) * (moves & finite) * self._signs[1][k])
+            relative.append(np.where(size > 0, size, typical) * finite * self._random_signs[0][k])
+            absolute.append(np.maximum(size, 1) * (moves & finite) * self._random_signs[1][k])
         return [relative, absolute]
 
     def __call__(
         self, points: Points, weights: Points | None = None, reference: Point | None = None
     ) -> Classification:
+        """Classify the points. By default the reference is the example."""
         directions = self.directions(points, reference)
         found = self.read(points, directions, weights)
         first = classify(found, self.tolerances)
         if self.traces is None or not len(gaps := np.flatnonzero(first.symptoms == Symptom.GAP)):
             return first
-        # Far from the example, a sound rule may cancel down to the rounding of its constants.
+        # Far from the example, the terms of a correct rule may cancel until only the rounding error
+        # of its constants is left. That looks like a gap. So at the points with a gap we measure
+        # the effect of such errors, and classify again.
         slope_noise = np.zeros_like(found.analytic)
         rows = row(self._rows(points, directions, weights), gaps)
         slope_noise[gaps] = self._slope_noise(rows)
@@ -140,7 +153,7 @@ class Screen:
         return Readings(*map(np.concatenate, columns))
 
     @cached_property
-    def _paths(self) -> list[Dataflow]:
+    def _dataflows(self) -> list[Dataflow]:
         if self.traces:
             return self.traces.flows
         dtypes = (slot.dtype for slot in self.space.slots[: self.space.checked])
@@ -148,26 +161,30 @@ class Screen:
 
     @property
     def _opens_kernels(self) -> bool:
-        narrow = any(path.opaque_in_derivative > FLOAT64 for path in self._paths)
-        return narrow and all(path.only_kernels for path in self._paths)
+        """Whether to run Pallas kernels in float64, as nothing else limits the precision."""
+        narrow = any(flow.opaque_in_derivative > FLOAT64 for flow in self._dataflows)
+        return narrow and all(flow.only_kernels for flow in self._dataflows)
 
     @cached_property
     def tolerances(self) -> ScreenTolerances:
+        """The tolerances, from the dtypes in the program and the readings at the example."""
         options, at_example = self.space.options, self.read_example()
         noises, gaps = [FLOAT64], []
-        for slot, path in zip(self.space.slots, self._paths, strict=False):
-            opaque_roundoff = FLOAT64 if self._opens_kernels else path.opaque_in_derivative
-            noises.append(FLOAT64 if self._opens_kernels else path.opaque)
+        for slot, flow in zip(self.space.slots, self._dataflows, strict=False):
+            opaque_roundoff = FLOAT64 if self._opens_kernels else flow.opaque_in_derivative
+            noises.append(FLOAT64 if self._opens_kernels else flow.opaque)
             gaps.append(
-                tolerance_for(roundoff(slot.dtype), path, opaque_roundoff, options.rtol).relative
+                tolerance_for(roundoff(slot.dtype), flow, opaque_roundoff, options.rtol).relative
             )
-        usual = max(_USUAL_ROUNDINGS * path.working for path in self._paths)
+        usual = max(_USUAL_ROUNDINGS * flow.working for flow in self._dataflows)
         return ScreenTolerances(
             noise=max(noises),
             floor=float(np.fmin(at_example.magnitude[0], 1.0)),
-            constants=2 * max(path.constants for path in self._paths),
+            constants=2 * max(flow.constants for flow in self._dataflows),
             gap=min(gaps),
-            forward_gap=np.inf if options.surrogate else value_tolerance(self._paths, options.rtol),
+            forward_gap=np.inf
+            if options.surrogate
+            else value_tolerance(self._dataflows, options.rtol),
             rounding=options.max_rounding
             or max(
                 min(usual, _MAX_USUAL_ROUNDING),
@@ -183,6 +200,7 @@ class Screen:
         return self._host or jax.local_devices()[0]
 
     def kernel(self, single: Callable[..., Any], key: Any, programs: Sequence[Program]) -> Kernel:
+        """Compile `single`, a function of one point that runs `programs`, for batches of points."""
         batch = self._batch if all(map(is_batchable, programs)) else 1
         held, computed = footprint(programs[0])
         return Kernel(
@@ -213,7 +231,7 @@ class Screen:
         own, own_with_ones = (Interpreter(self._x64, self.trip_limit) for _ in range(2))
         exact.every_loop = own.every_loop = own_with_ones.every_loop = True
         own_with_ones.blank = 1.0
-        may_stop = self.trip_limit is not None or any(path.foreign for path in self._paths)
+        may_stop = self.trip_limit is not None or any(flow.foreign for flow in self._dataflows)
         row_format = self._row_format
 
         def single(consts: list[list[Any]], row: list[Any]) -> list[Any]:

@@ -1,4 +1,8 @@
-"""Sort many points at a glance. This only chooses what the judge sees, and decides nothing."""
+"""Classify many points by a quick comparison of autodiff with finite differences.
+
+This only chooses which points get a full check, and makes no verdict. A false alarm here costs
+time, and a miss costs a find.
+"""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -7,34 +11,45 @@ import numpy as np
 
 # Relative steps. The first ones straddle a narrow branch, and the last fit inside most of those.
 STEPS = 2.0 ** -np.array([3, 5, 7, 10, 13, 17, 22, 28])
-_FINE = 3  # From this pair of steps on, a smooth function's bend shrinks with the step.
-_ROUNDINGS = 8  # Of its last place, by which a weighted sum of outputs may be off.
-_CLEAR = 4  # A gap must be this many bars to be worth the judge's time.
-_RESOLVED = 1 / 16  # A bar under this share of the slope has measured it, and a gap above is plain.
+# From this pair of steps on, the two one-sided slopes of a smooth function approach each other.
+_FIRST_FINE_PAIR = 3
+# From step to step, their distance must fall by this factor. At a kink it would stay the same.
+_MIN_SHRINKAGE = 3
+# A weighted sum of outputs may be off by this many units in its last place.
+_ROUNDINGS_IN_SUM = 8
+# A gap must be this many times its error bound to be worth a full check.
+_MIN_GAP_IN_BOUNDS = 4
+# A slope counts as measured if its error bound is below this fraction of it.
+_MAX_RELATIVE_BOUND = 1 / 16
+# Coarse steps must differ from autodiff by this fraction to suggest a narrow branch.
+_MIN_GAP_OF_NARROW_BRANCH = 1 / 16
 
 
 class Symptom(IntEnum):
-    """What a point looks like. The last four are suspicious, the last most of all."""
+    """What the screen sees at a point. The last four are suspicious, in increasing order."""
 
-    AGREES = 0
+    AGREES = 0  # Autodiff matches the differences.
     SKIPPED = 1  # It has no derivative, or none that differences resolve.
     ROUNDING = 2  # The gradient in the user's dtypes is far from the exact one.
     NARROW = 3  # Autodiff agrees with fine steps, and coarse ones agree on another slope.
-    NOT_FINITE = 4
-    GAP = 5
+    NOT_FINITE = 4  # The function is smooth, but autodiff gives a NaN or an infinity.
+    GAP = 5  # Autodiff differs from the differences, or computes another value.
 
 
 @dataclass(frozen=True)
 class Readings:
-    """What the kernel gives. The first axis is that of the points, and a second that of directions.
+    """The measurements at some points, with the outputs reduced to one weighted sum.
+
+    The first axis of each array runs over the points. `sums`, `analytic` and `size` have a second
+    axis for the two directions.
 
     Attributes:
-        sums: The weighted outputs: at the point, after each step, and after each step back.
-        analytic: Autodiff's slope of that sum, in exact arithmetic.
-        size: The norm of that slope's terms.
-        magnitude: The sum of the weighted outputs' sizes.
-        defined: Whether the function ran to its end, and its own dtypes hold its value.
-        forward_gap: How far the values under autodiff are from the function's, relatively.
+        sums: The weighted sum at the point, after each of `STEPS`, and after each step backwards.
+        analytic: Autodiff's slope of that sum, computed in float64.
+        size: The norm of the terms that add up to that slope. Unlike the slope, it cannot cancel.
+        magnitude: The sum of the absolute values of the weighted outputs.
+        defined: Whether the function ran to its end, with a value that is finite in its dtypes.
+        forward_gap: The relative gap between the values under autodiff and the function's own.
         rounding: The relative error of the gradient in the user's dtypes.
         has_nan: Whether that gradient has a NaN, though the exact one is well within their range.
     """
@@ -51,12 +66,15 @@ class Readings:
 
 @dataclass(frozen=True)
 class ScreenTolerances:
-    """What to put down to arithmetic.
+    """How much disagreement the screen puts down to floating-point arithmetic.
 
     Attributes:
         noise: The unit roundoff of the values.
         floor: The size of intermediate results, whose noise remains where the outputs are tiny.
         constants: The unit roundoff of the program's constants.
+        gap: The relative gap that is allowed between autodiff and differences.
+        forward_gap: The most that `Readings.forward_gap` may be.
+        rounding: The most that `Readings.rounding` may be.
     """
 
     noise: float
@@ -69,7 +87,13 @@ class ScreenTolerances:
 
 @dataclass(frozen=True)
 class Classification:
-    """For each point: its sign, its relative gap, and the slope that coarse steps agree on."""
+    """The result of screening, with one entry for each point.
+
+    Attributes:
+        symptoms: Values of `Symptom`.
+        scores: How severe each symptom is, as a relative error of at most 1.
+        outer_slopes: For a point inside a narrow branch, the slope that the coarse steps measure.
+    """
 
     symptoms: np.ndarray
     scores: np.ndarray
@@ -78,10 +102,14 @@ class Classification:
 
 @dataclass(frozen=True)
 class BranchSlopes:
-    """The slopes through a narrow branch: inside it, on each side, and from side to side.
+    """The slopes along a line that passes through a narrow branch.
 
     Attributes:
-        blur: How far the slopes next to its edges are from those of their own side.
+        inside: Autodiff's slope inside the branch.
+        left: Its slope before the branch.
+        right: Its slope after the branch.
+        chord: The slope of the straight line between the values at those two places.
+        edge_error: How far the slopes next to the branch's edges are from those of their own side.
     """
 
     inside: float
@@ -92,56 +120,79 @@ class BranchSlopes:
 
 
 def classify(
-    found: Readings, limits: ScreenTolerances, slope_noise: np.ndarray | float = 0.0
+    found: Readings, tolerances: ScreenTolerances, slope_noise: np.ndarray | float = 0.0
 ) -> Classification:
-    """`wobble` is how far rounding can move autodiff's slopes, where that has been measured."""
+    """Give each point a symptom and a score.
+
+    `slope_noise` is how far rounding errors can move autodiff's slopes, if that has been measured.
+    Most arrays below have the axes (point, direction, step), with the steps from coarse to fine.
+    """
     up, down = np.split(found.sums[..., 1:] - found.sums[..., :1], 2, axis=-1)
-    slopes, bends = (up - down) / (2 * STEPS), np.abs(up + down) / STEPS
-    # A step moves the inputs by their own size, so their rounding moves the sum by about `size`.
-    terms = found.magnitude[:, None] + limits.floor + np.nan_to_num(found.size, posinf=0)
-    noise = _ROUNDINGS * limits.noise * terms[..., None] / STEPS
-    # Each pair of neighbouring steps gives the finer one's slope, with a bar.
-    bars = 2 * np.abs(np.diff(slopes)) + (bends + noise)[..., 1:]
+    slopes = (up - down) / (2 * STEPS)
+    # The distance between the slopes from the left and from the right.
+    one_sided_gaps = np.abs(up + down) / STEPS
+    # The inputs move in proportion to their own size. An error in their last place therefore moves
+    # the sum by about `size` units of roundoff, which adds to the rounding of the sum itself.
+    terms = found.magnitude[:, None] + tolerances.floor + np.nan_to_num(found.size, posinf=0)
+    noise = _ROUNDINGS_IN_SUM * tolerances.noise * terms[..., None] / STEPS
+
+    # From each pair of neighbouring steps we keep the finer one's slope. The difference between the
+    # two slopes estimates its truncation error.
+    bounds = 2 * np.abs(np.diff(slopes)) + (one_sided_gaps + noise)[..., 1:]
     slopes, analytic, size = slopes[..., 1:], found.analytic[..., None], found.size[..., None]
     gaps, scales = np.abs(slopes - analytic), np.maximum(size, np.abs(slopes))
-    allowed = limits.gap * size + limits.constants * (bends / STEPS)[..., 1:]
-    allowed += _CLEAR * np.asarray(slope_noise)[..., None]
+    curvatures = (one_sided_gaps / STEPS)[..., 1:]
+    allowed = tolerances.gap * size + tolerances.constants * curvatures
+    allowed += _MIN_GAP_IN_BOUNDS * np.asarray(slope_noise)[..., None]
+    wrong = gaps > _MIN_GAP_IN_BOUNDS * bounds + allowed
+    right = gaps <= bounds + allowed
 
-    wrong = gaps > _CLEAR * bars + allowed
-    right = gaps <= bars + allowed
-    agreeing_bars = np.where(right, bars, np.inf)
-    overruled = _CLEAR * _least_from_here_on(agreeing_bars) < gaps
-    # Coarse steps also overshoot a fast wave. Then a finer step finds quite another slope.
-    overshoots = _least_from_here_on(np.where(right, gaps + bars, np.inf)) + bars < gaps
+    # A gap at one step is overruled if a finer step agrees with autodiff, and is precise enough to
+    # have shown that gap.
+    agreeing_bounds = np.where(right, bounds, np.inf)
+    overruled = _MIN_GAP_IN_BOUNDS * _least_from_here_on(agreeing_bounds) < gaps
+    # Coarse steps can also jump over the oscillations of a function such as sin(1000 x). Then a
+    # finer step agrees with autodiff, on a slope outside the coarse step's error bound.
+    overshoots = _least_from_here_on(np.where(right, gaps + bounds, np.inf)) + bounds < gaps
     scores = np.where(wrong, np.minimum(gaps / scales, 1.0), 0.0)
     gap = np.where(overruled | overshoots, 0.0, scores).max(axis=(1, 2))
-    # A series or a guard may be flat for tiny steps, while its rule gives the slope around it.
-    settled = agreeing_bars[..., :-1].min(axis=-1) + (noise[..., -1] + allowed[..., 0])
-    gap[(_CLEAR * settled < gaps[..., -1]).any(axis=1)] = 0
-    # Only the second direction moves the special entries alone, and far enough.
-    narrow = np.where(overruled & (scores > _RESOLVED), scores, 0.0)[:, 1]
-    finest = narrow.shape[1] - 1 - np.argmax(narrow[:, ::-1] > 0, axis=1)
-    outer = np.take_along_axis(slopes[:, 1], finest[:, None], axis=1)[:, 0]
+    # A guard such as `where(abs(x) < eps, 0, ...)`, or a truncated series, may be flat at the
+    # finest step while its rule gives the slope around it. That is no fault, so we drop a gap at
+    # the finest step if a coarser step agrees precisely.
+    coarser_bound = agreeing_bounds[..., :-1].min(axis=-1) + (noise[..., -1] + allowed[..., 0])
+    gap[(_MIN_GAP_IN_BOUNDS * coarser_bound < gaps[..., -1]).any(axis=1)] = 0
 
-    shrinks = 3 * bends[..., 1:] <= bends[..., :-1] + 3 * noise[..., 1:]
-    smooth = (shrinks & np.isfinite(bends[..., 1:]))[..., _FINE:].all(axis=(1, 2))
+    # A large gap that was overruled suggests a narrow branch. We look along the second direction,
+    # since only that one moves the special entries alone, and far enough to leave the branch.
+    narrow = np.where(overruled & (scores > _MIN_GAP_OF_NARROW_BRANCH), scores, 0.0)[:, 1]
+    finest = narrow.shape[1] - 1 - np.argmax(narrow[:, ::-1] > 0, axis=1)
+    outer_slopes = np.take_along_axis(slopes[:, 1], finest[:, None], axis=1)[:, 0]
+
+    smooth = _is_smooth(one_sided_gaps, noise)
     not_finite = found.has_nan | ~np.isfinite(found.analytic).all(axis=1)
     flat = (size == 0) & smooth[:, None, None]
-    measured = (right & ((bars < _RESOLVED * scales) | flat)).any(axis=2).any(axis=1)
+    precise = bounds < _MAX_RELATIVE_BOUND * scales
+    confirmed = (right & (precise | flat)).any(axis=(1, 2)) & smooth
+    has_gap = (gap > 0) | (found.forward_gap > tolerances.forward_gap)
+    # Each symptom has a condition and a score. A point gets the first whose condition holds.
     ranked = {
         Symptom.SKIPPED: (~found.defined, 0.0),
-        Symptom.GAP: (
-            (gap > 0) | (found.forward_gap > limits.forward_gap),
-            gap + found.forward_gap,
-        ),
+        Symptom.GAP: (has_gap, gap + found.forward_gap),
         Symptom.NOT_FINITE: (not_finite & smooth, 1.0),
         Symptom.NARROW: (narrow.any(axis=1), narrow.max(axis=1)),
-        Symptom.ROUNDING: (measured & smooth & (found.rounding > limits.rounding), found.rounding),
-        Symptom.AGREES: (measured & smooth & ~not_finite, 0.0),
+        Symptom.ROUNDING: (confirmed & (found.rounding > tolerances.rounding), found.rounding),
+        Symptom.AGREES: (confirmed & ~not_finite, 0.0),
     }
     conditions, sizes = zip(*ranked.values(), strict=True)
     symptoms = np.select(conditions, list(ranked), Symptom.SKIPPED)
-    return Classification(symptoms, np.minimum(np.select(conditions, sizes), 1.0), outer)
+    return Classification(symptoms, np.minimum(np.select(conditions, sizes), 1.0), outer_slopes)
+
+
+def _is_smooth(one_sided_gaps: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """For each point, whether the slopes from its two sides converge at the fine steps."""
+    coarser, finer = one_sided_gaps[..., :-1], one_sided_gaps[..., 1:]
+    shrinks = _MIN_SHRINKAGE * finer <= coarser + _MIN_SHRINKAGE * noise[..., 1:]
+    return np.asarray((shrinks & np.isfinite(finer))[..., _FIRST_FINE_PAIR:].all(axis=(1, 2)))
 
 
 def _least_from_here_on(values: np.ndarray) -> np.ndarray:

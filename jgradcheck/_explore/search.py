@@ -21,6 +21,7 @@ from jgradcheck._runtime.progress import Meter
 def search_around(
     fn: Function, args: Sequence[Any], options: Options, search: SearchOptions, meter: Meter
 ) -> Report:
+    """Check the example, then search around it. The report is that of the first find, if any."""
     space = Space(fn, args, options, search.within, integers="integers" in search.vary)
     example = Trial(fn, space.args(space.example), options)
     # The example is checked first, so that the function's own errors come through.
@@ -55,10 +56,13 @@ def _witness(find: Find, space: Space) -> Witness:
 
 
 def _finds(searcher: Searcher) -> Iterator[Find]:
+    """Yield finds lazily: among values first, then among contexts, then among shapes."""
     for screen in searcher.screens:
         yield from AmongValues(searcher, screen).finds()
     if (sound := searcher.sound) is None:
-        return  # What follows needs a point that is right, to tell its own effect from the point's.
+        # Contexts and shapes are tried at a point where the gradient is right. Without one, we
+        # could not tell whether they or the point caused a failure.
+        return
     for screen in searcher.screens if "contexts" in searcher.vary else ():
         yield from _among_contexts(searcher, screen, sound)
     for screen in searcher.screens if "shapes" in searcher.vary else ():

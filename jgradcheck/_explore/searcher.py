@@ -1,4 +1,4 @@
-"""What the parts of one search share: its space, its plan, the judge, and the counts."""
+"""The state that the parts of one search share, and their way to run a full check."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,12 +18,13 @@ from jgradcheck._runtime.progress import Meter
 
 
 class Searcher:
-    """One search around an example that is not wrong.
+    """One search around an example whose own check did not fail.
 
     Attributes:
         screens: One for each mode.
         sound: A point where the judge has passed the gradient, once one is known.
-        notes: What a pass must say about the limits of the search.
+        notes: Sentences on the limits of the search, for the report if nothing is found.
+        points, shapes, contexts, skipped, unreached: What `Search` will report.
     """
 
     def __init__(self, space: Space, search: SearchOptions, meter: Meter, *, passed: bool) -> None:
@@ -44,7 +45,7 @@ class Searcher:
         meter.expect(self.plan.work(self.vary) * len(subjects))
 
     def _traceable(self, space: Space) -> SearchSubject:
-        """The subject of the first mode, with the integers fixed if it then can be traced."""
+        """The subject of the first mode. Integers are held fixed if it can be traced only so."""
         subject = SearchSubject(space, space.options.modes[0])
         if subject.traces is None and not all(slot.is_float for slot in space.slots):
             floats = SearchSubject(space.without_integers(), subject.mode)
@@ -52,10 +53,14 @@ class Searcher:
                 self.notes.append("The integer arrays were not varied: they cannot be traced.")
                 return floats
         if subject.traces is None:
-            self.notes.append("The function cannot be traced, so its thresholds were not read.")
+            self.notes.append(
+                "The function cannot be traced, so the search could not aim at the thresholds of "
+                "its comparisons."
+            )
         return subject
 
     def screen(self, subject: SearchSubject, batch: int) -> Screen:
+        """A new screen, whose evaluations count towards those of the search."""
         self._made.append(Screen(subject, batch, self._trip_limit))
         return self._made[-1]
 
@@ -63,7 +68,7 @@ class Searcher:
         return Trial(self.space.fn, args, self.space.options)
 
     def verdict(self, trial: Trial) -> Verdict:
-        """A failure that is no find counts as undecided, and so does an exception."""
+        """Run a full check. An exception is inconclusive, and so is a failure that is no find."""
         with Attempt("check the function at a candidate") as attempt:
             decisions = trial.decisions(self._checks)
         if attempt.error is not None:  # The function refuses this point, shape or context.
@@ -77,7 +82,11 @@ class Searcher:
         return self.verdict(trial) is Verdict.FAIL
 
     def keeps_indices_in_range(self, trial: Trial) -> bool:
-        """Whether a new shape leaves the indices that the function holds itself in range."""
+        """Whether the trial's shapes keep the function's own indices in range.
+
+        JAX clamps an index such as that of `x[5]` when `x` gets shorter, and drops its gradient.
+        That is no fault of the function, unless the example has such an index too.
+        """
         new = trial.problem()
         if new.program is None or not indexes_out_of_range(new.program, new.xs):
             return True

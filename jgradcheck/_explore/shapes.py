@@ -15,10 +15,13 @@ from jgradcheck._problem.vectors import to_host
 
 Axis = tuple[int, int]  # A leaf's position among all the leaves, and one of its axes.
 
-# One more than a power of two is past the end of every block of that size or less.
+# Kernels often work in blocks and mishandle a partial last block. One more than a power of two
+# leaves such a block for every smaller power of two.
 LENGTHS_PAST_A_BLOCK = (1025, 257, 129, 33, 17, 9)
-_MOST_ENTRIES = 2**14  # In arguments that are made long, unless the example has more already.
-_MOST_SPLIT = 5  # Among more equal axes, there are too many subsets to try.
+# The most entries that resized arguments may have in all, unless the example is large already.
+_MOST_ENTRIES = 2**14
+# If more axes than this have one length, we try them singly and not in every subset.
+_MOST_SPLIT = 5
 
 
 @dataclass(frozen=True)
@@ -48,14 +51,18 @@ class Shapes:
 
     @property
     def groups(self) -> list[tuple[Axis, ...]]:
-        """The axes of each length."""
+        """The axes, grouped by length. Axes of equal length often have to change together."""
         lengths = dict.fromkeys(self.lengths.values())
         return [
             tuple(axis for axis, n in self.lengths.items() if n == length) for length in lengths
         ]
 
     def resizes(self) -> Iterator[Resize]:
-        """Each kind of length in turn, for whole groups and then for parts of them."""
+        """The changes to try, most promising first.
+
+        Every group, and then every subset of a group, gets its first new length before any gets a
+        second.
+        """
         split = [list(parts(group)) for group in self.groups]
         sets = [
             *self.groups,
@@ -84,7 +91,11 @@ class Shapes:
         return self.taken(dict.fromkeys(resize.axes, np.arange(resize.length) % old))
 
     def taken(self, kept: Mapping[Axis, np.ndarray]) -> Space:
-        """The space whose example has these positions along some axes. Repeats are jittered."""
+        """The space whose example has only the given positions along some axes.
+
+        An axis grows by repeating positions. The repeated floats are changed a little, to avoid
+        ties.
+        """
         rng, leaves = np.random.default_rng([self._space.options.seed, 12]), list(self._leaves)
         shrunk = [
             (self.lengths[axis], len(at))
@@ -130,7 +141,11 @@ def _as_symmetric_as(old: np.ndarray, new: np.ndarray) -> np.ndarray:
 
 
 def _in_range(values: np.ndarray, old: np.ndarray, shrunk: Sequence[tuple[int, int]]) -> np.ndarray:
-    """Integers that could index an axis before it shrank can do so still. Sentinels stay."""
+    """Wrap integers that could index an axis before it shrank, so that they still can.
+
+    `shrunk` holds pairs of lengths, before and after. Negative values, such as -100 for an ignored
+    label, are kept.
+    """
     for before, after in shrunk:
         # If all are below `after`, nothing needs to wrap, and `after` may not fit in their dtype.
         if after <= int(old.max(initial=0)) < before:

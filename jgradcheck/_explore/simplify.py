@@ -1,4 +1,8 @@
-"""Make a suspicious point as plain as it can be: few special entries, and round numbers."""
+"""Make a suspicious point as simple as possible, with few special entries and round numbers.
+
+The special entries are those in which it differs from an ordinary point. Each step proposes many
+simpler points, screens them in one batch, and keeps the first that has the same symptom.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,20 +14,23 @@ from jgradcheck._explore.screen import Screen
 from jgradcheck._explore.screening import Symptom
 from jgradcheck._explore.space import Point, differs, row, stacked
 
+# A gap may shrink by at most this factor, or a full check might no longer see it.
 _MAX_SCORE_DROP = (
     4  # A gap may shrink by this factor, and no more, or the judge might no longer see it.
 )
-_MOST_ROUNDS = 24  # Each tries a batch of simpler points. Halving finds one entry in millions.
+# Each round tries one batch. This many halvings can isolate one entry among millions.
+_MOST_ROUNDS = 24
 _PARTS = 8  # The special entries are split this many ways at first.
 _DIGITS = (1, 2, 3, 4, 5)
 
 
 @dataclass(frozen=True)
 class SuspiciousPoint:
-    """A suspicious point.
+    """A point that the screen has singled out, and that no full check has confirmed yet.
 
     Attributes:
-        reference: The ordinary point that it differs from, in its special entries.
+        reference: An ordinary point. The entries that differ from it are the special ones.
+        score: How severe the symptom is, as a relative error.
     """
 
     screen: Screen
@@ -38,7 +45,7 @@ class SuspiciousPoint:
 
     @cached_property
     def priority(self) -> tuple[float, float]:
-        """A key that sorts a large gap first, and among those of one size the mildest point."""
+        """A sort key: large gaps first, and within a decade the least extreme points first."""
         pairs = zip(self.point, self.special, strict=True)
         sizes = np.concatenate([np.abs(x[mask].astype(np.complex128)) for x, mask in pairs])
         extremity = np.abs(np.log10(sizes[sizes > 0])).max(initial=0.0)
@@ -47,14 +54,18 @@ class SuspiciousPoint:
 
 @dataclass(frozen=True)
 class _Requirement:
-    """What a simpler point must still show: one of some signs, with at least some score."""
+    """What a simpler point must still show: one of these symptoms, with at least this score."""
 
     symptoms: tuple[Symptom, ...]
     score: float
 
 
 def simplified(suspect: SuspiciousPoint) -> Iterator[SuspiciousPoint]:
-    """Plainer versions to try in turn. A wrong slope often turns into a NaN at its plainest."""
+    """Yield simpler versions of the point, to be confirmed in turn.
+
+    A wrong slope often becomes a NaN at the simplest point, such as exactly 0. So for a gap we
+    first allow that change of symptom, and then try again without it.
+    """
     choices: list[tuple[Symptom, ...]] = [(suspect.symptom,)]
     if suspect.symptom is Symptom.GAP:
         choices.insert(0, (Symptom.GAP, Symptom.NOT_FINITE))
@@ -89,6 +100,7 @@ def _repeatedly(
     simpler: Callable[[SuspiciousPoint], Iterator[Point]],
     required: _Requirement,
 ) -> SuspiciousPoint:
+    """Move to a point that `simpler` proposes, again and again, until none is suspicious."""
     seen = set()
     for _ in range(_MOST_ROUNDS):
         found = _first_alike(suspect, list(simpler(suspect)), required)
@@ -101,7 +113,7 @@ def _repeatedly(
 
 
 def _with_fewer_entries(suspect: SuspiciousPoint) -> Iterator[Point]:
-    """Keep one part of the special entries, or else drop one."""
+    """Propose points that keep only one group of the special entries, or all but one group."""
     sizes = np.cumsum([x.size for x in suspect.point])[:-1]
     special = np.flatnonzero(np.concatenate([mask.ravel() for mask in suspect.special]))
     if len(special) < 2:
@@ -124,7 +136,7 @@ def _with_fewer_entries(suspect: SuspiciousPoint) -> Iterator[Point]:
 
 
 def _with_round_reference(suspect: SuspiciousPoint, required: _Requirement) -> SuspiciousPoint:
-    """The ordinary entries are rounded too, and with them special ones that are tied to them."""
+    """Round the ordinary entries too. A special entry that is tied with one is rounded with it."""
     space = suspect.screen.space
     for digits in _DIGITS[1:3] if any(mask.any() for mask in suspect.special) else ():
         reference = [rounded(x, digits) for x in suspect.reference]
@@ -145,10 +157,14 @@ def _with_round_reference(suspect: SuspiciousPoint, required: _Requirement) -> S
 
 
 def _with_rounder_entries(suspect: SuspiciousPoint) -> Iterator[Point]:
-    """All special entries at once, or those of one leaf: 0, 1, a milder size, or fewer digits."""
+    """Propose points whose special entries become 0, ±1, less extreme, or shorter to write.
+
+    Each change is applied to all the leaves at once, and then to one leaf at a time.
+    """
     changes: list[Callable[[np.ndarray], np.ndarray]] = [np.zeros_like, np.sign]
     changes += [partial(_milder, decades=decades) for decades in (4, 2, 1)]
-    # Just past a threshold, the nearest round number is the threshold itself.
+    # Just past a threshold, the nearest round number is the threshold itself, where the fault may
+    # be gone. So we also round up and down.
     ways = np.round, np.ceil, np.floor
     changes += [partial(rounded, digits=digits, to=way) for digits in _DIGITS for way in ways]
     floats = [
@@ -161,19 +177,20 @@ def _with_rounder_entries(suspect: SuspiciousPoint) -> Iterator[Point]:
 
 
 def _milder(x: np.ndarray, decades: int) -> np.ndarray:
-    """Some powers of ten nearer to 1, where it is that far."""
+    """Move each entry some powers of ten nearer to 1, if it is at least that far away."""
     exponent = np.nan_to_num(np.log10(np.abs(x)), posinf=0, neginf=0)
     return x / 10.0 ** (decades * np.sign(exponent) * (np.abs(exponent) >= decades))
 
 
 def rounded(x: np.ndarray, digits: int, to: Callable[..., np.ndarray] = np.round) -> np.ndarray:
-    """To some significant digits."""
+    """Round to some significant digits, in the direction that `to` rounds."""
     if x.dtype.kind == "c":
         return rounded(x.real, digits, to) + 1j * rounded(x.imag, digits, to)
     if x.dtype.kind != "f":
         return x
     exponent = np.floor(np.nan_to_num(np.log10(np.abs(x)), posinf=0, neginf=0)) + 1 - digits
     unit = 10.0 ** np.abs(exponent)  # A whole power, so that dividing by it rounds only once.
-    # A number that is round but for its dtype's last place must not be rounded up again.
+    # The inner rounding removes the error of the dtype. In float32, 0.1 is 0.100000001, which must
+    # not be rounded up to 0.2.
     whole = to(np.round(np.where(exponent < 0, x * unit, x / unit), 6 - digits))
     return np.where(exponent < 0, whole / unit, whole * unit)

@@ -18,7 +18,8 @@ from jgradcheck._problem.vectors import place, to_host
 from jgradcheck._program.interpreters.widen import wide
 from jgradcheck._runtime.x64 import enable_x64
 
-# An array for each slot of a space. Floats are held in float64, at values that their dtypes have.
+# A point has one array for each slot of a space. Floats are stored in float64, but at values that
+# the leaf's own dtype can represent.
 Point = list[np.ndarray]
 # Several points: each array has a leading axis.
 Points = list[np.ndarray]
@@ -47,7 +48,7 @@ class Slot:
 
 
 class Space:
-    """A function's arguments as slots. The checked floats come first.
+    """The leaves that a search may vary, called slots. Those that are differentiated come first.
 
     Attributes:
         example: The point that the user gave, brought inside its bounds.
@@ -93,7 +94,11 @@ class Space:
         return Space(self.fn, self.args(self.example), self.options, self.within, integers=False)
 
     def _inside_bounds(self, rng: np.random.Generator) -> Point:
-        """Entries are not just clipped, which would put them at the very edge, and tie them."""
+        """The example, with the entries that are outside `within` moved to random places inside.
+
+        Clipping them would put them all exactly on the edge, which makes ties and so a special
+        point.
+        """
         self.example = self._given
         drawn = [
             slot.bounds.redrawn(x, rng) if slot.bounds else x
@@ -113,9 +118,10 @@ class Space:
         return [np.repeat(x[None], count, axis=0) for x in self.example]
 
     def admitted(self, points: Points, *, exact: bool = False) -> tuple[Points, np.ndarray]:
-        """The points, made to respect dtypes, bounds and constraints, and which of them then do.
+        """Adjust points to respect dtypes, bounds and constraints.
 
-        With `exact`, floats are not rounded to their dtypes.
+        Returns the adjusted points, and a mask of those for which that worked. With `exact`, floats
+        are not rounded to their dtypes.
         """
         allowed, result = np.ones(len(points[0]), bool), []
         for k, (slot, values) in enumerate(zip(self.slots, points, strict=True)):
@@ -125,7 +131,8 @@ class Space:
                 values = self._projected(k, values)
                 allowed &= _each(values == slot.bounds.clip(values)) if slot.bounds else True
                 values = slot.representable(values)
-            # An infinity in the example is a mask, and stays. A new one is an overflow.
+            # An infinity in the example is a mask, as in attention, so every point keeps it. An
+            # infinity anywhere else is an overflow, and rules the point out.
             values = np.where(np.isfinite(example), values, example)
             allowed &= _each(np.isfinite(values) | ~np.isfinite(example))
             result.append(values)
@@ -135,10 +142,12 @@ class Space:
         origin = np.nan_to_num(self.example[k], posinf=0, neginf=0)
         moves = np.where(np.isfinite(self.example[k]), values - origin, 0)
         if self.slots[k].constraint in ("symmetric", "hermitian"):
-            # A change on one side is mirrored. Averaging would halve it, and lose an exact zero.
+            # We copy a change on one side of the diagonal to the other. The projection alone would
+            # average the two sides, which halves the change and loses an exact zero.
             mirrored = moves.mT.conj() if self.slots[k].constraint == "hermitian" else moves.mT
             moves = np.where(moves == 0, mirrored, moves)
-        size = 1 << (len(moves) - 1).bit_length()  # Few sizes of batch, so few compilations.
+        # Pad the batch to a power of two, so that few sizes need to be compiled.
+        size = 1 << (len(moves) - 1).bit_length()
         with enable_x64(True):
             projected = self._projectors[k](np.resize(moves, (size, *origin.shape)))
         return origin + np.asarray(projected)[: len(moves)]
@@ -149,7 +158,7 @@ class Space:
         return {k: jax.jit(jax.vmap(slot.projection)) for k, slot in slots if slot.projection}
 
     def args(self, point: Point) -> tuple[Any, ...]:
-        """The arguments at a point. Each leaf is of the kind that it was given as."""
+        """The arguments at a point. Each leaf has the type that the user gave it in."""
         leaves = list(self.arguments.leaves)
         for slot, values, given in zip(self.slots, point, self._given, strict=True):
             if not np.array_equal(values, given):
@@ -158,7 +167,7 @@ class Space:
 
 
 def like(leaf: Any, values: np.ndarray) -> Any:
-    """`values` as the same kind of thing as a leaf, and where possible on the same devices."""
+    """`values` in the same type as `leaf`, and where possible on the same devices."""
     if isinstance(leaf, float | complex):
         return type(leaf)(values)
     values = np.asarray(values).astype(leaf.dtype)

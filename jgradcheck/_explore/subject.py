@@ -1,4 +1,4 @@
-"""The function under test, with the point as an argument: a new point needs no new trace."""
+"""The function under test, with the point as an argument so that one trace serves all points."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -19,29 +19,38 @@ from jgradcheck._program.core.trace import Flat, Program, differentiate
 from jgradcheck._program.interpreters.tap import most_trips
 from jgradcheck._runtime.errors import Attempt
 
-# A candidate whose loops take far longer than the example's holds up its whole batch.
+# A candidate whose loops run far longer than the example's would hold up its whole batch. So loops
+# are cut off after this multiple of the example's iterations, plus some spare ones.
 _TRIP_FACTOR = 16
 _SPARE_TRIPS = 256
 
 
 class SearchSubject:
-    """Functions of the checked leaves, followed by all the slots of the point that they move from.
+    """The user's function in the flat form that the screen runs, for one mode of autodiff.
 
-    Constraints and declared departures start from that point. Above order one, the outputs are
-    followed by their derivatives, so that one comparison covers every order.
+    Its arguments are the checked leaves, which differences move, followed by all the slots of the
+    candidate point, which stay fixed. The second copy is needed because `constrain` projects the
+    move away from the point, and `intended` freezes some values as they are at the point.
+
+    Above order one, the outputs are followed by their derivatives, so that one comparison covers
+    every order.
+
+    Attributes:
+        fn: The function that autodiff runs on.
+        target: The function that differences are taken on: the surrogate, or else `fn`.
     """
 
     def __init__(self, space: Space, mode: str) -> None:
         self.space, self.mode, self.count = space, mode, space.checked
-        self.fn = self._anchored(space.fn)
+        self.fn = self._flattened(space.fn)
         surrogate = space.options.surrogate
-        self.target = self._anchored(surrogate) if surrogate else self.fn
+        self.target = self._flattened(surrogate) if surrogate else self.fn
 
-    def _anchored(self, user_fn: Callable[..., Any]) -> Flat:
+    def _flattened(self, user_fn: Callable[..., Any]) -> Flat:
         space, options, count = self.space, self.space.options, self.count
         kept = {k: slot.projection for k, slot in enumerate(space.slots) if slot.projection}
 
-        def anchored(*args: Any) -> Sequence[Any]:
+        def flattened(*args: Any) -> Sequence[Any]:
             xs, point = args[:count], args[count:]
             others = {
                 s.position: x for s, x in zip(space.slots[count:], point[count:], strict=True)
@@ -55,10 +64,10 @@ class SearchSubject:
                 fn = _with_derivatives(fn, options.modes, [options.seed, 8, order])
             return fn(*xs)
 
-        return anchored
+        return flattened
 
     def derivative(self, fn: Flat) -> Flat:
-        """From the arguments of `fn` and the seeds, to its outputs and their derivatives."""
+        """A function from the arguments of `fn` and the seeds to its outputs and derivatives."""
         count, end = self.count, self.count + len(self.space.slots)
 
         def derivative(*args: Any) -> Sequence[Any]:
@@ -93,7 +102,10 @@ class SearchSubject:
         return Traces(primal, target, derivative, found)
 
     def trip_limit(self) -> int | None:
-        """It runs the derivative at the example, which must be known to end."""
+        """The most iterations that a loop may take at a candidate. None if there is no loop.
+
+        This runs the derivative at the example with no limit, so the example must be known to end.
+        """
         if self.traces is None or not has_loop(self.traces.derivative):
             return None
         program, inputs = self.traces.derivative, self.inputs(self.space.example)

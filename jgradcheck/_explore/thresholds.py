@@ -1,7 +1,12 @@
 """Reach the thresholds of a program's comparisons, and keep track of the branches that were taken.
 
-A threshold on an inner value is reached by solving for it along a line through a known point: one
-entry moves, or a whole leaf is scaled. That needs no derivative, so it works through any code.
+Random values would almost never satisfy a test such as `norm(x) < 1e-6`. So we read each
+comparison's margin, the difference between its two sides, and solve for where that is zero. We do
+so along a line through a known point, on which one entry changes or a whole leaf is scaled: first a
+grid brackets the changes of sign, and then bisection finds them. That needs no derivative, so it
+works through any code.
+
+Below, a window is a range between two thresholds, as in `abs(x - 3) < 1e-6`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,21 +25,24 @@ from jgradcheck._runtime.x64 import x64_enabled
 
 _SIZES = 10.0 ** np.arange(-2 * DECADES, DECADES + 0.1, 2 / 3)
 _GRID = np.concatenate([-_SIZES[::-1], [0.0], _SIZES])  # In units of the leaf's typical entry.
-_HALVINGS = 56  # Of a bracket, which then is as narrow as float64 allows.
-_ROOTS_PER_LINE = 6  # Two windows, and the zeros that they are centred on.
-# Relative distances from a threshold: itself, just clear of rounding, and well into each branch.
+# After this many halvings, a bracket is as narrow as float64 allows.
+_HALVINGS = 56
+# This is enough for both edges and the centre of two windows.
+_ROOTS_PER_LINE = 6
+# Candidates go at these relative distances from a threshold: on it, just beyond rounding error on
+# each side, and well into each branch.
 _BESIDE = np.array([0.0, 2.0**-12, -(2.0**-12), 2.0**-5, -(2.0**-5), 1.0, -0.5])
 
 
 class Thresholds:
-    """The choices that the varied slots can move, in a traced function and in its rules."""
+    """The comparisons that depend on the varied slots, in a traced function and in its rules."""
 
     def __init__(self, screen: Screen) -> None:
         assert screen.traces is not None
         self._screen, self._space = screen, screen.space
         self._programs = [screen.traces.derivative, screen.traces.target]
         checked, slots = self._space.checked, len(self._space.slots)
-        # A checked slot is an argument twice: as it moves, and as the point that it moves from.
+        # A checked slot is an argument twice (see `SearchSubject`). We follow the first copy.
         self._slot_of = {k + checked * (k >= checked): k for k in range(slots)}
         self._watched = [
             list(margins.moving_choices(p, list(self._slot_of))) for p in self._programs
@@ -77,10 +85,11 @@ class Thresholds:
         return [np.concatenate(columns) for columns in zip(*parts, strict=True)]
 
     def counts(self, points: Points) -> np.ndarray:
-        """By point and site: how many margins are below, at and above zero."""
+        """For each point and site, how many of its margins are below, at and above zero."""
         return self._run(points)[2]
 
     def visit(self, points: Points) -> None:
+        """Add the branches that these points take to the totals that `outcomes` returns."""
         if self.sites and len(points[0]):
             self._counts = self._counts + self.counts(points).sum(axis=0)
 
@@ -93,7 +102,11 @@ class Thresholds:
         return [(site, counts) for site, counts in found if site.name in margins.BRANCHES]
 
     def points(self, varied: Sequence[int], lines: int) -> Iterator[Points]:
-        """On and beside the thresholds: from the example, and then from the points so found."""
+        """Yield points on and beside the thresholds, in two rounds.
+
+        The first round starts from the example. The second starts from the points of the first, and
+        so can reach a branch that lies inside another.
+        """
         slots = [k for k in varied if self._space.slots[k].is_float and self._space.example[k].size]
         rng, starts = np.random.default_rng([self._space.options.seed, 10]), self._space.repeated(1)
         for _ in range(2) if slots and self.sites else ():
@@ -109,6 +122,7 @@ class Thresholds:
         return [np.where(allowed[:, None], values, np.nan), sites[0]]
 
     def _solve(self, lines: "_Lines", rng: np.random.Generator) -> Points | None:
+        """Points at and around the zeros of the margins along the lines. None if none is found."""
         every = np.repeat(np.arange(lines.count), len(_GRID))
         values, sites = self._margins(lines, every, np.tile(_GRID, lines.count))
         signs = np.sign(values).reshape(lines.count, len(_GRID), -1)
@@ -116,7 +130,8 @@ class Thresholds:
         line, cell, column = _spread_over_sites(np.argwhere(crossed), sites, rng).T
         if not len(line):
             return None
-        # The end that starts off the threshold keeps its sign, so the other closes in on the root.
+        # Bisect. `outer` is an end of the bracket whose margin is not zero, and it keeps its sign.
+        # `inner` therefore closes in on the first place where that sign changes.
         from_below = signs[line, cell, column] != 0
         outer, inner = _GRID[cell + ~from_below], _GRID[cell + from_below]
         sign = signs[line, cell + ~from_below, column]
@@ -127,7 +142,7 @@ class Thresholds:
             )
             outer, inner = np.where(same, middle, outer), np.where(same, inner, middle)
         beside = lines.at(np.repeat(line, len(_BESIDE)), np.outer(inner, 1 + _BESIDE).ravel())
-        # However narrow a window is, it lies between two neighbouring roots.
+        # The midpoint of two neighbouring roots lies inside their window, however narrow that is.
         order = np.lexsort([inner, line])
         line, roots = line[order], inner[order]
         pairs = (line[:-1] == line[1:]) & (roots[:-1] != roots[1:])
@@ -137,7 +152,11 @@ class Thresholds:
 def _spread_over_sites(
     found: np.ndarray, sites: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
-    """Some rows of (line, cell, column) for each line. A window's two edges stay together."""
+    """Choose a few of the sign changes on each line, which are rows of (line, cell, column).
+
+    A cell is an interval of the grid, and a column is one margin. We pick one change at a random
+    site, and add those nearest to it, so that both edges of a window are chosen together.
+    """
     kept = [found[:0]]
     for line in np.unique(found[:, 0]):
         rows = found[found[:, 0] == line]

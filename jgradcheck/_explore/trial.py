@@ -1,4 +1,4 @@
-"""One ordinary check that a search makes, of the function or of a wrapper around it."""
+"""A trial is one full check that a search makes, of the function or of a wrapper around it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -18,7 +18,7 @@ Function = Callable[..., Any]
 
 @dataclass(frozen=True)
 class Script:
-    """How to write a trial as Python.
+    """The templates from which `reproduce.py` writes a trial as Python code.
 
     Attributes:
         helpers: What comes before the call. `{args}` stands for the user's arguments.
@@ -37,15 +37,15 @@ class Script:
 
 @dataclass(frozen=True)
 class Trial:
-    """A call of `check`.
+    """The arguments of a call of `check`, and how to report it if it fails.
 
     Attributes:
         context: What it does beyond `check(fn, *args)`, as a phrase. None if nothing.
         witness_args: The arguments for the user's function, if the wrapper takes others.
         renamed: The names to report the wrapper's leaves by.
         eager: Whether the gradient is taken outside `jit`.
-        rounding_counts: Whether a gradient that only its dtypes spoil is a find.
-        culprits: Those that the search knows of already.
+        rounding_counts: Whether a correct formula that is lost to rounding counts as a find.
+        culprits: Those that the search has identified already. They replace the check's.
     """
 
     fn: Function
@@ -62,10 +62,10 @@ class Trial:
     def wrapped(
         self, wrapper: Callable[[Function], Function], context: str, script: Script
     ) -> "Trial":
-        """With a wrapper around the function and its surrogate. It is given them without aux."""
+        """This trial with `wrapper` around the function and its surrogate, after dropping aux."""
 
         def around(fn: Function) -> Function:
-            # With the function's signature, the leaves keep their names.
+            # `wraps` keeps the function's signature, from which the leaves get their names.
             return wraps(self.fn, updated=())(wrapper(without_aux(fn, self.options)))
 
         surrogate = self.options.surrogate and around(self.options.surrogate)

@@ -9,7 +9,11 @@ import numpy as np
 
 
 def encode(value: Any) -> Any:
-    """Any other pytree becomes a dictionary by path, and any other object None."""
+    """Convert a value to data that JSON can hold.
+
+    Lists, tuples and dictionaries keep their type. Any other pytree becomes a dictionary from paths
+    to leaves, and any other object becomes None.
+    """
     if value is None or type(value) in (bool, int, str):
         return value
     if type(value) is float:
@@ -41,7 +45,10 @@ def _encode_with_jax(value: Any) -> Any:
 
 
 def decode(data: Any) -> Any:
-    """Arrays come back as NumPy's. Damage raises one of several built-in errors."""
+    """The inverse of `encode`, except that arrays come back as NumPy arrays.
+
+    Damaged data raises one of several built-in errors, which the caller turns into a `ValueError`.
+    """
     if data is None or type(data) in (bool, int, str):
         return data
     ((kind, content),) = data.items()

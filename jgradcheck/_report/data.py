@@ -73,7 +73,7 @@ class LeafResult:
         output: The output entry whose derivative is quoted, such as `output['loss']`.
         analytic: Autodiff's derivative of that output in that entry.
         numeric: The same from differences. In `FORWARD_DIFFERS` the two are values of the output.
-        uncertainty: The error bar of `numeric`.
+        uncertainty: The error bound of `numeric`.
         slopes: The slopes from the left and from the right.
         error_by_step: (relative step, relative gap) for each step tried, coarse to fine.
         wrong_entries: (flat index, relative gap) for each entry that was measured alone and is
@@ -86,7 +86,8 @@ class LeafResult:
     verdict: Verdict
     error: float
     sensitivity: float
-    rounding: float = field(default=math.nan, compare=False)  # NaN would make equal results differ.
+    # It is left out of `==`, because a NaN would make equal results differ.
+    rounding: float = field(default=math.nan, compare=False)
     cause: Cause | None = None
     detail: str = ""
     shape: tuple[int, ...] = ()
@@ -153,7 +154,9 @@ class Witness:
         code: Python that shows the fault again.
     """
 
-    args: tuple[Any, ...] = field(compare=False)  # Arrays have no one truth value; `code` has them.
+    # `==` on arrays gives no single truth value, so witnesses are compared by `code`, which has
+    # them.
+    args: tuple[Any, ...] = field(compare=False)
     context: str | None
     summary: str
     code: str
@@ -167,7 +170,7 @@ class Search:
         points: Sets of values and integers, the example included.
         shapes: Other shapes that the function accepts.
         contexts: Other ways of using it, such as under `vmap`.
-        skipped: Those of all three that had no derivative to judge, or that it refused.
+        skipped: How many of all these had no derivative to judge, or made the function raise.
         unreached: The branches of the function and its rules that no point took.
     """
 

@@ -12,8 +12,8 @@ from jgradcheck._report.data import Culprit, LeafResult, ReportData, RuleData, V
 _IN_FULL = 3
 _MAX_ROWS = 200
 
-# Text takes the host's colour and fills are translucent, so no theme has to be detected.
-# `$` is kept from MathJax by the two `ignore` classes on the outer element.
+# Text inherits the page's colour and backgrounds are translucent, so this works in light and dark
+# themes. The two `ignore` classes on the outer element stop MathJax from reading `$` as a formula.
 _STYLE = """<style>
 .jgc{font:14px/1.5 system-ui,sans-serif;max-width:62em;margin:.5em 0;padding:.6em 1em;
 border-left:4px solid var(--jgc);background:#8881;overflow-wrap:anywhere}

@@ -21,10 +21,11 @@ _NAMES_LISTED = 3
 
 
 def worst_first(leaves: Iterable[LeafResult]) -> list[LeafResult]:
-    """Failures, then undecided leaves, then passes; in each, the largest error first.
+    """Sort failures first, then undecided leaves, then passes.
 
-    Lower orders lead, since a wrong first derivative explains a wrong second one. So do leaves that
-    are explained, as not all of a large model's are.
+    Within each, lower orders come first, since a wrong first derivative explains a wrong second
+    one. Next come the leaves whose worst entry is known, as in a large model only some are
+    diagnosed. Last, a larger error comes first.
     """
 
     def rank(leaf: LeafResult) -> tuple[int, int, bool, float]:
@@ -45,7 +46,7 @@ def count(n: int, one: str, many: str = "") -> str:
 
 
 def ratio(value: float) -> str:
-    """A relative error: a percentage where that reads well."""
+    """Format a relative error, as a percentage unless it is very small or very large."""
     if math.isnan(value):
         return "unknown"
     if math.isinf(value):
@@ -56,7 +57,7 @@ def ratio(value: float) -> str:
 
 
 def bound(value: float) -> str:
-    """A sensitivity, rounded up so that it never promises more than was measured."""
+    """Format a sensitivity. It is rounded up, so that it never promises more than was measured."""
     return ratio(float(Context(prec=2, rounding=ROUND_CEILING).create_decimal(f"{value:.12g}")))
 
 
@@ -133,7 +134,7 @@ def findings(report: ReportData) -> list[str]:
     """What matters about a search's witness, and how much it tried."""
     sentences = []
     if witness := report.witness:
-        context = f"It shows {witness.context}. " if witness.context else ""
+        context = f"The fault appears {witness.context}. " if witness.context else ""
         sentences.append(f"Witness: {witness.summary}. {context}".strip())
     if search := report.search:
         tried = count(search.points, "point"), count(search.shapes, "other shape")
@@ -145,6 +146,7 @@ def findings(report: ReportData) -> list[str]:
 
 
 def unreached(report: ReportData) -> list[str]:
+    """A sentence for each branch that a search never reached."""
     return (
         [f"Never reached: {branch}." for branch in report.search.unreached] if report.search else []
     )
@@ -175,7 +177,8 @@ def finding(leaf: LeafResult) -> str:
         return f"undecided, {leaf.cause}" if leaf.cause else "undecided"
     error = leaf.error
     if leaf.index is not None and leaf.analytic is not None and leaf.numeric:
-        error = abs(leaf.analytic / leaf.numeric - 1)  # The entry that is named, not the leaf.
+        # The report names one entry, so we quote the error of that entry and not of the whole leaf.
+        error = abs(leaf.analytic / leaf.numeric - 1)
     size = f"off by {ratio(error)}" if math.isfinite(error) else ""
     return ", ".join(filter(None, [leaf.cause, size])) or "wrong"
 
@@ -190,8 +193,8 @@ def evidence(leaf: LeafResult) -> list[tuple[str, str]]:
     if leaf.analytic is not None:
         rows.append((labels[0], _number(leaf.analytic, digits)))
     if leaf.numeric is not None:
-        bar = "" if leaf.uncertainty is None else f" ± {leaf.uncertainty:.2g}"
-        rows.append((labels[1], _number(leaf.numeric, digits) + bar))
+        error_bound = "" if leaf.uncertainty is None else f" ± {leaf.uncertainty:.2g}"
+        rows.append((labels[1], _number(leaf.numeric, digits) + error_bound))
     if leaf.slopes is not None and leaf.verdict is Verdict.INCONCLUSIVE:
         digits = _digits_that_differ(*leaf.slopes)
         rows.append(("slope from the left", _number(leaf.slopes[0], digits)))

@@ -60,7 +60,7 @@ class Report(ReportData):
         evaluations: Calls of the function; a batch of 8 counts as 8.
         seed: The seed that replays the check.
         backend: Where the gradient under test ran: `"cpu"`, `"gpu"` or `"tpu"`.
-        route: How differences were taken, such as `"float64 on cpu"`.
+        route: The precision and device at which differences were taken, such as `"float64 on cpu"`.
         kind: The call that made the report: `"check"`, `"compare"`, `"audit"`, `"explore"` or
             `"watch"`.
         witness: Where `explore` found the gradient wrong. The leaves and culprits are from there.

@@ -1,4 +1,8 @@
-"""Reports as strict, versioned JSON. The fields' annotations drive both directions."""
+"""Store reports as strict, versioned JSON.
+
+Writing and reading both follow the type annotations of the dataclasses, so a new field needs no
+code here.
+"""
 
 import json
 import math
@@ -67,7 +71,7 @@ def loads_run(text: str, source: str, kind: type[Record]) -> dict[str, tuple[Rec
 
 
 def dumps_record(record: Any) -> str:
-    """Any dataclass of such fields as a report has, for another process of the same run."""
+    """Any dataclass with fields like those of a report, to send to another process of a run."""
     return _write(_encode(record, type(record)))
 
 

@@ -32,7 +32,7 @@ def render(report: ReportData) -> str:
 
 
 def _watch(report: ReportData) -> str:
-    """The diagnoses come first, so that the table is what stays on the screen."""
+    """The text of a watch. The table follows the diagnoses, so that it stays on the screen."""
     rows = [watched.COLUMNS, *map(watched.cells, watched.worst_first(report.rules))]
     columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
     padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]

@@ -19,6 +19,7 @@ _STATES = {
 
 
 def state(rule: RuleData) -> str:
+    """The word in a rule's first column: its verdict, or why it has none."""
     if rule.calls == 0:
         return "not called"
     return "intended" if rule.intended else str(rule.verdict)
@@ -36,7 +37,7 @@ def headline(report: ReportData) -> str:
 
 
 def cells(rule: RuleData) -> tuple[str, ...]:
-    """One for each of `COLUMNS`."""
+    """A rule's row in the table, with one cell for each of `COLUMNS`."""
     file = rule.file.removeprefix(os.getcwd() + os.sep).rpartition("site-packages" + os.sep)[2]
     return state(rule), rule.name, f"{file}:{rule.line}", f"{rule.calls or 0:,}", rule.test
 
@@ -53,6 +54,7 @@ def failures(report: ReportData) -> list[tuple[ReportData, list[str]]]:
 
 def _advice(rule: RuleData) -> list[str]:
     declare = (
-        f'If it is meant, add "{rule.name}" to `intended` in [tool.jgradcheck] of pyproject.toml.'
+        f'If the rule differs on purpose, add "{rule.name}" to `intended` in [tool.jgradcheck] of '
+        "pyproject.toml."
     )
     return [f"Replay: {rule.replay}", declare] if rule.replay else [declare]

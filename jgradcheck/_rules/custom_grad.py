@@ -168,7 +168,8 @@ def recompute_grad(
         args, kwargs = as_arrays(args, "args"), as_arrays(kwargs, "kwargs")
         if "is_recomputing" in _parameters(fn):
             return _call_and_recompute(fn, args, kwargs)
-        # JAX caches traces by function: a new lambda sees the closure as it is now.
+        # JAX caches traces by function. A new lambda forces a new trace, which sees the closure as
+        # it is now.
         return jax.checkpoint(labelled(lambda a, k: fn(*a, **k), defined_at(fn)))(args, kwargs)
 
     return _standing_for(fn, decorated, hides_first=False)
@@ -181,7 +182,8 @@ def _call_and_recompute(fn: Function, args: tuple[Any, ...], kwargs: dict[str, A
         # Nothing is being differentiated, so there will be no second run.
         return jax.tree.unflatten(jax.tree.structure(shapes), first(leaves, captured))
 
-    # Traced now: by the backward pass its tracers may have expired, or a loop variable moved on.
+    # We trace the second run now. By the time of the backward pass, the tracers in its closure may
+    # have expired, or a loop variable may have changed.
     second, used, second_shapes = stage(lambda a, k: fn(*a, **k, is_recomputing=True), args, kwargs)
     slots = {id(value): slot for slot, value in enumerate(captured)}
     ids = [id(value) for value in used]
@@ -209,7 +211,7 @@ def _call_and_recompute(fn: Function, args: tuple[Any, ...], kwargs: dict[str, A
 
 
 def _held_until(output_grads: Arrays, saved: Any) -> Any:
-    """`saved`, behind a barrier. Else XLA merges the two runs and keeps the intermediates."""
+    """Put `saved` behind a barrier, or XLA would merge the two runs and keep intermediates."""
     held, _ = jax.lax.optimization_barrier((saved, [floats_only(g) for g in output_grads]))
     # Under shard_map the barrier marks a replicated value as varying, which the trace would refuse.
     return jax.tree.map(lambda a, b: a if jax.typeof(a) == jax.typeof(b) else b, held, saved)

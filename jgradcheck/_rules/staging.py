@@ -40,7 +40,8 @@ def stage(fn: Callable[..., Any], *args: Any) -> tuple[Staged, Arrays, Any]:
     the leaves of its output. `jax.closure_convert` leaves traced integers and keys in the closure,
     where they have expired by the time the backward pass of a jitted or scanned function runs.
     """
-    # JAX caches traces by function: a new lambda sees the closure as it is now.
+    # JAX caches traces by function. A new lambda forces a new trace, which sees the closure as it
+    # is now.
     closed, shapes = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
     fixed = [None if isinstance(const, jax.core.Tracer) else const for const in closed.consts]
     captured: Arrays = [const for const in closed.consts if isinstance(const, jax.core.Tracer)]

@@ -20,11 +20,12 @@ from jgradcheck._watch.limits import OBJECTS_SEARCHED
 from jgradcheck._watch.scope import Scope
 from jgradcheck._watch.state import State
 
-_FRAMES_SEARCHED = 16  # From a call up to the user's line, through our hooks and one wrapper.
+# This many frames reach from a rule's call up to the user's line, past our hooks and one wrapper.
+_FRAMES_SEARCHED = 16
 
 
 class KnownRule:
-    """What is worked out once for a rule's object, which may be called in a tight loop."""
+    """Facts about a rule object that are cached, since it may be called in a tight loop."""
 
     def __init__(self, rule: Any, identity: Identity) -> None:
         self.identity, self._signature = identity, None
@@ -38,7 +39,7 @@ class KnownRule:
         self._own += [identity.derivative.file_and_line] if identity.derivative else []
 
     def settings(self, rule: Any, scope: Scope, test: str) -> Hashable:
-        """Those in its closures and globals, as they are at its first call in a test."""
+        """The settings in the rule's closures and globals, as of its first call in each test."""
         if test not in self._settings:
             self._settings = {test: state_of(functions_of(rule), scope).settings}
         return self._settings[test]

@@ -35,7 +35,10 @@ class Definition:
 
 
 def definitions(file: str) -> list[Definition]:
-    """Raises `OSError`, `SyntaxError` or `ValueError` for a file that cannot be read."""
+    """The rules that a file defines.
+
+    Raises `OSError`, `SyntaxError` or `ValueError` for a file that cannot be read.
+    """
     source = Path(file).read_bytes()
     if b"custom_" not in source:
         return []
@@ -48,7 +51,7 @@ def definitions(file: str) -> list[Definition]:
 
 
 def _in_scope(file: str, kinds: dict[str, str], scopes: list[ast.AST]) -> Iterator[Definition]:
-    """`scopes` are the module, classes and functions around, innermost first."""
+    """The rules in `scopes[0]`. The rest are the functions, classes and module around it."""
     nodes = list(_own_nodes(scopes[0]))
     targets = {id(n.value): _last_name(n.targets[0]) for n in nodes if isinstance(n, ast.Assign)}
     targets |= {id(n.value): _last_name(n.target) for n in nodes if isinstance(n, ast.AnnAssign)}
@@ -82,13 +85,13 @@ def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
 
 
 def _kind(maker: ast.expr, kinds: dict[str, str]) -> str | None:
-    """For an expression such as `jax.custom_vjp` or `partial(jax.custom_vjp, ...)`."""
+    """The kind of rule that `jax.custom_vjp`, `partial(jax.custom_vjp, ...)` and so on make."""
     if not isinstance(maker, ast.Call):
         return kinds.get(_last_name(maker))
     is_partial = _last_name(maker.func) == "partial" and maker.args
     if is_partial:
         return _kind(maker.args[0], kinds)
-    # One that has been given its function is a rule already, and is only being called.
+    # In `jax.custom_vjp(f)(x)`, the inner call has made the rule, and the outer only calls it.
     makes_decorator = not maker.args or _last_name(maker.func) == "fn_with_custom_grad"
     return _kind(maker.func, kinds) if makes_decorator else None
 
@@ -98,12 +101,12 @@ def _last_name(node: ast.AST) -> str:
 
 
 def _first_line(function: _Function) -> int:
-    """As Python counts it, from the first decorator."""
+    """The line at which Python says that a function starts: that of its first decorator."""
     return min(node.lineno for node in (function, *function.decorator_list))
 
 
 def _registered(rule: str, nodes: list[ast.AST], scopes: list[ast.AST]) -> Iterator[int]:
-    """The functions that are handed to `rule.defvjp` and its like."""
+    """The first lines of the functions that are passed to `rule.defvjp` and similar methods."""
 
     def registers(node: ast.AST) -> bool:
         is_registrar = isinstance(node, ast.Attribute) and node.attr in _REGISTRARS

@@ -1,7 +1,7 @@
-"""One set of patches for all the watches that are open, in place only while JAX is imported.
+"""Share one set of hooks in JAX among all the watches that are open.
 
 JAX reads its environment variables when it is imported, and scripts and tests set them first. So a
-watch never imports JAX itself: it waits for the program to.
+watch never imports JAX itself. It waits for the program to do so, and installs the hooks then.
 """
 
 import sys
@@ -29,6 +29,8 @@ def once_jax_is_imported(action: Callable[[], None]) -> Iterator[None]:
 
 
 class _Finder:
+    """An import hook that calls `action` once the module `jax` has finished loading."""
+
     def __init__(self, action: Callable[[], None]) -> None:
         self._action, self._searching = action, False
 
@@ -57,7 +59,7 @@ class _Finder:
 
 
 class _Dispatcher:
-    """A `Listener` that passes everything on to each of its own."""
+    """A `Listener` that passes each event on to the listener of every open watch."""
 
     def __init__(self) -> None:
         self._listeners: tuple[Any, ...] = ()
@@ -75,6 +77,7 @@ class _Dispatcher:
 
     @contextmanager
     def including(self, listener: Any) -> Iterator[None]:
+        """Add a listener for the block. The hooks are in place while there is any listener."""
         from jgradcheck._watch.internals import listening
 
         with self._lock:
@@ -91,7 +94,7 @@ class _Dispatcher:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """What one watch calls in its checks is nothing for another to record."""
+        """Ignore this thread's events, so that one watch does not record the checks of another."""
         self._thread.is_paused = True
         try:
             yield

@@ -7,7 +7,7 @@ from jgradcheck._report.results import Report, Verdict
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """Of one sample of a rule.
+    """The result of checking one sample of a rule.
 
     Attributes:
         signature: The shapes and dtypes of its arrays.
@@ -32,7 +32,7 @@ class CalledRule:
 
     Attributes:
         derivative: `file:line` of its backward or JVP function, if that is not JAX's.
-        test: The one that called it first.
+        test: The test that called it first.
         trouble: Why the arguments of some call could not be recorded.
         limits_met: A sentence for each limit that left some kind of call unchecked.
     """
@@ -53,10 +53,10 @@ class CalledRule:
 
 @dataclass(frozen=True, kw_only=True)
 class Findings:
-    """Of one process.
+    """All that one process contributes to the report.
 
     Attributes:
-        files: Those in which to look for rules.
+        files: The source files in which to look for rules.
         touched: The file and first line of each function behind a rule that was called.
         lost: A sentence for each bug of ours that may have hidden calls. These prevent a pass.
         notes: Other sentences for the report.

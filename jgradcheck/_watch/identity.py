@@ -1,4 +1,7 @@
-"""Which rule a `custom_vjp` or `custom_jvp` object is. A factory makes many objects of one rule."""
+"""Identify a rule by where it is written.
+
+A factory makes a new `custom_vjp` or `custom_jvp` object at each call, and all are the same rule.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,6 +1,6 @@
 """All that watching needs of JAX's private code: where to listen, and what a tracer stands for.
 
-The hooks only look. They add nothing to a trace, so the user's programs stay as they are.
+The hooks only observe. They add nothing to a trace, so the user's programs stay as they are.
 """
 
 import os
@@ -19,7 +19,8 @@ from jax._src.interpreters import ad
 source_info_util.register_exclusion(os.path.dirname(__file__))
 traceback_util.register_exclusion(os.path.dirname(__file__))
 
-# Through these, `jit` traces in order to run. `eval_shape` and `make_jaxpr` only trace.
+# If one of these JAX functions is among the callers, `jit` is tracing in order to run the program.
+# `eval_shape` and `make_jaxpr` only trace it.
 _RUNNERS = {"cache_miss", "_python_pjit_helper", "jit_lower"}
 _FRAMES_TO_RUNNER = 4
 _BIND = "_true_bind" if hasattr(core.Primitive, "_true_bind") else "bind"
@@ -64,7 +65,8 @@ def listening(listener: Listener) -> Iterator[None]:
 
     def trace_for_jit(original: Any, *args: Any, **kwargs: Any) -> Any:
         traced, operands = original(*args, **kwargs)
-        # With tracers about, a bind follows. Without them, the executable is called directly.
+        # Inside another trace, JAX goes on to bind the jit primitive, which the hook above sees.
+        # Outside any, it calls the executable directly, so we must report the run here.
         is_direct = core.trace_state_clean() and not any(map(is_tracer, operands))
         if is_direct and not _RUNNERS.isdisjoint(_callers()):
             closed = traced.params["jaxpr"]
@@ -155,7 +157,7 @@ class Source:
 
 
 def source_of(array: Any) -> Source:
-    """Look through the tracers around an array."""
+    """Unwrap the tracers around an array, down to a concrete value or a variable of a jaxpr."""
     aval, batch_axes, differentiated = jax.typeof(array), list[int](), False
     if not isinstance(aval, core.ShapedArray):
         raise Unrecordable("it got a Ref or another value that is not an array")

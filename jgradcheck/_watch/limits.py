@@ -1,8 +1,15 @@
 """How much of a run is checked. A check takes about a second, and its arguments take memory."""
 
-SIGNATURES = 8  # Distinct sets of shapes and dtypes, for one rule.
-SAMPLES = 4  # For one signature: calls under autodiff, and as many that are only evaluated.
-SAMPLES_PER_TEST = 2  # Of those, so that several tests have a say.
-SETTINGS = 16  # For one rule: sets of flags and closures that get a sample, beyond those above.
-OBJECTS_SEARCHED = 512  # In what a rule's functions hold. A layer's own state takes far fewer.
-BYTES = 2 * 2**30  # Of all the arrays that are copied.
+# The most signatures of one rule. A signature is the shapes and dtypes of the array arguments.
+SIGNATURES = 8
+# For one signature, the most calls under autodiff, and also the most that are only evaluated.
+SAMPLES = 4
+# The most of those that come from one test, so that other tests can contribute too.
+SAMPLES_PER_TEST = 2
+# Beyond those limits, a call is kept if it has new settings: other flags, or another closure from
+# the same factory. This is the most sets of settings for one rule.
+SETTINGS = 16
+# The most Python objects to visit among those that a rule's functions hold. A layer has far fewer.
+OBJECTS_SEARCHED = 512
+# The total size of all the arrays that are copied.
+BYTES = 2 * 2**30

@@ -26,7 +26,11 @@ from jgradcheck._watch.taps import Anchored, Anchors, Call, EnclosingRun, serial
 
 
 class Recorder:
-    """A `Listener`. Whatever goes wrong in it is noted on the rule, and never reaches the user."""
+    """A `Listener` that fills a `Recording`.
+
+    All its own work runs inside a `Guard`, so an error is noted for the report and never reaches
+    the user. The user's operation, `run`, is always called outside one.
+    """
 
     def __init__(self, scope: Scope, running_test: Callable[[], str]) -> None:
         self.recording, self._test = Recording(), running_test
@@ -53,8 +57,9 @@ class Recorder:
         return self._enclosing(jaxpr, lambda: [jaxpr], inputs, run) if self._anchors else run()
 
     def _if_watched(self, rule: Any) -> KnownRule | None:
+        """What is known of a rule, or None if it is defined outside the watched code."""
         derivative = registered_by(rule)
-        if derivative is None:  # JAX is about to complain.
+        if derivative is None:  # JAX is about to raise its own error for this.
             return None
         # A derivative can be registered again, which makes the object another rule.
         derivative_id, known = self._known.get(rule, (None, None))
@@ -70,7 +75,11 @@ class Recorder:
         return known
 
     def _count(self, known: KnownRule) -> RuleRecord | None:
-        """None for a call from the rule's own derivative, which repeats the one that led to it."""
+        """Count a call, and return the rule's record.
+
+        A rule's forward or JVP function often calls the rule itself. That only repeats the call
+        that led to it, so it is not counted, and the result is None.
+        """
         caller = calling_frame(self._scope, known)
         record = self.recording.records.get(known.identity)
         if record is None:
@@ -84,16 +93,16 @@ class Recorder:
     def _call(
         self, rule: Any, known: KnownRule, record: RuleRecord, args: Sequence[Any]
     ) -> Call | None:
-        """None if the rule has samples enough of this kind."""
+        """Describe a call for recording. None if the rule has enough samples of this kind."""
         leaves, tree = jax.tree.flatten(args)
         leaves = [source_of(leaf) if _is_array(leaf) else leaf for leaf in leaves]
         sources = [leaf for leaf in leaves if isinstance(leaf, Source)]
         signature = ", ".join(_type_name(x.aval.dtype, x.aval.shape) for x in sources)
-        # A float is a setting only where the rule declares it to be one.
+        # A Python float is usually data. It counts as a setting only in `nondiff_argnums`.
         given = [x for x in leaves if not isinstance(x, float)]
         given += [args[k] for k in rule.nondiff_argnums]
         settings = settings_among(given), known.settings(rule, self._scope, self._test())
-        # Around a trace, autodiff may yet be applied.
+        # A call that is being traced into a jaxpr may still be differentiated later, from outside.
         is_staged = any(source.is_staged for source in sources)
         uses = (True, False) if is_staged else (any(source.differentiated for source in sources),)
         if not any(record.wants(signature, settings, self._test(), use) for use in uses):
@@ -138,7 +147,11 @@ class Recorder:
         )
 
     def _tapping(self, tap: Call | EnclosingRun, run: Run) -> Any:
-        """Run an operation. Then anchor its tap if it was only traced, and else capture it."""
+        """Run an operation, and keep its tap.
+
+        If the operation was only traced, the tap is anchored in the jaxpr that is being built. If
+        it ran on concrete arrays, it is captured with copies of those.
+        """
         with Guard("copy the arguments of a rule") as guard:
             staged = [source.value for source in tap.sources if source.is_staged]
             copied = tap if staged else self._copied(tap)  # Now, since the run may donate them.
@@ -170,8 +183,10 @@ class Recorder:
         return replace(tap, leaves=leaves, closure=[(t, _copy(s)) for t, s in tap.closure])
 
     def _capture(self, copied: Call | EnclosingRun) -> None:
+        """Keep a tap with concrete inputs, if any of the calls in it is wanted as a sample."""
         calls, recording = list(copied.calls()), self.recording
-        # From both ends, since the first and the last layer of a model see the least alike values.
+        # Take calls from both ends in turn, since the first and the last layer of a model see the
+        # most different values.
         by_turns = dict.fromkeys(x for pair in zip(calls, calls[::-1], strict=True) for x in pair)
         taken = {
             c for c, use in by_turns if recording.records[c.identity].take(c, self._test(), use)
@@ -210,6 +225,7 @@ def _is_array(leaf: Any) -> bool:
 
 
 def _variables(result: Any) -> list[Any]:
+    """The jaxpr variables that the tracers in a result stand for."""
     found = []
     for tracer in filter(is_tracer, jax.tree.leaves(result)):
         with suppress(Unrecordable):
@@ -222,7 +238,10 @@ def _size(tap: Call | EnclosingRun) -> int:
 
 
 def _copy(source: Source) -> Source:
-    """The user may delete, donate or write into the array. A copy compiles nothing."""
+    """Copy an array, because the user may later delete it, donate it or write into it.
+
+    `device_put` makes the copy without compiling anything.
+    """
     if isinstance(source.value, np.ndarray):
         return replace(source, value=source.value.copy())
     if not isinstance(source.value, jax.Array):

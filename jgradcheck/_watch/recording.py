@@ -1,4 +1,4 @@
-"""What has been seen of each rule, and how much more is wanted. This is what bounds the memory."""
+"""What has been recorded of each rule, and whether more is wanted. This bounds the memory."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -11,15 +11,15 @@ from jgradcheck._watch.taps import Call, EnclosingRun
 
 @dataclass
 class RuleRecord:
-    """One rule.
+    """The calls of one rule so far.
 
     Attributes:
         call_site: `file:line` of the first call.
         test: The test that made it.
         trouble: Why the arguments of some call could not be recorded.
         limits_met: A sentence for each limit that left some kind of call unchecked.
-        settings: Those that have a sample.
-        taken: For each signature, the test, settings and use of each sample.
+        settings: The sets of settings that have a sample.
+        taken: For each signature, a count of samples by (test, settings, whether differentiated).
     """
 
     call_site: str
@@ -31,7 +31,11 @@ class RuleRecord:
     taken: dict[str, Counter[tuple[str, Any, bool]]] = field(default_factory=dict)
 
     def wants(self, signature: str, settings: Any, test: str, differentiated: bool) -> bool:
-        """Calls under autodiff have a share of their own, since they tell which operands count."""
+        """Whether such a call should be kept as a sample.
+
+        Calls under autodiff have a quota of their own, because only they show which operands need a
+        derivative.
+        """
         if signature not in self.taken:
             return self._has_room(len(self.taken), limits.SIGNATURES, "shapes and dtypes")
         taken = self.taken[signature]
@@ -61,7 +65,7 @@ class Capture:
     """A tap whose inputs are concrete, and are our own copies.
 
     Attributes:
-        calls: Those inside it that are to be checked.
+        calls: The calls inside it that are to be checked.
         x64: Whether JAX had 64-bit types.
         mesh: The mesh that was set, if any.
     """

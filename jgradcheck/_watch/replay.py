@@ -1,4 +1,4 @@
-"""Run a captured program again, to bring out the arguments that its rules got."""
+"""Run a captured program again, to get the concrete arguments of the rules inside it."""
 
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
@@ -30,7 +30,8 @@ from jgradcheck._watch.internals import Source
 from jgradcheck._watch.recording import Capture
 from jgradcheck._watch.taps import Anchored, Call, EnclosingRun
 
-_ENDS = (0, -1)  # Of a batch, and of a loop's trips.
+# We keep the first and the last element of a batch, and the first and last iteration of a loop.
+_ENDS = (0, -1)
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Sample:
     """The concrete arguments of one call.
 
     Attributes:
-        leaves: Those of `call.tree`.
+        leaves: The leaves of the arguments, in the order of `call.tree`.
         differentiated: The positions among them that the user's autodiff followed.
         closure: By its id, the value of each tracer that the rule closes over.
     """
@@ -77,12 +78,14 @@ def _without_key_type(value: Any) -> Any:
 
 
 def _batch_element(value: Any, source: Source, end: int) -> Any:
+    """The first or last element along each axis that `vmap` or `shard_map` hid from the rule."""
     for axis in source.batch_axes:
         value = jax.lax.index_in_dim(value, end, axis, keepdims=False)
     return value
 
 
 def _distinct(call: Call, ends: list[list[Any]], followed: list[bool]) -> Iterator[Sample]:
+    """The samples for the first and the last arguments, or a single one if those are equal."""
     first, last = ([np.asarray(x) for x in values] for values in ends)
     is_same = all(a.tobytes() == b.tobytes() for a, b in zip(first, last, strict=True))
     positions = [k for k, leaf in enumerate(call.leaves) if isinstance(leaf, Source)]
@@ -96,7 +99,11 @@ def _distinct(call: Call, ends: list[list[Any]], followed: list[bool]) -> Iterat
 
 
 def _as_typed(array: Any, source: Source) -> Any:
-    """NumPy arrays stay so, as a rule may need. So do weak scalars, which widen no other array."""
+    """Give a replayed value the type that the rule originally got.
+
+    A NumPy array stays one, since the rule may rely on that. A weakly typed scalar stays weak, so
+    that it does not promote the dtype of other arrays.
+    """
     if isinstance(source.value, np.ndarray | np.generic) and not source.batch_axes:
         return source.value
     is_weak_scalar = source.aval.weak_type and not source.aval.shape
@@ -104,7 +111,12 @@ def _as_typed(array: Any, source: Source) -> Any:
 
 
 class _Replay(Unsharded):
-    """Runs the jaxprs of an enclosure, and fires each tap at the end of the one that holds it."""
+    """An interpreter that reads each tap when it reaches the end of the jaxpr that holds it.
+
+    Attributes:
+        seen: For each call, the first and the last arguments that it got.
+        followed: For each call, which of its arrays the user's autodiff followed.
+    """
 
     def __init__(self, capture: Capture) -> None:
         super().__init__(capture.x64)
@@ -132,7 +144,9 @@ class _Replay(Unsharded):
             self._values = outer
 
     def apply(self, site: Site, operands: list[Any]) -> Sequence[Any]:
-        if site.name == "io_callback":  # It runs again only if a rule's arguments need its results.
+        if site.name == "io_callback":
+            # As a pure callback, it is dropped unless a rule's arguments need its results. That
+            # avoids repeating its side effects.
             shapes = [
                 jax.ShapeDtypeStruct(a.shape, a.dtype) for a in site.eqn.params["result_avals"]
             ]
@@ -146,7 +160,7 @@ class _Replay(Unsharded):
         return results
 
     def _control_flow(self, site: Site, operands: list[Any]) -> Sequence[Any]:
-        """Through JAX's public functions, so that a tap in a body can read outer variables."""
+        """Run a loop or branch by JAX's public functions, so its body can read outer values."""
         params = site.eqn.params
         if site.name == "while":
             return self.loop(site, operands)[1]
@@ -173,7 +187,7 @@ class _Replay(Unsharded):
             )
 
     def read_tap(self, tap: Call | EnclosingRun, values: Sequence[Any]) -> None:
-        """Record a call's arguments, or run an enclosure: for the first lane and for the last."""
+        """Record a call's arguments, or run an enclosed jaxpr, at each end of any batch."""
         chosen_end = self._end
         is_batched = any(source.batch_axes for source in tap.sources)
         for end in _ENDS if is_batched and chosen_end is None else [chosen_end]:
@@ -196,6 +210,7 @@ class _Replay(Unsharded):
         self.seen.setdefault(call, [values, values])[1] = values
 
     def _enter(self, enclosing: EnclosingRun, inputs: list[Any], followed: list[bool]) -> None:
+        """Work out which variables of an enclosed jaxpr are differentiated, and then run it."""
         jaxpr = _as_jaxpr(enclosing)
 
         def note_differentiated(site: Site, masks: list[int]) -> list[int] | None:
@@ -212,7 +227,7 @@ class _Replay(Unsharded):
 
 
 def _as_jaxpr(enclosing: EnclosingRun) -> Any:
-    """One whose inputs are those of the enclosure."""
+    """The operation as a jaxpr whose inputs correspond to `enclosing.sources`."""
     if is_jaxpr(enclosing.operation):
         return with_constants_as_inputs(opened(enclosing.operation))
     operands = [source.aval for source in enclosing.sources]

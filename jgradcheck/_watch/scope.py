@@ -44,7 +44,7 @@ class Scope:
         return _holds(self, file)
 
     def files(self) -> list[str]:
-        """Those in which to look for rules that were never called."""
+        """The source files in which to look for rules that were never called."""
         if not self.names:
             loaded = (
                 vars(m).get("__file__")
@@ -72,7 +72,7 @@ def _holds(scope: Scope, file: str) -> bool:
 
 
 def _is_part(inside: Path) -> bool:
-    """A package's folder may also hold its tests, with their toy rules, or an environment."""
+    """Whether a file in a package's folder is part of it, and not a test or an environment."""
     is_test = inside.name.startswith("test_") or inside.name.endswith("_test.py")
     return not is_test and not _is_installed(inside)
 
@@ -101,7 +101,8 @@ def _module_paths(name: str, places: Sequence[str]) -> Iterator[str]:
         return
     if top == "__main__":
         return
-    # A mere folder of the same name, such as a checkout's, counts as a package without a file.
+    # Python takes any folder of that name, such as a checkout, for a namespace package. So we
+    # prefer a match that has a file.
     specs = list(filter(None, [find_spec(top), PathFinder.find_spec(top, places)]))
     spec = min(specs, key=lambda spec: not spec.has_location, default=None)
     for part in rest:

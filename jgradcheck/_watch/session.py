@@ -1,4 +1,4 @@
-"""One watch, from its first patch to its findings."""
+"""One watch, from installing the hooks in JAX to making the report."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -42,7 +42,11 @@ class Session:
         self._stack.enter_context(dispatcher.including(self))
 
     def rule(self, *details: Any) -> Any:
-        """The recorder is imported only now: one of its own modules may be what imported JAX."""
+        """Pass a rule's call on to the recorder, which is made at the first one.
+
+        It cannot be imported as soon as JAX is. One of the modules that it needs may be what is
+        importing JAX, and would then be only half loaded.
+        """
         if self._recorder is None:
             from jgradcheck._watch.recorder import Recorder
 
@@ -59,7 +63,7 @@ class Session:
         self._stack.close()
 
     def findings(self, also: Sequence[Path] = ()) -> Findings:
-        """`also` are files that ran, though they are no modules."""
+        """Check what was recorded. `also` lists files that ran without being imported."""
         recorder, self._recorder = self._recorder, None
         files = (*self.scope.files(), *filter(self.scope.holds, map(str, also)))
         if recorder is None:
@@ -82,14 +86,14 @@ class Session:
     def report(
         self, found: Sequence[Findings], replay: Callable[[str], str], lost: Sequence[str] = ()
     ) -> Report:
-        """From the findings of this session, or of its like in several processes."""
+        """Make the report from the findings of this session, or of sessions in many processes."""
         from jgradcheck._watch.summary import Heading, summarised
 
         subject = ", ".join(self.scope.names) or "your code"
         return summarised(found, Heading(subject, self.intended, self.seed, replay, lost))
 
     def _names(self, name: str, file: str, line: int) -> list[str]:
-        """A function's own name, and those that the rules made from it are assigned to."""
+        """A function's own name, and the names of the variables that hold rules made from it."""
         return [name, *(each.name for each in self._defined_in(file) if line in each.lines)]
 
     def _is_intended(self, name: str, *places: tuple[str, int]) -> bool:
@@ -99,7 +103,8 @@ class Session:
     def _rule(
         self, identity: "Identity", record: "RuleRecord", outcomes: list[Outcome]
     ) -> CalledRule:
-        # For `jax.custom_jvp(jnp.sin)`, the place to look is that of the derivative.
+        # A rule is reported at its first function that is in the watched code. For
+        # `jax.custom_jvp(jnp.sin)`, that is the derivative.
         home = next(line for line in identity.lines if self.scope.holds(line.file))
         places = [line.file_and_line for line in identity.lines]
         function = identity.function

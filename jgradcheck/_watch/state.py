@@ -50,9 +50,10 @@ class _Variable:
 
 
 class State:
-    """What some functions reach by name: in closures, globals, attributes and dictionaries.
+    """A snapshot of the variables that some functions can reach by name.
 
-    Only code for which `is_users` holds is read for names. Values are kept by reference.
+    It covers closures, globals, attributes and dictionary items. Names are collected only from the
+    code in files for which `is_users` is true. Values are kept by reference, and are not copied.
     """
 
     def __init__(self, roots: Iterable[Any], is_users: Callable[[str], bool]) -> None:
@@ -61,7 +62,9 @@ class State:
         self._values: dict[tuple[int, str], tuple[_Variable, Any]] = {}
         self._names: dict[str, None] = {}
         known = -1
-        while known < len(self._names):  # A method may name more of an object that is done.
+        # A method that we find late may name more attributes of an object that we have visited. So
+        # we repeat until no new name turns up.
+        while known < len(self._names):
             known, pending = len(self._names), list(self._objects.values())
             for item in pending:
                 for value in self._held_by(item):
@@ -75,7 +78,7 @@ class State:
 
     @property
     def settings(self) -> Hashable:
-        """Tells apart the rules that one factory makes, and one rule under different flags."""
+        """A key that differs between the rules that one factory makes, and between flags."""
         functions = (x for x in self._objects.values() if isinstance(x, FunctionType))
         return settings_among([*functions, *(value for _, value in self._values.values())])
 
@@ -123,7 +126,8 @@ class State:
         attributes = {}
         with suppress(AttributeError):  # In this way no `__getattr__` of the user's runs.
             attributes = object.__getattribute__(item, "__dict__")
-        # An attribute that is set later would hide the class's.
+        # We also note the class's names as unset on the instance. If one is set on the instance
+        # later, it would hide the class's value, and must be removed for the check.
         held = [type(item), *self._named(attributes, {*attributes, *vars(type(item))})]
         if callable(item) or type(item) is property:  # It may wrap the user's function.
             inner = [vars(type(item)).get("__call__"), *attributes.values()]
@@ -148,6 +152,6 @@ def settings_among(values: Iterable[Any]) -> Hashable:
 
 @lru_cache(maxsize=1024)
 def _names_in(code: CodeType) -> tuple[str, ...]:
-    """Those of globals and attributes, and the strings that may be keys."""
+    """The names of globals and attributes in some code, and the strings that may be keys."""
     inner = (x for each in code.co_consts if isinstance(each, CodeType) for x in _names_in(each))
     return *code.co_names, *(each for each in code.co_consts if isinstance(each, str)), *inner

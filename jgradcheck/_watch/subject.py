@@ -26,7 +26,7 @@ _EQUINOX_ARGUMENT = "diff_array_vjp_arg"
 
 @dataclass(frozen=True)
 class RuleSubject:
-    """A sample as a call of `check`.
+    """A sample as a function and arguments, with the variants of its check that a watch needs.
 
     Attributes:
         paths: The floating-point operands, without those that the rule declares as settings.
@@ -61,7 +61,11 @@ class RuleSubject:
         return RuleSubject(sample, fn, args, paths, followed)
 
     def choices(self) -> list[list[str]]:
-        """Sets of operands to try: all, those that were differentiated, and else each argument."""
+        """The sets of operands to try checking, in order.
+
+        First come all of them. Then come those that the program differentiated, or if there are
+        none, each argument alone.
+        """
         arguments = dict.fromkeys(map(argument_of, self.paths))
         each = [[path for path in self.paths if argument_of(path) == name] for name in arguments]
         sets = [list(self.paths), *([self.differentiated] if self.differentiated else each)]
@@ -70,7 +74,7 @@ class RuleSubject:
     def check(self, options: Options) -> Report:
         problem = Problem.of(self.fn, self.args, options, every_float=True)
         report = report_on(self.fn, problem, options, "check")
-        # A watch has its own way to declare a rule.
+        # Drop the advice to pass `intended=`. A watch reads that from pyproject.toml, and says so.
         return replace(report, notes=tuple(x for x in report.notes if "intended=" not in x))
 
     def without_derivative(self, report: Report) -> list[str]:
@@ -79,11 +83,15 @@ class RuleSubject:
         return [path for path in zero if path not in self.differentiated]
 
     def may_be_forgotten(self, path: str) -> bool:
-        """Without autodiff at work, nothing tells an array of data from one of parameters."""
+        """Whether an operand's missing gradient could be an oversight.
+
+        If the rule was never differentiated, we cannot tell an array of data from an array of
+        parameters. A scalar is taken to be a setting.
+        """
         return not self.differentiated and getattr(self.paths[path], "ndim", 0) > 0
 
     def dropped_outputs(self, options: Options) -> dict[int, str]:
-        """Among the floating-point outputs: those with no derivative, if others have one."""
+        """The floating-point outputs that have no derivative, provided that some other has one."""
         problem, (mode,) = Problem.of(self.fn, self.args, options, every_float=True), options.modes
         if problem.program is None:
             return {}
@@ -104,6 +112,8 @@ class RuleSubject:
         return replace(self, fn=rest)
 
     def passes_if_symmetric(self, options: Options) -> bool:
+        """Whether some operands are symmetric matrices, and the rule passes if they stay so."""
+
         def is_symmetric(x: Any) -> bool:
             is_square = getattr(x, "ndim", 0) >= 2 and x.shape[-1] == x.shape[-2] > 1
             return is_square and bool(jax.numpy.allclose(x, x.mT.conj()))
@@ -113,7 +123,7 @@ class RuleSubject:
         return bool(symmetric) and self.check(replace(options, constrain=symmetric)).ok
 
     def with_witness(self, report: Report, options: Options) -> Report:
-        """With code that shows the fault again, where the rule can be called as it stands."""
+        """Add code that reproduces the fault, if the rule can be called directly from code."""
         call = self.sample.call
         if report.witness is not None:
             return report

@@ -75,6 +75,7 @@ def summarised(found: Sequence[Findings], heading: Heading) -> Report:
 
 
 def _called(parts: Sequence[CalledRule], heading: Heading) -> RuleResult:
+    """The row of a rule that was called. `parts` has an item for each process that called it."""
     rule = min(parts, key=lambda part: part.test)
     outcomes = sorted((o for part in parts for o in part.outcomes), key=lambda o: o.test)
     # As in a search, the points without a derivative are skipped.
@@ -102,6 +103,7 @@ def _called(parts: Sequence[CalledRule], heading: Heading) -> RuleResult:
         return replace(row, detail=detail)
 
     def explains_verdict(outcome: Outcome) -> bool:
+        """Whether it has the rule's verdict, and is not outweighed by a pass at its signature."""
         is_settled = verdict is Verdict.INCONCLUSIVE and Verdict.PASS in verdicts[outcome.signature]
         return outcome.verdict is verdict and not is_settled
 
@@ -135,6 +137,7 @@ def _reports(outcomes: Iterable[Outcome]) -> list[Report]:
 def _never_called(
     found: Sequence[Findings], called: Sequence[RuleResult], notes: list[str]
 ) -> Iterator[Definition]:
+    """The rules in the source that no process called. Unreadable files are added to `notes`."""
     touched = {place for findings in found for place in findings.touched}
     names = {row.name for row in called}
     for file in sorted({file for findings in found for file in findings.files}):
@@ -144,13 +147,14 @@ def _never_called(
             notes.append(f"{file} could not be searched for rules: {error}.")
             continue
         for each in defined:
-            # A rule that is made of functions from other files can be told only by its name.
+            # If all the functions of a rule are in other files, we can match it only by its name.
             by_name = not each.lines and each.wraps in names
             if not by_name and touched.isdisjoint((file, line) for line in each.lines):
                 yield each
 
 
 def _uncalled(definition: Definition, heading: Heading) -> RuleResult:
+    """The row of a rule that was never called."""
     items = {item.rpartition(".")[2] for item in heading.intended}
     return RuleResult(
         name=definition.name,

@@ -1,8 +1,16 @@
 """Notes on calls whose arguments have no values yet, because they are being traced.
 
-A tap is anchored on variables of the jaxpr that the call lies in. When that jaxpr is run, as the
-body of a `jit` or a loop, the run is itself tapped, one level further out. At the top the inputs
-are concrete, and a replay from those can bring every value out.
+A tap is a note that says "read these variables when this jaxpr runs". It is kept outside the jaxpr,
+which stays unchanged. To find the tap again, we index it by some variables of that jaxpr, which we
+call its anchors.
+
+Take `jit(lambda xs: scan(body, 0, xs))(xs)`, where `body` calls a rule:
+
+1. While `body` is traced, the rule's call becomes a `Call`, anchored in the jaxpr of `body`.
+2. When the `scan` is bound, we find that tap in its body. The `scan` becomes an `EnclosingRun`,
+   which is also a tap, anchored in the jaxpr of the `jit`.
+3. The `jit` becomes an `EnclosingRun` in turn. Its inputs are concrete, so we copy them. Running
+   it again from those copies gives every value inside.
 """
 
 import itertools
@@ -17,9 +25,10 @@ from jgradcheck._watch.identity import Identity
 from jgradcheck._watch.internals import Source
 from jgradcheck._watch.state import State
 
-# The oldest are forgotten. A model has some hundred rule calls in one trace.
+# Beyond this many anchors, the oldest are forgotten. One trace of a model has a few hundred calls.
 _ANCHORS_KEPT = 4096
-# JAX traces the bodies of these while it binds them, so their runs are not seen.
+# JAX traces the bodies of these primitives while it binds them, so the hooks never see those bodies
+# run. Their taps are treated as part of the jaxpr around them.
 _TRACED_IN_PLACE = {*CUSTOM_RULES, "shard_map", "closed_call", "call", "xla_pmap"}
 
 serials = itertools.count()
@@ -31,11 +40,12 @@ class Call:
 
     Attributes:
         tree: The structure of its positional arguments.
-        leaves: Those of the arguments, with a `Source` for each array.
+        leaves: The leaves of the arguments, with a `Source` for each array.
         closure: The tracers that the rule's functions close over, each with its source.
         state: The Python variables that they read.
         signature: The shapes and dtypes of the arrays.
         settings: The flags, numbers, words and functions among the other leaves and the state.
+        serial: A number that increases with each call, to tell which calls are older.
     """
 
     identity: Identity
@@ -59,12 +69,12 @@ class Call:
 
 @dataclass(frozen=True, eq=False)
 class EnclosingRun:
-    """A run of jaxprs that hold taps.
+    """A run of a `jit`, loop or other operation whose jaxprs hold taps.
 
     Attributes:
         operation: A jaxpr, or a primitive with its parameters.
-        sources: Those of its inputs.
-        taps: Those that are anchored in it.
+        sources: Where each of its inputs comes from.
+        taps: The taps that are anchored in its jaxprs.
         results: The abstract values of its results, once it has run.
     """
 
@@ -89,7 +99,7 @@ class Anchored:
 
 
 class Anchors:
-    """Finds the taps in a jaxpr."""
+    """An index from variables to taps, which finds the taps in a jaxpr."""
 
     def __init__(self) -> None:
         self._taps: OrderedDict[Any, list[Anchored]] = OrderedDict()

@@ -30,7 +30,7 @@ _NO_DERIVATIVE = (Cause.KINK, Cause.JUMP, Cause.UNDEFINED)
 
 
 class Verifier:
-    """Turns a ledger's captures into outcomes.
+    """Replays the captures of a recording, and checks the samples that they give.
 
     Attributes:
         outcomes: For each rule, one for each sample that was checked.
@@ -45,7 +45,8 @@ class Verifier:
         self._explored: set[Any] = set()
 
     def verify(self, recording: Recording) -> None:
-        while recording.captures:  # Each frees its arrays when it is done.
+        # Captures are popped, so that each one's arrays are freed as soon as it is done.
+        while recording.captures:
             capture = recording.captures.pop(0)
             calls = frozenset(call for call in capture.calls if self._needs_more(call.identity))
             if not calls:
@@ -64,6 +65,7 @@ class Verifier:
                     self.outcomes.setdefault(sample.call.identity, []).append(outcome)
 
     def _needs_more(self, identity: Identity) -> bool:
+        """A rule needs no further check once it has failed, or if it is declared as intended."""
         outcomes = self.outcomes.get(identity, [])
         places = [line.file_and_line for line in identity.lines]
         has_failed = any(outcome.verdict is Verdict.FAIL for outcome in outcomes)
@@ -87,7 +89,11 @@ class Verifier:
         )
 
     def _examined(self, subject: RuleSubject) -> tuple[Report, str, str]:
-        """The check, a sentence on what casts doubt on its verdict, and a remark."""
+        """Check one sample.
+
+        Returns the report and two sentences, of which at most one is not empty. The first gives a
+        reason to doubt the verdict, which makes the call inconclusive. The second only informs.
+        """
         options, report, left_out = self._first_check(subject)
         not_asked_for = subject.without_derivative(report)
         if not_asked_for and (
@@ -108,19 +114,21 @@ class Verifier:
             return report, "", f"{leaf.path}: {leaf.detail}"
         if in_doubt := [path for path in not_asked_for if subject.may_be_forgotten(path)]:
             doubt = (
-                f"It gives no derivative for {listing(in_doubt)}, and nothing differentiated it, "
-                "so that may or may not be meant."
+                f"It gives no derivative for {listing(in_doubt)}. The program never differentiated "
+                "the rule, so the watch cannot tell whether that is intended."
             )
             return report, doubt, ""
         remark = f"It has no derivative for {listing(left_out)}, and none was asked for."
         return report, "", remark if left_out else ""
 
     def _reason_to_doubt(self, subject: RuleSubject, options: Options, report: Report) -> str:
-        """Why a rule that failed may yet be as its author meant. Empty if there is no reason."""
+        """A reason why a failing rule may be as its author intended. Empty if there is none."""
         culprits = report.culprits
         if culprits and all(self._is_intended(c.name, (c.file, c.line)) for c in culprits):
             return f"It relies on `{culprits[0].name}`, which differs on purpose."
-        if report.search and report.search.points > 1:  # The recorded arguments needed no excuse.
+        # The reasons below concern the recorded arguments. They do not apply if those did not fail,
+        # and a search found the fault somewhere else.
+        if report.search and report.search.points > 1:
             return ""
         if subject.passes_if_symmetric(options):
             return "It got a symmetric matrix, and is right only among symmetric matrices."
@@ -133,7 +141,11 @@ class Verifier:
         return ""
 
     def _first_check(self, subject: RuleSubject) -> tuple[Options, Report, list[str]]:
-        """In as many operands as the rule accepts a derivative for. The rest are listed."""
+        """Check the first set of operands for which the rule accepts a derivative.
+
+        Returns the options that worked, the report, and the operands that were left out. If every
+        choice raises an error, the first of those is raised again.
+        """
         modes = ["rev"] if subject.sample.call.identity.kind == "custom_vjp" else ["rev", "fwd"]
         errors = []
         for paths in subject.choices():
@@ -147,7 +159,10 @@ class Verifier:
         raise errors[0]
 
     def _searched(self, subject: RuleSubject, options: Options, checked: Report) -> Report:
-        """Once for each set of dtypes. The search tries other shapes itself."""
+        """The report of a search around the sample, or `checked` if no search is made.
+
+        A rule gets one search for each set of dtypes, since a search tries other shapes itself.
+        """
         call = subject.sample.call
         key = call.identity, tuple(source.aval.dtype for source in call.sources)
         if key in self._explored:
@@ -164,6 +179,7 @@ class Verifier:
 
 @contextmanager
 def _as_recorded(capture: Capture, sample: Sample) -> Iterator[None]:
+    """Restore JAX's configuration and the rule's Python variables as they were at the call."""
     with checking(), no_warnings(), enable_x64(capture.x64), ExitStack() as stack:
         if capture.mesh is not None:
             stack.enter_context(jax.set_mesh(capture.mesh))

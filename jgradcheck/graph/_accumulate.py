@@ -47,7 +47,8 @@ def combine(
             f'name through as one of the terms. Let the operator that overwrites "{blob}" write '
             "a new blob, or let its maker copy the gradient."
         )
-    # A gradient in `ys` cannot be renamed, so if it holds the base name it is the one to keep it.
+    # A gradient that the caller gave in `ys` cannot be renamed. So if it already has the base name,
+    # it keeps that name.
     if convention == "split-all" or namesakes or not produced:
         _split(produced)
     else:

@@ -79,7 +79,8 @@ def build(
 def _seed(draft: Draft, versions: Versions, blob: str, gradient: Gradient | None) -> Contribution:
     if gradient is not None:
         return Contribution(tuple(map(draft.given, parts(gradient))), explicit=True)
-    # On the blob's own device, or the fill could not be summed with what flows into the blob.
+    # The fill goes on the blob's own device, so that it can be summed with the blob's other
+    # gradients.
     writer = versions.last_writer.get(blob)
     device = writer.device_option if writer else None
     fill = create_operator(
