@@ -2,10 +2,18 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 from jgradcheck._explore.search import search_around
-from jgradcheck._options import VARIATIONS, Declaration, Options, SearchOptions, Wrt
+from jgradcheck._options import (
+    VARIATIONS,
+    CheckOptions,
+    CommonOptions,
+    Declaration,
+    Options,
+    SearchOptions,
+    Wrt,
+)
 from jgradcheck._problem import pose
 from jgradcheck._report.errors import require_pass
 from jgradcheck._report.listeners import publish
@@ -88,7 +96,10 @@ def check(
 
 
 def assert_gradients(
-    fn: Callable[..., Any], *args: Any, allow_inconclusive: bool = False, **options: Any
+    fn: Callable[..., Any],
+    *args: Any,
+    allow_inconclusive: bool = False,
+    **options: Unpack[CheckOptions],
 ) -> Report:
     """`check`, as an assertion. It takes the same options, and returns the report.
 
@@ -102,7 +113,10 @@ def assert_gradients(
 
 
 def compare(
-    fn: Callable[..., Any], reference: Callable[..., Any], *args: Any, **options: Any
+    fn: Callable[..., Any],
+    reference: Callable[..., Any],
+    *args: Any,
+    **options: Unpack[CommonOptions],
 ) -> Report:
     """Check that `fn` has the values and the derivatives of a plain implementation, `reference`.
 
@@ -120,7 +134,7 @@ def compare(
     return publish(report)
 
 
-def audit(fn: Callable[..., Any], *args: Any, **options: Any) -> Report:
+def audit(fn: Callable[..., Any], *args: Any, **options: Unpack[CommonOptions]) -> Report:
     """Check every custom rule inside `fn`, each alone, at the values that it sees in `fn(*args)`.
 
     It takes the options of `check`, except `surrogate`. The report's leaves are the rules'
@@ -138,7 +152,7 @@ def explore(
     within: Mapping[str, tuple[float, float]] | None = None,
     vary: Sequence[str] = VARIATIONS,
     budget: int | None = None,
-    **options: Any,
+    **options: Unpack[CheckOptions],
 ) -> Report:
     """Search around one ordinary example for a place where the gradient of `fn` is wrong.
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypedDict
 
 Wrt = int | str | Sequence[int | str] | Callable[[str], bool] | None
 # A custom rule or its name, a function that holds stops or its name, or "stop_gradient".
@@ -15,6 +15,33 @@ VARIATIONS = ("values", "integers", "shapes", "contexts")
 
 # Even for the sine, order 8 takes seconds, order 10 minutes, and order 12 would take an hour.
 _HIGHEST_ORDER = 10
+
+
+class CommonOptions(TypedDict, total=False):
+    """The keywords of `check` that `compare` and `audit` take too, for editors and type checkers."""
+
+    wrt: Wrt
+    order: int
+    modes: Sequence[str]
+    rtol: float | None
+    constrain: Mapping[str, str | Callable[[Any], Any]] | None
+    exhaustive: bool
+    seed: int
+    max_memory: int | None
+    progress: bool | None
+    max_rounding: float | None
+    has_aux: bool
+    intended: Sequence[Declaration]
+
+
+class CheckOptions(CommonOptions, total=False):
+    surrogate: Callable[..., Any] | None
+
+
+class ExploreOptions(CheckOptions, total=False):
+    within: Mapping[str, tuple[float, float]] | None
+    vary: Sequence[str]
+    budget: int | None
 
 
 @dataclass(frozen=True)

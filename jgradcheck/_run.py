@@ -1,5 +1,8 @@
 """The course of a check: judge every leaf at every order and in every mode, and then explain."""
 
+from collections.abc import Callable
+from typing import Any
+
 from jgradcheck._explain.report import ReportBuilder
 from jgradcheck._judge.findings import Decision
 from jgradcheck._measure.judged import Judged, shown
@@ -17,7 +20,7 @@ _GROUP_EVALUATIONS = 32
 _LEAF_EVALUATIONS = 24
 
 
-def report_on(fn: object, problem: Problem, options: Options, kind: str) -> Report:
+def report_on(fn: Callable[..., Any], problem: Problem, options: Options, kind: str) -> Report:
     """Check the function as a whole. `fn` is the user's own, from which `problem` was posed."""
     waiting = options.order * len(options.modes)
     with progress_bar(_GROUP_EVALUATIONS, options.progress) as meter:
@@ -32,7 +35,7 @@ def report_on(fn: object, problem: Problem, options: Options, kind: str) -> Repo
     return report.build(kind)
 
 
-def report_on_rules(fn: object, problem: Problem, options: Options) -> Report:
+def report_on_rules(fn: Callable[..., Any], problem: Problem, options: Options) -> Report:
     """Check each custom rule of the function alone."""
     problem.require_program(
         "its rules cannot be found. Use `check`, which runs such a function step by step, on `fn` "

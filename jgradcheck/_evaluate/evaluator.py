@@ -236,7 +236,8 @@ class Evaluator(ABC):
         The first pair moves all entries the same way, which some kinks need in order to show.
         On a large input, each point takes over the memory of the one before it.
         """
-        leaves, point = self.leaves, [None] * len(self.xs)
+        leaves = self.leaves
+        point: list[Any] = [None] * len(self.xs)
         for k in range(count):
             guide, signed_step = np.float32(1) if k < 2 else None, -step if k % 2 else step
             point = self._neighbours.get((k, step)) or [

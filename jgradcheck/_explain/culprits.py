@@ -66,7 +66,8 @@ def find(
         subcheck, by_autodiff = _failures_of_autodiff(subcheck, failed, inspector)
         if failed.keys() - by_autodiff.keys():
             why = _SUPPLIED.format(author.name, author)
-            found.append(Culprit(author.name, author.file, author.line, None, why))
+            name, file, line = author.name, author.file, author.line
+            found.append(Culprit(name=name, file=file, line=line, call_site=None, why=why))
         failed = by_autodiff
     if not failed or subcheck.base.program is None:
         return found

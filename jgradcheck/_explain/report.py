@@ -1,7 +1,8 @@
 """Put a report together from the judged leaves of each order and mode."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from jgradcheck._explain import culprits, notes, rules
 from jgradcheck._explain.leaf import leaf_results, skipped_result
@@ -25,7 +26,7 @@ class ReportBuilder:
         precisions: Words for each precision at which differences were taken.
     """
 
-    fn: object
+    fn: Callable[..., Any]
     problem: Problem
     options: Options
     meter: Meter

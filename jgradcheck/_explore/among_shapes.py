@@ -1,99 +1,121 @@
-"""The search among shapes, at ordinary values."""
+"""The search among shapes. The values stay ordinary, so that a failure is due to the shape."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
 from jgradcheck._explore import describe
-from jgradcheck._explore.plan import COMPILED
+from jgradcheck._explore.plan import POINTS_PER_COMPILATION
 from jgradcheck._explore.screen import Screen
-from jgradcheck._explore.screening import Sign
+from jgradcheck._explore.screening import Symptom, classify
 from jgradcheck._explore.searcher import Searcher
-from jgradcheck._explore.shapes import PAST_A_BLOCK, Axis, Resize, Shapes, parts
-from jgradcheck._explore.simplify import Lead, rounded
+from jgradcheck._explore.shapes import LENGTHS_PAST_A_BLOCK, Axis, Resize, Shapes, parts
+from jgradcheck._explore.simplify import SuspiciousPoint, rounded
 from jgradcheck._explore.space import Point, row, stacked
-from jgradcheck._explore.subject import Subject
+from jgradcheck._explore.subject import SearchSubject
 from jgradcheck._explore.trial import Find, Trial
+from jgradcheck._runtime.errors import Attempt
 
-_SHORT_LENGTHS = range(1, 10)  # Enough to tell parity from a block of 4 or 8.
-_TRACES_PER_SHAPE = 8  # Most changes of shape do not trace, and finding that out is cheap.
-# For ordinary values, a narrow branch is not the shape's doing.
-_SUSPICIOUS = (Sign.ROUNDING, Sign.NOT_FINITE, Sign.GAP)
+# These are enough to tell a fault at odd lengths from one at the end of a block of 4 or 8.
+_SHORT_LENGTHS = range(1, 10)
+# Most changes of shape do not trace, and finding that out is cheap. So we attempt this many for
+# each shape in the plan.
+_TRACES_PER_SHAPE = 8
+# `NARROW` is left out, because a narrow branch depends on the values and not on the shape.
+_SUSPICIOUS = (Symptom.ROUNDING, Symptom.NOT_FINITE, Symptom.GAP)
 
 
 def among_shapes(searcher: Searcher, screen: Screen, point: Point) -> Iterator[Find]:
-    """In the mode of a screen, from a point where the gradient is right."""
-    searcher.bar.doing = "trying shapes"
+    """Yield finds at other shapes of `point`, where the gradient must be right."""
+    searcher.meter.doing = "trying shapes"
     shapes, most = _Resizer(searcher, screen, point), searcher.plan.shapes
     resizes = islice(shapes.shapes.resizes(), _TRACES_PER_SHAPE * most)
-    tried = ((resize, shapes.glance(resize)) for resize in resizes)
-    for resize, lead in islice(((resize, lead) for resize, lead in tried if lead), most):
+    tried = ((resize, shapes.screened(resize)) for resize in resizes)
+    accepted = ((resize, suspect) for resize, suspect in tried if suspect)
+    for resize, suspect in islice(accepted, most):
         searcher.shapes += 1
-        searcher.skipped += lead.sign is Sign.SKIPPED
-        searcher.bar.count(COMPILED)
-        if (trial := shapes.confirmed(lead)) is not None:
-            searcher.bar.doing = "simplifying"
+        searcher.skipped += suspect.symptom is Symptom.SKIPPED
+        searcher.meter.count(POINTS_PER_COMPILATION)
+        if (trial := shapes.confirmed(suspect)) is not None:
+            searcher.meter.doing = "simplifying"
             yield shapes.smallest(*shapes.fewest_axes(resize, trial))
 
 
 class _Resizer:
+    """Screens, confirms and simplifies changes of shape."""
+
     def __init__(self, searcher: Searcher, usual: Screen, point: Point) -> None:
         self._searcher, self._usual = searcher, usual
         self.shapes = Shapes(usual.space.around(usual.space.args(point)))
 
-    def glance(self, resize: Resize) -> Lead | None:
-        """What ordinary values of another shape look like. None if the function refuses it."""
+    def screened(self, resize: Resize) -> SuspiciousPoint | None:
+        """Screen ordinary values at another shape. None if the function refuses that shape."""
         if not self.shapes.fits(resize.axes, resize.length):
             return None
-        try:
-            subject = Subject(self.shapes.resized(resize), self._usual.subject.mode)
+        with Attempt("run the function at another shape") as attempt:
+            subject = SearchSubject(self.shapes.resized(resize), self._usual.subject.mode)
             if subject.traces is None and self._usual.traces is not None:
                 return None
-            screen, example = self._searcher.screen(subject, batch=1), subject.space.example
-            found = screen.at_example(self._usual)
-        except Exception:
+            screen = self._searcher.screen(subject, batch=1)
+            readings = screen.read_example()
+        if attempt.error is not None:
             return None
-        return Lead(screen, example, example, Sign(found.signs[0]), float(found.scores[0]))
+        # Tolerances depend on the error at the example. Those of the new shape would be loosened by
+        # the very fault that we look for, so we use those of the user's shape.
+        found, example = classify(readings, self._usual.tolerances), subject.space.example
+        symptom, score = Symptom(found.symptoms[0]), float(found.scores[0])
+        return SuspiciousPoint(screen, example, example, symptom, score)
 
-    def confirmed(self, lead: Lead | None) -> Trial | None:
-        if lead is None or lead.sign not in _SUSPICIOUS:
+    def confirmed(self, suspect: SuspiciousPoint | None) -> Trial | None:
+        """The trial at a screened shape, if that looks suspicious and a full check fails."""
+        if suspect is None or suspect.symptom not in _SUSPICIOUS:
             return None
         searcher = self._searcher
-        trial = searcher.trial(lead.screen.space.args(lead.point))
+        trial = searcher.trial(suspect.screen.space.args(suspect.point))
         is_find = searcher.confirms(trial) and searcher.keeps_indices_in_range(trial)
         return trial if is_find else None
 
     def fewest_axes(self, resize: Resize, trial: Trial) -> tuple[Resize, Trial]:
+        """The smallest subset of the resized axes that still makes the gradient wrong."""
         for axes in parts(resize.axes):
             fewer = replace(resize, axes=axes)
-            if (again := self.confirmed(self.glance(fewer))) is not None:
+            if (again := self.confirmed(self.screened(fewer))) is not None:
                 return fewer, again
         return resize, trial
 
     def smallest(self, resize: Resize, trial: Trial) -> Find:
-        """The shortest length that is wrong too. Those that are tried show what they share."""
+        """The find at the shortest length that is wrong too.
+
+        The lengths that are tried on the way also show what the wrong ones have in common, such as
+        being odd, and that goes into the summary.
+        """
         example = self.shapes.lengths[resize.axes[0]]
-        longer = [n for m in reversed(PAST_A_BLOCK) for n in (m - 1, m) if n < resize.length]
-        wrong_at, leads = {example: False, resize.length: True}, dict[int, Lead]()
+        longer = [
+            n for m in reversed(LENGTHS_PAST_A_BLOCK) for n in (m - 1, m) if n < resize.length
+        ]
+        wrong_at, suspects = {example: False, resize.length: True}, dict[int, SuspiciousPoint]()
         for n in (n for n in dict.fromkeys([*_SHORT_LENGTHS, *longer]) if n not in wrong_at):
-            lead = self.glance(replace(resize, length=n))
-            if lead is not None and lead.sign is not Sign.SKIPPED:
-                wrong_at[n], leads[n] = lead.sign in _SUSPICIOUS, lead
+            suspect = self.screened(replace(resize, length=n))
+            if suspect is not None and suspect.symptom is not Symptom.SKIPPED:
+                wrong_at[n], suspects[n] = suspect.symptom in _SUSPICIOUS, suspect
                 if wrong_at[n] and n not in _SHORT_LENGTHS:
                     break
-        for n in sorted(n for n in leads if n < resize.length):
-            if (smaller := self.confirmed(leads[n])) is not None:
+        for n in sorted(n for n in suspects if n < resize.length):
+            if (smaller := self.confirmed(suspects[n])) is not None:
                 trial, resize = smaller, replace(resize, length=n)
                 break
         summary = describe.shape(self.shapes, resize, wrong_at, self._partner(resize))
         return Find(self._with_round_numbers(trial), summary)
 
     def _partner(self, resize: Resize) -> Axis | None:
-        """An axis that was as long, and that mends the gradient if it changes too."""
+        """An axis of the same length that makes the gradient right if it is resized too.
+
+        If there is one, the rule assumes that the two lengths are equal, as in a square matrix.
+        """
         equal = next(group for group in self.shapes.groups if resize.axes[0] in group)
         for axis in (axis for axis in equal if axis not in resize.axes):
-            lead = self.glance(replace(resize, axes=(*resize.axes, axis)))
-            if lead is not None and lead.sign is Sign.AGREES:
+            suspect = self.screened(replace(resize, axes=(*resize.axes, axis)))
+            if suspect is not None and suspect.symptom is Symptom.AGREES:
                 return axis
         return None
 

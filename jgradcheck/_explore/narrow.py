@@ -1,7 +1,8 @@
 """A narrow branch with the wrong slope, such as a small-angle series with a wrong coefficient.
 
-Differences inside it agree with autodiff. So the judge is given the function that the branch stands
-for: the mean of the values on its two sides.
+An ordinary check passes there, because small steps stay inside the branch and so agree with
+autodiff. But the branch is meant to approximate the function around it. We therefore check against
+a surrogate: the mean of the function's values a little way to each side of the branch.
 """
 
 from collections.abc import Callable
@@ -11,9 +12,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jgradcheck._explore.policy import BRIDGE_RTOL, is_bridged
+from jgradcheck._explore.policy import NARROW_BRANCH_RTOL, is_wrong_narrow_branch
 from jgradcheck._explore.screen import Screen
-from jgradcheck._explore.screening import Crossing
+from jgradcheck._explore.screening import BranchSlopes
 from jgradcheck._explore.space import Point, stacked
 from jgradcheck._explore.thresholds import Thresholds
 from jgradcheck._explore.trial import Script, Trial, without_aux
@@ -21,9 +22,10 @@ from jgradcheck._problem.arguments import is_floating
 from jgradcheck._program.analyses.forensics import Place
 from jgradcheck._program.interpreters import margins
 from jgradcheck._report.results import Culprit
+from jgradcheck._runtime.errors import call_user
 
-# How far from the point an edge is looked for, relative to entries of 1 or more. A branch that is
-# wider than this is a piece of the function in its own right.
+# The distances at which we look for the edges of the branch, relative to entries of size 1 or more.
+# A wider branch is taken to be a deliberate piece of the function, and not an approximation.
 _DISTANCES = 2.0 ** -np.arange(40, 4.9, -0.5)
 
 _WHY = (
@@ -40,7 +42,9 @@ def mean_of_sides(fn):
     return lambda *args: jax.tree.map(lambda a, b: (a + b) / 2, at(1, *args), at(-1, *args))"""
 
 
-def bridge(screen: Screen, thresholds: Thresholds, point: Point, reference: Point) -> Trial | None:
+def narrow_branch_trial(
+    screen: Screen, thresholds: Thresholds, point: Point, reference: Point
+) -> Trial | None:
     """The check that shows a wrong narrow branch at the point. None if it lies in none."""
     space, one = screen.space, stacked([point])
     outer = float(screen(one, reference=reference).outer_slopes[0])
@@ -58,25 +62,30 @@ def bridge(screen: Screen, thresholds: Thresholds, point: Point, reference: Poin
         return readings.sums[:, 1, 0], readings.analytic[:, 1]
 
     slopes = measured(steps)[1]
+    # A step has left the branch if autodiff's slope there is nearer to the outer slope.
     inside, outside = slopes[-1], np.abs(slopes - outer) < np.abs(slopes - slopes[-1])
     sides = outside[:-1].reshape(2, -1)
     if not sides.any(axis=1).all():
         return None
+    # On each side, the index of the shortest distance that is outside.
     edges = sides.argmax(axis=1)
     reach = 2 * _DISTANCES[edges.max()]
     ends = np.array([reach, -reach, 0])
     (right, left, _), (right_slope, left_slope, _) = measured(ends)
+    # The slopes just within and just beyond each edge show whether that edge is sharp.
     beside = np.maximum(edges[:, None] + [-1, 0], 0)
     within, beyond = np.take_along_axis(slopes[:-1].reshape(2, -1), beside, axis=1).T
-    blur = np.abs([*(within - inside)[edges > 0], *(beyond - [right_slope, left_slope])]).max()
-    crossing = Crossing(inside, left_slope, right_slope, (right - left) / (2 * reach), blur)
-    if not is_bridged(crossing) or not (culprits := _opened_by(thresholds, along(ends))):
+    edge_error = np.abs(
+        [*(within - inside)[edges > 0], *(beyond - [right_slope, left_slope])]
+    ).max()
+    branch = BranchSlopes(inside, left_slope, right_slope, (right - left) / (2 * reach), edge_error)
+    if not is_wrong_narrow_branch(branch) or not (culprits := _opened_by(thresholds, along(ends))):
         return None
     checked = zip(space.slots, direction, strict=False)
     shifts = {slot.position: (reach * d[0]).astype(slot.dtype) for slot, d in checked if d.any()}
     options = space.options
     surrogate = _mean_of_sides(without_aux(options.surrogate or space.fn, options), shifts)
-    rtol = max(BRIDGE_RTOL, options.rtol or 0)
+    rtol = max(NARROW_BRANCH_RTOL, options.rtol or 0)
     return Trial(
         without_aux(space.fn, options),
         space.args(point),
@@ -117,7 +126,7 @@ def _mean_of_sides(fn: Callable[..., Any], shifts: dict[int, np.ndarray]) -> Cal
 
         def at(sign: int) -> Any:
             moved = [x + sign * shifts[i] if i in shifts else x for i, x in enumerate(leaves)]
-            return fn(*jax.tree.unflatten(tree, moved))
+            return call_user(fn, *jax.tree.unflatten(tree, moved))
 
         return jax.tree.map(lambda a, b: (a + b) / 2 if is_floating(a) else a, at(1), at(-1))
 

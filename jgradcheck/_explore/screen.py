@@ -1,4 +1,4 @@
-"""A glance at many points: autodiff against differences, in one compiled and vmapped kernel."""
+"""Compare autodiff quickly with differences at many points, in one compiled, vmapped kernel."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
@@ -11,24 +11,24 @@ import numpy as np
 
 from jgradcheck._evaluate.evaluators import float64_device
 from jgradcheck._evaluate.kernel import Kernel
-from jgradcheck._explore.glance import (
+from jgradcheck._explore.readings import (
     EVALUATIONS_PER_POINT,
-    Layout,
+    RowFormat,
     Runs,
-    glance,
+    measure_point,
     outside_domain,
     readings,
     slope_terms,
 )
-from jgradcheck._explore.screening import Limits, Readings, Sign, Sorted, sort
-from jgradcheck._explore.space import Point, Points, differs, row
-from jgradcheck._explore.subject import Subject, random_like
-from jgradcheck._judge.thresholds import (
-    MAX_FREE_ROUNDING,
-    MAX_ROUNDINGS_PER_PASS,
-    MAX_SENSITIVITY_FOR_PASS,
-    NOISE_SAFETY_FACTOR,
+from jgradcheck._explore.screening import (
+    Classification,
+    Readings,
+    ScreenTolerances,
+    Symptom,
+    classify,
 )
+from jgradcheck._explore.space import Point, Points, differs, row
+from jgradcheck._explore.subject import SearchSubject, random_like
 from jgradcheck._judge.tolerance import tolerance_for, value_tolerance
 from jgradcheck._numerics.arrays import median
 from jgradcheck._numerics.dataflow import BFLOAT16, FLOAT64, Dataflow
@@ -42,22 +42,39 @@ from jgradcheck._program.interpreters.stepwise import LoopLimiter
 from jgradcheck._program.interpreters.widen import Dithered, Widened, wide
 from jgradcheck._program.transforms.hosted import off_the_mesh
 from jgradcheck._runtime.deadline import Deadline
+from jgradcheck._runtime.errors import Attempt, marking_own_bugs
+from jgradcheck._runtime.progress import Meter
 from jgradcheck._runtime.scope import interruptible, no_warnings
 from jgradcheck._runtime.x64 import enable_x64, x64_enabled
 
 _BYTES_PER_ENTRY = 32  # Float64, for the point, two directions and the gradient.
-_BRIEF_ENTRIES = 2**11  # In one run. Below that, optimising the kernel costs more than it saves.
+# If one run computes fewer entries than this, optimising the kernel costs more than it saves.
+_MIN_ENTRIES_TO_OPTIMISE = (
+    2**11
+)  # In one run. Below that, optimising the kernel costs more than it saves.
+
+# Unless the user sets `max_rounding`, the next four decide how much rounding error in a gradient
+# makes a point suspicious. They only choose what is sent to the judge, which has its own limits.
+# An ordinary computation in a narrow dtype loses about this many units of roundoff.
+_USUAL_ROUNDINGS = 4
+# In 8-bit dtypes that would excuse almost any error, so the allowance stops at this relative error.
+_MAX_USUAL_ROUNDING = 1 / 16
+# An error below this is never suspicious, since a GPU's default float32 product loses as much.
+_MIN_ROUNDING_LIMIT = 2.0**-10
+# The error at the example is only one sample, so another point must exceed it by this factor.
+_MAX_ROUNDING_GROWTH = 4
 
 
 class Screen:
-    """Sorts the points of one space, in one mode.
+    """Measures and classifies points of one space, in one mode of autodiff.
 
     Attributes:
-        weights: The plain random cotangents.
+        weights: A random array for each output. They reduce the outputs to one weighted sum, and
+            in reverse mode they are the cotangents.
         evaluations: How often the function has run.
     """
 
-    def __init__(self, subject: Subject, batch: int, trip_limit: int | None) -> None:
+    def __init__(self, subject: SearchSubject, batch: int, trip_limit: int | None) -> None:
         self.subject, self.space, self.traces = subject, subject.space, subject.traces
         self._host = float64_device(jax.default_backend())
         if self.traces and self._host is not None:
@@ -65,24 +82,31 @@ class Screen:
         self._batch, self.trip_limit, self.evaluations = batch, trip_limit, 0
         self._x64, self._guards = x64_enabled(), (Deadline(), LoopLimiter())
         rng, space = np.random.default_rng([self.space.options.seed, 9]), self.space
-        self._signs = [[random_like(x, rng) for x in space.example[: space.checked]] for _ in "ab"]
+        self._random_signs = [
+            [random_like(x, rng) for x in space.example[: space.checked]] for _ in "ab"
+        ]
         inputs = [*map(jnp.asarray, subject.inputs(space.example))] if not self.traces else []
         self.outputs = self.traces.primal.outputs if self.traces else subject.fn(*inputs)
-        # Bfloat16 holds them exactly, so both precisions get the same cotangent.
+        # The weights are rounded so that even bfloat16 holds them exactly. The runs in float64 and
+        # in the user's dtypes then get the same cotangent.
         drawn = (random_like(y, rng, wide(y.dtype)) for y in self.outputs)
         self.weights = [np.asarray(np.round(w / BFLOAT16) * BFLOAT16) for w in drawn]
 
     def leave_out_masked(self) -> None:
         """Give no weight to the outputs that are infinite at the example, as masked ones are."""
-        example = self.space.repeated(1)
-        if self.read(example, self.directions(example), None).defined[0]:
+        if self.read_example().defined[0]:
             return
         outputs = self.subject.fn(*map(jnp.asarray, self.subject.inputs(self.space.example)))
         pairs = zip(self.weights, map(to_host, outputs), strict=True)
         self.weights = [np.where(np.isinf(y) & np.isfinite(y).any(), 0, w) for w, y in pairs]
 
     def directions(self, points: Points, reference: Point | None = None) -> list[Points]:
-        """All entries by their own size; and those unlike the reference's, by at least 1."""
+        """The two directions along which each point is moved.
+
+        The first moves every entry in proportion to its own size. The second moves only the special
+        entries, which are those that differ from `reference`, and is scaled by at least 1 so that
+        it can leave a narrow branch around zero. If no entry is special, it moves them all.
+        """
         checked = range(self.space.checked)
         reference, count = reference or self.space.example, len(points[0])
         special = [differs(points[k], reference[k]) for k in checked]
@@ -92,28 +116,30 @@ class Screen:
             size = np.nan_to_num(np.abs(points[k]), posinf=0)
             finite, typical = np.isfinite(points[k]), median(np.abs(reference[k]).reshape(-1))
             moves = special[k] | ~some.reshape(-1, *[1] * reference[k].ndim)
-            relative.append(np.where(size > 0, size, typical) * finite * self._signs[0][k])
-            absolute.append(np.maximum(size, 1) * (moves & finite) * self._signs[1][k])
+            relative.append(np.where(size > 0, size, typical) * finite * self._random_signs[0][k])
+            absolute.append(np.maximum(size, 1) * (moves & finite) * self._random_signs[1][k])
         return [relative, absolute]
 
     def __call__(
         self, points: Points, weights: Points | None = None, reference: Point | None = None
-    ) -> Sorted:
+    ) -> Classification:
+        """Classify the points. By default the reference is the example."""
         directions = self.directions(points, reference)
         found = self.read(points, directions, weights)
-        first = sort(found, self._limits)
-        if self.traces is None or not len(gaps := np.flatnonzero(first.signs == Sign.GAP)):
+        first = classify(found, self.tolerances)
+        if self.traces is None or not len(gaps := np.flatnonzero(first.symptoms == Symptom.GAP)):
             return first
-        # Far from the example, a sound rule may cancel down to the rounding of its constants.
-        wobble = np.zeros_like(found.analytic)
+        # Far from the example, the terms of a correct rule may cancel until only the rounding error
+        # of its constants is left. That looks like a gap. So at the points with a gap we measure
+        # the effect of such errors, and classify again.
+        slope_noise = np.zeros_like(found.analytic)
         rows = row(self._rows(points, directions, weights), gaps)
-        wobble[gaps] = self._wobble(rows)
-        return sort(found, self._limits, wobble)
+        slope_noise[gaps] = self._slope_noise(rows)
+        return classify(found, self.tolerances, slope_noise)
 
-    def at_example(self, usual: "Screen") -> Sorted:
-        """The example of this space, held to the limits of another whose example is sound."""
+    def read_example(self) -> Readings:
         example = self.space.repeated(1)
-        return sort(self.read(example, self.directions(example), None), usual._limits)
+        return self.read(example, self.directions(example), None)
 
     def _rows(self, points: Points, directions: list[Points], weights: Points | None) -> Points:
         weights = weights or [np.broadcast_to(w, (len(points[0]), *w.shape)) for w in self.weights]
@@ -128,7 +154,7 @@ class Screen:
         return Readings(*map(np.concatenate, columns))
 
     @cached_property
-    def _paths(self) -> list[Dataflow]:
+    def _dataflows(self) -> list[Dataflow]:
         if self.traces:
             return self.traces.flows
         dtypes = (slot.dtype for slot in self.space.slots[: self.space.checked])
@@ -136,30 +162,35 @@ class Screen:
 
     @property
     def _opens_kernels(self) -> bool:
-        narrow = any(path.opaque_in_derivative > FLOAT64 for path in self._paths)
-        return narrow and all(path.only_kernels for path in self._paths)
+        """Whether to run Pallas kernels in float64, as nothing else limits the precision."""
+        narrow = any(flow.opaque_in_derivative > FLOAT64 for flow in self._dataflows)
+        return narrow and all(flow.only_kernels for flow in self._dataflows)
 
     @cached_property
-    def _limits(self) -> Limits:
-        options, example = self.space.options, self.space.repeated(1)
-        at_example = self.read(example, self.directions(example), None)
+    def tolerances(self) -> ScreenTolerances:
+        """The tolerances, from the dtypes in the program and the readings at the example."""
+        options, at_example = self.space.options, self.read_example()
         noises, gaps = [FLOAT64], []
-        for slot, path in zip(self.space.slots, self._paths, strict=False):
-            islands = FLOAT64 if self._opens_kernels else path.opaque_in_derivative
-            noises.append(FLOAT64 if self._opens_kernels else path.opaque)
-            gaps.append(tolerance_for(roundoff(slot.dtype), path, islands, options.rtol).relative)
-        usual = max(MAX_ROUNDINGS_PER_PASS * path.working for path in self._paths)
-        return Limits(
+        for slot, flow in zip(self.space.slots, self._dataflows, strict=False):
+            opaque_roundoff = FLOAT64 if self._opens_kernels else flow.opaque_in_derivative
+            noises.append(FLOAT64 if self._opens_kernels else flow.opaque)
+            gaps.append(
+                tolerance_for(roundoff(slot.dtype), flow, opaque_roundoff, options.rtol).relative
+            )
+        usual = max(_USUAL_ROUNDINGS * flow.working for flow in self._dataflows)
+        return ScreenTolerances(
             noise=max(noises),
             floor=float(np.fmin(at_example.magnitude[0], 1.0)),
-            constants=2 * max(path.constants for path in self._paths),
+            constants=2 * max(flow.constants for flow in self._dataflows),
             gap=min(gaps),
-            forward_gap=np.inf if options.surrogate else value_tolerance(self._paths, options.rtol),
+            forward_gap=np.inf
+            if options.surrogate
+            else value_tolerance(self._dataflows, options.rtol),
             rounding=options.max_rounding
             or max(
-                min(usual, MAX_SENSITIVITY_FOR_PASS),
-                MAX_FREE_ROUNDING,
-                NOISE_SAFETY_FACTOR * np.nan_to_num(at_example.rounding[0]),
+                min(usual, _MAX_USUAL_ROUNDING),
+                _MIN_ROUNDING_LIMIT,
+                _MAX_ROUNDING_GROWTH * np.nan_to_num(at_example.rounding[0]),
             ),
         )
 
@@ -170,14 +201,16 @@ class Screen:
         return self._host or jax.local_devices()[0]
 
     def kernel(self, single: Callable[..., Any], key: Any, programs: Sequence[Program]) -> Kernel:
+        """Compile `single`, a function of one point that runs `programs`, for batches of points."""
         batch = self._batch if all(map(is_batchable, programs)) else 1
         held, computed = footprint(programs[0])
         return Kernel(
-            single,
+            marking_own_bugs()(single),
             (key, self.trip_limit, self._x64, *(program.structure for program in programs)),
             batch=batch,
             bytes_each=held * _BYTES_PER_ENTRY,
-            brief=self.device.platform == "cpu" and (batch == 1 or computed < _BRIEF_ENTRIES),
+            brief=self.device.platform == "cpu"
+            and (batch == 1 or computed < _MIN_ENTRIES_TO_OPTIMISE),
             device=self.device,
             max_memory=self.space.options.max_memory,
         )
@@ -188,35 +221,37 @@ class Screen:
         with enable_x64(True), off_the_mesh(self._host), jax.default_device(self.device):
             if self._host is not None:
                 consts = jax.device_put(consts, self._host)
-            batches = kernel(consts, rows)
+            batches = kernel(consts, rows, Meter())  # The screen counts its own evaluations.
             return [[np.asarray(y)[:count] for y in outputs] for count, outputs in batches]
 
     @cached_property
     def _kernel(self) -> Kernel:
         assert self.traces is not None
-        target, derivative = self.traces.target.jaxpr, self.traces.derivative.jaxpr
+        target, derivative = self.traces.values.jaxpr, self.traces.derivative.jaxpr
         exact = Widened(self._x64, self.trip_limit, self._opens_kernels)
-        own, own_again = (Interpreter(self._x64, self.trip_limit) for _ in range(2))
-        exact.every_loop = own.every_loop = own_again.every_loop = True
-        own_again.blank = 1.0
-        may_stop = self.trip_limit is not None or any(path.foreign for path in self._paths)
-        layout = self._layout
+        own, own_with_ones = (Interpreter(self._x64, self.trip_limit) for _ in range(2))
+        exact.every_loop = own.every_loop = own_with_ones.every_loop = True
+        own_with_ones.blank = 1.0
+        may_stop = self.trip_limit is not None or any(flow.foreign for flow in self._dataflows)
+        row_format = self._row_format
 
         def single(consts: list[list[Any]], row: list[Any]) -> list[Any]:
             runs = Runs(
                 lambda *xs: exact(target, [*consts[1], *xs]),
                 lambda *xs: exact(derivative, [*consts[0], *xs]),
                 lambda *xs: own(derivative, [*consts[0], *xs]),
-                (lambda *xs: own_again(derivative, [*consts[0], *xs])) if may_stop else None,
+                (lambda *xs: own_with_ones(derivative, [*consts[0], *xs])) if may_stop else None,
             )
-            return glance(runs, layout, row)
+            return measure_point(runs, row_format, row)
 
-        return self.kernel(single, ("screen", layout), [self.traces.derivative, self.traces.target])
+        return self.kernel(
+            single, ("screen", row_format), [self.traces.derivative, self.traces.values]
+        )
 
     @cached_property
-    def _wobble_kernel(self) -> Kernel:
+    def _slope_noise_kernel(self) -> Kernel:
         assert self.traces is not None
-        derivative, layout = self.traces.derivative.jaxpr, self._layout
+        derivative, row_format = self.traces.derivative.jaxpr, self._row_format
         both = [
             kind(self._x64, self.trip_limit, self._opens_kernels) for kind in (Widened, Dithered)
         ]
@@ -224,35 +259,39 @@ class Screen:
 
         def single(consts: list[list[Any]], row: list[Any]) -> list[Any]:
             exact, dithered = (
-                slope_terms(lambda *xs, run=run: run(derivative, [*consts[0], *xs]), layout, row)
+                slope_terms(
+                    lambda *xs, run=run: run(derivative, [*consts[0], *xs]), row_format, row
+                )
                 for run in both
             )
             return [jnp.linalg.norm(dithered - exact, axis=1)]
 
-        return self.kernel(single, ("wobble", layout), [self.traces.derivative])
+        return self.kernel(single, ("slope noise", row_format), [self.traces.derivative])
 
-    def _wobble(self, rows: Points) -> np.ndarray | float:
+    def _slope_noise(self, rows: Points) -> np.ndarray | float:
         """For each point and direction, how far rounding errors move the terms of the slope."""
         assert self.traces is not None
         self.evaluations += 2 * len(rows[0])
-        try:
-            with no_warnings():
-                batches = self.run(self._wobble_kernel, [self.traces.derivative], rows)
-        except Exception:  # Some operation cannot be perturbed where it stands.
+        kernel, programs = self._slope_noise_kernel, [self.traces.derivative]
+        with Attempt("simulate rounding errors in the derivative") as attempt, no_warnings():
+            batches = self.run(kernel, programs, rows)
+        if attempt.error is not None:  # Some operations do not accept perturbed operands.
             return 0.0
-        return np.nan_to_num(np.concatenate([wobble for (wobble,) in batches]), nan=np.inf)
+        return np.nan_to_num(
+            np.concatenate([slope_noise for (slope_noise,) in batches]), nan=np.inf
+        )
 
     @property
-    def _layout(self) -> Layout:
+    def _row_format(self) -> RowFormat:
         slots, outputs = (tuple(x.dtype for x in xs) for xs in (self.space.slots, self.outputs))
-        return Layout(slots, outputs, self.space.checked, self.subject.mode == "rev")
+        return RowFormat(slots, outputs, self.space.checked, self.subject.mode == "rev")
 
     def _compiled(self, rows: Points) -> Iterator[Readings]:
         assert self.traces is not None
         start = 0
-        for results in self.run(self._kernel, [self.traces.derivative, self.traces.target], rows):
+        for results in self.run(self._kernel, [self.traces.derivative, self.traces.values], rows):
             stop = start + len(results[0])
-            yield readings(self._layout, row(rows, slice(start, stop)), results)
+            yield readings(self._row_format, row(rows, slice(start, stop)), results)
             start = stop
 
     # A function that needs concrete values.
@@ -268,12 +307,15 @@ class Screen:
         def loop(fn: Callable[..., Any], moves: np.ndarray) -> Any:
             return np.array([fn(move) for move in moves])
 
-        look = partial(glance, Runs(subject.target, derivative, own, map=loop), self._layout)
+        measure = partial(
+            measure_point, Runs(subject.target, derivative, own, map=loop), self._row_format
+        )
         for k in range(len(rows[0])):
-            try:
-                with enable_x64(True), interruptible():
-                    results = deadline(limiter, look, [*map(jnp.asarray, row(rows, k))])
-            except Exception:
+            inputs = row(rows, k)
+            attempt = Attempt("run the function at a candidate")
+            with attempt, enable_x64(True), interruptible():
+                results = deadline(limiter, measure, [*map(jnp.asarray, inputs)])
+            if attempt.error is not None:
                 yield outside_domain()
                 continue
-            yield readings(self._layout, row(rows, [k]), [np.asarray(y)[None] for y in results])
+            yield readings(self._row_format, row(rows, [k]), [np.asarray(y)[None] for y in results])

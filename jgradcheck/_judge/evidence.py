@@ -87,11 +87,23 @@ class PartResult:
 class ValueEvidence(Protocol):
     """Measurements at the point itself, which all leaves share."""
 
-    is_repeatable: bool  # The function gives the same results each time that it runs.
-    traces_alike: bool  # A second trace gives the same values, as it does without host randomness.
-    reference_mismatch: Mismatch | None  # With the value of `compare`'s reference.
-    forward_mismatch: Mismatch | None  # Of the value that comes with the derivative, with a call's.
     finite_share: float  # The share of the outputs that are finite.
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether the function gives the same results each time that it runs."""
+
+    @property
+    def traces_alike(self) -> bool:
+        """Whether a second trace gives the same values, as it does without host randomness."""
+
+    @property
+    def reference_mismatch(self) -> Mismatch | None:
+        """Where the value differs from that of `compare`'s reference, beyond rounding."""
+
+    @property
+    def forward_mismatch(self) -> Mismatch | None:
+        """Where the value that comes with the derivative differs from that of a plain call."""
 
 
 class Probes(Protocol):

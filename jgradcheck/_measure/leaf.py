@@ -1,5 +1,6 @@
 """Judge one leaf: give the judge its `Evidence`, and keep what the explanation will need."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 
@@ -28,7 +29,7 @@ def decide(subcheck: Subcheck, leaf: int, inspector: Inspector | None = None) ->
     """`inspector` remembers the rules that were checked alone, so that leaves can share them."""
     evaluators, problem = subcheck.evaluators, subcheck.problem
     rules = LeafRules(subcheck, leaf, inspector or Inspector.of(subcheck, decide))
-    ways = {
+    ways: dict[Precision, Callable[[], Evaluator | None]] = {
         Precision.OWN: lambda: evaluators.own,
         Precision.WIDENED: lambda: evaluators.widened,
         Precision.RETRACED: lambda: evaluators.retraced,

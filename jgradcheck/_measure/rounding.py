@@ -86,7 +86,8 @@ class Rounding:
 
     def is_lost_beyond_rounding(self) -> bool:
         """We emulate the rounding at a few points nearby, and see how far it moves each entry."""
-        emulation, spread, lost = self._evaluators.rounded or self._exact, 0.0, self._lost
+        emulation = self._evaluators.rounded or self._exact
+        spread, lost = np.zeros_like(self._gap), self._lost
         for point in self._exact.neighbours(self._sample_step, _SAMPLES):
             sample = self._distance(emulation.derivative(self._leaf, point), self._true)
             spread = np.maximum(spread, np.where(np.isfinite(sample), sample, self._gap))

@@ -159,7 +159,10 @@ class Inspector:
         return inspections[0]
 
     def _alone(self, suspect: Suspect, operands: list) -> Inspection:
-        xs, masks = ([each[i] for i in suspect.moving] for each in (operands, suspect.masks))
+        xs, masks = (
+            [operands[i] for i in suspect.moving],
+            [suspect.masks[i] for i in suspect.moving],
+        )
         fn, eager = suspect.alone(operands), self.problem.eager
         problem = Problem(fn, xs, suspect.names, suspect.output_names, generic=False, eager=eager)
         found = self._check(suspect, problem, self.options)

@@ -116,7 +116,8 @@ class Problem:
         if values is None or derivative is None:
             return None
         primals = [primal] if values is primal else [primal, values]
-        flows = dataflows(primals, derivative, len(xs), self.backend)
+        supplied = self.claim.author is not None
+        flows = dataflows(primals, derivative, len(xs), self.backend, hand_written=supplied)
         return Traces(primal, values, derivative, flows)
 
     def orders(self, options: Options) -> Iterator["Problem"]:

@@ -29,7 +29,7 @@ class SuppliedVjp(Claim):
             value, pullback = _pair(result, "f_vjp", "the value and its pullback")
             leaves, tree = jax.tree.flatten(value)
             floats = [i for i, leaf in enumerate(leaves) if is_floating(leaf)]
-            cotangent = tree.unflatten(_seeded(leaves, floats, seeds))
+            cotangent = jax.tree.unflatten(tree, _seeded(leaves, floats, seeds))
             pulled = call_user(pullback, cotangent)
             pulled = tuple(pulled) if isinstance(pulled, list) else pulled
             gradients = _like(arguments.tree, pulled, "The pullback of `f_vjp`")
@@ -88,6 +88,7 @@ def _seeded(leaves: Sequence[Any], positions: Sequence[int], seeds: Sequence[Any
 
 def _like(tree: Any, derivatives: Any, source: str) -> list[Any]:
     """One derivative for each leaf of `tree`. None stands for zeros, also for a whole subtree."""
+    structure: Any
     given, structure = jax.tree.flatten(derivatives, is_leaf=lambda node: node is None)
     mismatch = TypeError(f"{source} must give derivatives of structure {tree}, not {structure}.")
     try:

@@ -12,23 +12,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 
 from jgradcheck._program.interpreters.widen import wide
+from jgradcheck._runtime.host import to_host
 
 
 def width(dtype: Any) -> int:
     """How many real numbers one entry of this dtype holds."""
     return 2 if jnp.issubdtype(dtype, jnp.complexfloating) else 1
-
-
-def to_host(array: Any) -> np.ndarray:
-    """The whole array in NumPy, gathered from the other hosts if this one has only a part of it."""
-    if isinstance(array, jax.Array) and not (
-        array.is_fully_addressable or array.is_fully_replicated
-    ):
-        return multihost_utils.process_allgather(array, tiled=True)
-    return np.asarray(array)
 
 
 def to_vector(array: Any, *, conjugate: bool = False) -> np.ndarray:

@@ -5,13 +5,13 @@ import math
 from collections.abc import Iterable, Sequence
 from decimal import ROUND_CEILING, Context
 
-from jgradcheck._report.results import (
+from jgradcheck._report.data import (
     Cause,
     Culprit,
     LeafResult,
     Number,
-    Report,
-    RuleResult,
+    ReportData,
+    RuleData,
     Verdict,
 )
 
@@ -21,10 +21,11 @@ _NAMES_LISTED = 3
 
 
 def worst_first(leaves: Iterable[LeafResult]) -> list[LeafResult]:
-    """Failures, then undecided leaves, then passes; in each, the largest error first.
+    """Sort failures first, then undecided leaves, then passes.
 
-    Lower orders lead, since a wrong first derivative explains a wrong second one. So do leaves that
-    are explained, as not all of a large model's are.
+    Within each, lower orders come first, since a wrong first derivative explains a wrong second
+    one. Next come the leaves whose worst entry is known, as in a large model only some are
+    diagnosed. Last, a larger error comes first.
     """
 
     def rank(leaf: LeafResult) -> tuple[int, int, bool, float]:
@@ -34,7 +35,7 @@ def worst_first(leaves: Iterable[LeafResult]) -> list[LeafResult]:
     return sorted(leaves, key=rank)
 
 
-def rules_worst_first(rules: Iterable[RuleResult]) -> list[RuleResult]:
+def rules_worst_first(rules: Iterable[RuleData]) -> list[RuleData]:
     """Failed rules, then undecided ones, then sound ones."""
     return sorted(rules, key=lambda rule: SEVERITY.index(rule.verdict))
 
@@ -45,7 +46,7 @@ def count(n: int, one: str, many: str = "") -> str:
 
 
 def ratio(value: float) -> str:
-    """A relative error: a percentage where that reads well."""
+    """Format a relative error, as a percentage unless it is very small or very large."""
     if math.isnan(value):
         return "unknown"
     if math.isinf(value):
@@ -56,11 +57,11 @@ def ratio(value: float) -> str:
 
 
 def bound(value: float) -> str:
-    """A sensitivity, rounded up so that it never promises more than was measured."""
+    """Format a sensitivity. It is rounded up, so that it never promises more than was measured."""
     return ratio(float(Context(prec=2, rounding=ROUND_CEILING).create_decimal(f"{value:.12g}")))
 
 
-def headline(report: Report) -> str:
+def headline(report: ReportData) -> str:
     """The verdict in one sentence."""
     total = len(_paths(report.leaves))
     leaves = count(total, "leaf", "leaves")
@@ -98,7 +99,7 @@ def headline(report: Report) -> str:
     return f"{subject} {state} at {entry(alike[0])} ({tally})."
 
 
-def assurance(report: Report) -> list[str]:
+def assurance(report: ReportData) -> list[str]:
     """How small an error a passing check would have caught."""
     if report.verdict is not Verdict.PASS:
         return []
@@ -129,11 +130,11 @@ def assurance(report: Report) -> list[str]:
     return sentences
 
 
-def findings(report: Report) -> list[str]:
+def findings(report: ReportData) -> list[str]:
     """What matters about a search's witness, and how much it tried."""
     sentences = []
     if witness := report.witness:
-        context = f"It shows {witness.context}. " if witness.context else ""
+        context = f"The fault appears {witness.context}. " if witness.context else ""
         sentences.append(f"Witness: {witness.summary}. {context}".strip())
     if search := report.search:
         tried = count(search.points, "point"), count(search.shapes, "other shape")
@@ -144,7 +145,8 @@ def findings(report: Report) -> list[str]:
     return sentences
 
 
-def unreached(report: Report) -> list[str]:
+def unreached(report: ReportData) -> list[str]:
+    """A sentence for each branch that a search never reached."""
     return (
         [f"Never reached: {branch}." for branch in report.search.unreached] if report.search else []
     )
@@ -175,7 +177,8 @@ def finding(leaf: LeafResult) -> str:
         return f"undecided, {leaf.cause}" if leaf.cause else "undecided"
     error = leaf.error
     if leaf.index is not None and leaf.analytic is not None and leaf.numeric:
-        error = abs(leaf.analytic / leaf.numeric - 1)  # The entry that is named, not the leaf.
+        # The report names one entry, so we quote the error of that entry and not of the whole leaf.
+        error = abs(leaf.analytic / leaf.numeric - 1)
     size = f"off by {ratio(error)}" if math.isfinite(error) else ""
     return ", ".join(filter(None, [leaf.cause, size])) or "wrong"
 
@@ -190,8 +193,8 @@ def evidence(leaf: LeafResult) -> list[tuple[str, str]]:
     if leaf.analytic is not None:
         rows.append((labels[0], _number(leaf.analytic, digits)))
     if leaf.numeric is not None:
-        bar = "" if leaf.uncertainty is None else f" ± {leaf.uncertainty:.2g}"
-        rows.append((labels[1], _number(leaf.numeric, digits) + bar))
+        error_bound = "" if leaf.uncertainty is None else f" ± {leaf.uncertainty:.2g}"
+        rows.append((labels[1], _number(leaf.numeric, digits) + error_bound))
     if leaf.slopes is not None and leaf.verdict is Verdict.INCONCLUSIVE:
         digits = _digits_that_differ(*leaf.slopes)
         rows.append(("slope from the left", _number(leaf.slopes[0], digits)))
@@ -205,13 +208,13 @@ def evidence(leaf: LeafResult) -> list[tuple[str, str]]:
     return rows
 
 
-def location(source: Culprit | RuleResult) -> str:
+def location(source: Culprit | RuleData) -> str:
     """Where a rule or line is, in the `file:line` form that terminals and editors link."""
     call = f", called at {source.call_site}" if source.call_site else ""
     return f"{source.file}:{source.line}{call}"
 
 
-def footer(report: Report) -> str:
+def footer(report: ReportData) -> str:
     """How the check was made, and how to make it again."""
     route = f"; differences: {report.route}" if report.route else ""
     return (
@@ -224,7 +227,7 @@ def missing(test: str) -> str:
     return f"The checks of {test} are missing: its worker died."
 
 
-def _rounding(report: Report) -> str:
+def _rounding(report: ReportData) -> str:
     """A clause on the largest rounding error, if that is more than the check's sensitivity."""
     rounded = [leaf for leaf in report.leaves if leaf.rounding > leaf.sensitivity]
     if not rounded:
@@ -234,7 +237,7 @@ def _rounding(report: Report) -> str:
     return f", but for rounding of {ratio(leaf.rounding)}{where}"
 
 
-def _empty(report: Report) -> str:
+def _empty(report: ReportData) -> str:
     return f"Nothing is wrong in `{report.function}`, but no leaf was checked."
 
 
@@ -246,7 +249,7 @@ def _paths(leaves: Iterable[LeafResult]) -> list[str]:
     return list(dict.fromkeys(leaf.path for leaf in leaves))
 
 
-def _coverage(report: Report) -> str:
+def _coverage(report: ReportData) -> str:
     modes = " and ".join(map(_mode, dict.fromkeys(leaf.mode for leaf in report.leaves)))
     order = max(leaf.order for leaf in report.leaves)
     return f", {modes}" + (f", up to order {order}" if order > 1 else "")

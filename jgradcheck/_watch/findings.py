@@ -7,12 +7,13 @@ from jgradcheck._report.results import Report, Verdict
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """Of one sample of a rule.
+    """The result of checking one sample of a rule.
 
     Attributes:
         signature: The shapes and dtypes of its arrays.
         detail: Why it is undecided, or what was left out.
         has_derivative: False at a kink or a jump, and outside the function's domain.
+        hit_own_bug: Whether a bug in jgradcheck prevented the check.
         report: None if no check could be made.
     """
 
@@ -21,6 +22,7 @@ class Outcome:
     verdict: Verdict
     detail: str = ""
     has_derivative: bool = True
+    hit_own_bug: bool = False
     report: Report | None = None
 
 
@@ -30,7 +32,7 @@ class CalledRule:
 
     Attributes:
         derivative: `file:line` of its backward or JVP function, if that is not JAX's.
-        test: The one that called it first.
+        test: The test that called it first.
         trouble: Why the arguments of some call could not be recorded.
         limits_met: A sentence for each limit that left some kind of call unchecked.
     """
@@ -51,13 +53,17 @@ class CalledRule:
 
 @dataclass(frozen=True, kw_only=True)
 class Findings:
-    """Of one process.
+    """All that one process contributes to the report.
 
     Attributes:
-        files: Those in which to look for rules.
+        files: The source files in which to look for rules.
         touched: The file and first line of each function behind a rule that was called.
+        lost: A sentence for each bug of ours that may have hidden calls. These prevent a pass.
+        notes: Other sentences for the report.
     """
 
     rules: tuple[CalledRule, ...] = ()
     files: tuple[str, ...] = ()
     touched: tuple[tuple[str, int], ...] = ()
+    lost: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()

@@ -1,6 +1,6 @@
 """All that watching needs of JAX's private code: where to listen, and what a tracer stands for.
 
-The hooks only look. They add nothing to a trace, so the user's programs stay as they are.
+The hooks only observe. They add nothing to a trace, so the user's programs stay as they are.
 """
 
 import os
@@ -19,7 +19,8 @@ from jax._src.interpreters import ad
 source_info_util.register_exclusion(os.path.dirname(__file__))
 traceback_util.register_exclusion(os.path.dirname(__file__))
 
-# Through these, `jit` traces in order to run. `eval_shape` and `make_jaxpr` only trace.
+# If one of these JAX functions is among the callers, `jit` is tracing in order to run the program.
+# `eval_shape` and `make_jaxpr` only trace it.
 _RUNNERS = {"cache_miss", "_python_pjit_helper", "jit_lower"}
 _FRAMES_TO_RUNNER = 4
 _BIND = "_true_bind" if hasattr(core.Primitive, "_true_bind") else "bind"
@@ -64,7 +65,8 @@ def listening(listener: Listener) -> Iterator[None]:
 
     def trace_for_jit(original: Any, *args: Any, **kwargs: Any) -> Any:
         traced, operands = original(*args, **kwargs)
-        # With tracers about, a bind follows. Without them, the executable is called directly.
+        # Inside another trace, JAX goes on to bind the jit primitive, which the hook above sees.
+        # Outside any, it calls the executable directly, so we must report the run here.
         is_direct = core.trace_state_clean() and not any(map(is_tracer, operands))
         if is_direct and not _RUNNERS.isdisjoint(_callers()):
             closed = traced.params["jaxpr"]
@@ -85,7 +87,7 @@ def listening(listener: Listener) -> Iterator[None]:
 
 
 @contextmanager
-def standing_in(values: Mapping[int, Any]) -> Iterator[None]:
+def substituting_tracers(values: Mapping[int, Any]) -> Iterator[None]:
     """Wherever a tracer with one of these ids is used, its value is used in its place."""
 
     def bind(original: Any, primitive: Any, /, *args: Any, **params: Any) -> Any:
@@ -140,13 +142,13 @@ class Source:
     Attributes:
         value: A concrete array, or a variable of a jaxpr that is being traced.
         aval: The array's shape and dtype.
-        lanes: The axes of `value` that `vmap` or `shard_map` hides, in the order to take them out.
+        batch_axes: The axes of `value` that `vmap` or `shard_map` hides, outermost first.
         differentiated: Whether autodiff is seen to follow it.
     """
 
     value: Any
     aval: Any
-    lanes: tuple[int, ...]
+    batch_axes: tuple[int, ...]
     differentiated: bool
 
     @property
@@ -155,8 +157,8 @@ class Source:
 
 
 def source_of(array: Any) -> Source:
-    """Look through the tracers around an array."""
-    aval, lanes, differentiated = jax.typeof(array), list[int](), False
+    """Unwrap the tracers around an array, down to a concrete value or a variable of a jaxpr."""
+    aval, batch_axes, differentiated = jax.typeof(array), list[int](), False
     if not isinstance(aval, core.ShapedArray):
         raise Unrecordable("it got a Ref or another value that is not an array")
     while is_tracer(array):
@@ -166,14 +168,14 @@ def source_of(array: Any) -> Source:
             array = array.primal
         elif kind in ("BatchTracer", "ShardMapTracer"):
             axis = array.batch_dim if kind == "BatchTracer" else 0
-            lanes, array = lanes if axis is None else [axis, *lanes], array.val
+            batch_axes, array = batch_axes if axis is None else [axis, *batch_axes], array.val
         elif kind in ("DynamicJaxprTracer", "RematTracer"):
             array = array.val.val if isinstance(array.val, core.Literal) else array.val
         else:
             raise Unrecordable(f"a transformation hid its arguments ({kind})")
     is_plain = aval.sharding.mesh.empty
     plain = aval if is_plain else core.ShapedArray(aval.shape, aval.dtype, aval.weak_type)
-    return Source(array, plain, tuple(lanes), differentiated)
+    return Source(array, plain, tuple(batch_axes), differentiated)
 
 
 def concrete_mesh() -> Any:

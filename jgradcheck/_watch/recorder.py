@@ -16,83 +16,96 @@ from jgradcheck._program.core.walk import jaxprs_in
 from jgradcheck._runtime.x64 import x64_enabled
 from jgradcheck._watch import internals, limits
 from jgradcheck._watch.callers import KnownRule, calling_frame, functions_of, state_of, tracers_in
+from jgradcheck._watch.guard import Guard
 from jgradcheck._watch.identity import Identity
 from jgradcheck._watch.internals import Run, Source, Unrecordable, is_tracer, source_of
-from jgradcheck._watch.ledger import Account, Capture, Ledger
+from jgradcheck._watch.recording import Capture, Recording, RuleRecord
 from jgradcheck._watch.scope import Scope
 from jgradcheck._watch.state import settings_among
-from jgradcheck._watch.taps import Anchored, Anchors, Call, Enclosure, serials
+from jgradcheck._watch.taps import Anchored, Anchors, Call, EnclosingRun, serials
 
 
 class Recorder:
-    """A `Listener`. Whatever goes wrong in it is noted on the rule, and never reaches the user."""
+    """A `Listener` that fills a `Recording`.
+
+    All its own work runs inside a `Guard`, so an error is noted for the report and never reaches
+    the user. The user's operation, `run`, is always called outside one.
+    """
 
     def __init__(self, scope: Scope, running_test: Callable[[], str]) -> None:
-        self.ledger, self._test = Ledger(), running_test
+        self.recording, self._test = Recording(), running_test
         self._scope, self._anchors = scope, Anchors()
         self._known: WeakKeyDictionary[Any, tuple[int, KnownRule | None]] = WeakKeyDictionary()
         self._thread = threading.local()
 
     def rule(self, rule: Any, args: Sequence[Any], kwargs: Mapping[str, Any], run: Run) -> Any:
-        call = account = None
-        try:
+        call = record = None
+        with Guard("record a call of a rule") as guard:
             known = self._if_watched(rule)
-            if known and (account := self._count(known)):
-                call = self._call(rule, known, account, known.positional(args, kwargs))
-        except Exception as error:
-            _note(account, error)
+            if known and (record := self._count(known)):
+                call = self._call(rule, known, record, known.positional(args, kwargs))
+        if guard.error:
+            self._note(guard, [record] if record else [])
         return self._tapping(call, run) if call else run()
 
     def primitive(self, primitive: Any, params: Any, operands: Sequence[Any], run: Run) -> Any:
-        held = jaxprs_in(params) if self._anchors else []
-        return self._enclosing((primitive, params), held, operands, run) if held else run()
+        if not self._anchors:
+            return run()
+        return self._enclosing((primitive, params), lambda: jaxprs_in(params), operands, run)
 
     def jaxpr(self, jaxpr: Any, inputs: Sequence[Any], run: Run) -> Any:
-        return self._enclosing(jaxpr, [jaxpr], inputs, run) if self._anchors else run()
+        return self._enclosing(jaxpr, lambda: [jaxpr], inputs, run) if self._anchors else run()
 
     def _if_watched(self, rule: Any) -> KnownRule | None:
+        """What is known of a rule, or None if it is defined outside the watched code."""
         derivative = registered_by(rule)
-        if derivative is None:  # JAX is about to complain.
+        if derivative is None:  # JAX is about to raise its own error for this.
             return None
         # A derivative can be registered again, which makes the object another rule.
         derivative_id, known = self._known.get(rule, (None, None))
         if derivative_id != id(derivative):
             identity = Identity.of(rule)
             lines = [*identity.lines, *identity.given]
-            self.ledger.touched.update(x.file_and_line for x in lines if self._scope.holds(x.file))
+            self.recording.touched.update(
+                x.file_and_line for x in lines if self._scope.holds(x.file)
+            )
             is_watched = any(self._scope.holds(line.file) for line in identity.lines)
             known = KnownRule(rule, identity) if is_watched else None
             self._known[rule] = id(derivative), known
         return known
 
-    def _count(self, known: KnownRule) -> Account | None:
-        """None for a call from the rule's own derivative, which repeats the one that led to it."""
+    def _count(self, known: KnownRule) -> RuleRecord | None:
+        """Count a call, and return the rule's record.
+
+        A rule's forward or JVP function often calls the rule itself. That only repeats the call
+        that led to it, so it is not counted, and the result is None.
+        """
         caller = calling_frame(self._scope, known)
-        account = self.ledger.accounts.get(known.identity)
-        if account is None:
+        record = self.recording.records.get(known.identity)
+        if record is None:
             call_site = f"{caller.f_code.co_filename}:{caller.f_lineno}" if caller else ""
-            account = self.ledger.accounts[known.identity] = Account(call_site, self._test())
+            record = self.recording.records[known.identity] = RuleRecord(call_site, self._test())
         elif caller and known.is_own(caller.f_code):
             return None
-        account.calls += 1
-        return account
+        record.calls += 1
+        return record
 
     def _call(
-        self, rule: Any, known: KnownRule, account: Account, args: Sequence[Any]
+        self, rule: Any, known: KnownRule, record: RuleRecord, args: Sequence[Any]
     ) -> Call | None:
-        """None if the rule has samples enough of this kind."""
+        """Describe a call for recording. None if the rule has enough samples of this kind."""
         leaves, tree = jax.tree.flatten(args)
         leaves = [source_of(leaf) if _is_array(leaf) else leaf for leaf in leaves]
         sources = [leaf for leaf in leaves if isinstance(leaf, Source)]
         signature = ", ".join(_type_name(x.aval.dtype, x.aval.shape) for x in sources)
-        # A float is a setting only where the rule declares it to be one.
+        # A Python float is usually data. It counts as a setting only in `nondiff_argnums`.
         given = [x for x in leaves if not isinstance(x, float)]
         given += [args[k] for k in rule.nondiff_argnums]
         settings = settings_among(given), known.settings(rule, self._scope, self._test())
-        # Around a trace, autodiff may yet be applied.
+        # A call that is being traced into a jaxpr may still be differentiated later, from outside.
         is_staged = any(source.is_staged for source in sources)
         uses = (True, False) if is_staged else (any(source.differentiated for source in sources),)
-        if not any(account.wants(signature, settings, self._test(), use) for use in uses):
+        if not any(record.wants(signature, settings, self._test(), use) for use in uses):
             return None
         roots = [*functions_of(rule), *(x for x in leaves if not isinstance(x, Source))]
         tracers, state = tracers_in(roots), state_of(roots, self._scope)
@@ -101,86 +114,103 @@ class Recorder:
         closure = [(tracer, source_of(tracer)) for tracer in tracers]
         return Call(known.identity, rule, tree, leaves, closure, state, signature, settings)
 
-    def _enclosing(self, operation: Any, held: Sequence[Any], inputs: Any, run: Run) -> Any:
-        # While JAX transforms a jaxpr it runs the parts again, and their taps are taken care of.
-        floor = getattr(self._thread, "floor", -1)
-        taps = [tap for jaxpr in held for tap in self._anchors.within(jaxpr)]
+    def _enclosing(
+        self, operation: Any, bodies: Callable[[], Sequence[Any]], inputs: Any, run: Run
+    ) -> Any:
+        """Run an operation that holds jaxprs. If there are taps in them, tap this run as well."""
+        # While JAX transforms a jaxpr, it runs the parts again. The taps in those parts belong to
+        # the outer run, so until that ends we ignore every call that is older than it.
+        handled_until = getattr(self._thread, "handled_until", -1)
+        taps, wanted, enclosing = list[Anchored](), list[Anchored](), None
+        with Guard("record the run of a jaxpr") as guard:
+            taps = [tap for jaxpr in bodies() for tap in self._anchors.within(jaxpr)]
+            if wanted := [tap for tap in taps if self._is_wanted(tap, handled_until)]:
+                enclosing = EnclosingRun(operation, [source_of(x) for x in inputs], wanted)
+        if guard.error:
+            self._note_all(guard, EnclosingRun(operation, [], wanted))
         if not taps:
             return run()
-        enclosure = None
-        if wanted := [tap for tap in taps if self._is_wanted(tap, floor)]:
-            try:
-                enclosure = Enclosure(operation, [source_of(x) for x in inputs], wanted)
-            except Exception as error:
-                self._note_all(Enclosure(operation, [], wanted), error)
-        self._thread.floor = next(serials)
+        self._thread.handled_until = next(serials)
         try:
-            return self._tapping(enclosure, run) if enclosure else run()
+            return self._tapping(enclosing, run) if enclosing else run()
         finally:
-            self._thread.floor = floor
+            self._thread.handled_until = handled_until
 
-    def _is_wanted(self, anchored: Anchored, floor: int) -> bool:
+    def _is_wanted(self, anchored: Anchored, handled_until: int) -> bool:
         return any(
-            self.ledger.accounts[call.identity].wants(
+            self.recording.records[call.identity].wants(
                 call.signature, call.settings, self._test(), use
             )
             for call, _ in anchored.tap.calls()
             for use in (True, False)
-            if call.serial > floor
+            if call.serial > handled_until
         )
 
-    def _tapping(self, tap: Call | Enclosure, run: Run) -> Any:
-        """Run an operation. Then anchor its tap if it was only traced, and else capture it."""
-        staged = [source.value for source in tap.sources if source.is_staged]
-        try:
+    def _tapping(self, tap: Call | EnclosingRun, run: Run) -> Any:
+        """Run an operation, and keep its tap.
+
+        If the operation was only traced, the tap is anchored in the jaxpr that is being built. If
+        it ran on concrete arrays, it is captured with copies of those.
+        """
+        with Guard("copy the arguments of a rule") as guard:
+            staged = [source.value for source in tap.sources if source.is_staged]
             copied = tap if staged else self._copied(tap)  # Now, since the run may donate them.
-        except Exception as error:
-            self._note_all(tap, error)
+        if guard.error:
+            self._note_all(guard, tap)
             return run()
         result = run()
-        try:
-            if isinstance(copied, Enclosure):
+        with Guard("keep the arguments of a rule") as guard:
+            if isinstance(copied, EnclosingRun):
                 copied = replace(copied, results=[jax.typeof(y) for y in result])
-            # Results come first: a branch that is never taken may use only outer variables.
+            # The results are the better anchors. The inputs may all be variables of an outer jaxpr,
+            # and a tap anchored on those would be read even if its own branch is never taken.
             if anchors := _variables(result) or staged:
                 self._anchors.add(copied, anchors)
             else:
                 self._capture(copied)
-        except Exception as error:
-            self._note_all(tap, error)
+        if guard.error:
+            self._note_all(guard, tap)
         return result
 
-    def _copied(self, tap: Call | Enclosure) -> Call | Enclosure:
-        if self.ledger.bytes_held + _size(tap) > limits.BYTES:
+    def _copied(self, tap: Call | EnclosingRun) -> Call | EnclosingRun:
+        if self.recording.bytes_held + _size(tap) > limits.BYTES:
             raise Unrecordable(
                 f"its arrays did not fit in the {limits.BYTES >> 30} GiB that are kept"
             )
-        if isinstance(tap, Enclosure):
+        if isinstance(tap, EnclosingRun):
             return replace(tap, sources=list(map(_copy, tap.sources)))
         leaves = [_copy(leaf) if isinstance(leaf, Source) else leaf for leaf in tap.leaves]
         return replace(tap, leaves=leaves, closure=[(t, _copy(s)) for t, s in tap.closure])
 
-    def _capture(self, copied: Call | Enclosure) -> None:
-        calls, ledger = list(copied.calls()), self.ledger
-        # From both ends, since the first and the last layer of a model see the least alike values.
+    def _capture(self, copied: Call | EnclosingRun) -> None:
+        """Keep a tap with concrete inputs, if any of the calls in it is wanted as a sample."""
+        calls, recording = list(copied.calls()), self.recording
+        # Take calls from both ends in turn, since the first and the last layer of a model see the
+        # most different values.
         by_turns = dict.fromkeys(x for pair in zip(calls, calls[::-1], strict=True) for x in pair)
-        taken = {c for c, use in by_turns if ledger.accounts[c.identity].take(c, self._test(), use)}
+        taken = {
+            c for c, use in by_turns if recording.records[c.identity].take(c, self._test(), use)
+        }
         if taken:
             mesh = internals.concrete_mesh()
-            ledger.captures.append(
+            recording.captures.append(
                 Capture(copied, frozenset(taken), self._test(), x64_enabled(), mesh)
             )
-            ledger.bytes_held += _size(copied)
+            recording.bytes_held += _size(copied)
 
-    def _note_all(self, tap: Call | Enclosure, error: Exception) -> None:
-        for call, _ in tap.calls():
-            _note(self.ledger.accounts[call.identity], error)
+    def _note_all(self, guard: Guard, tap: Call | EnclosingRun) -> None:
+        """Note an error on each rule that is called in a tap."""
+        records = []
+        with Guard("list the rules that an error affects"):  # This may be the code that failed.
+            records = [self.recording.records[call.identity] for call, _ in tap.calls()]
+        self._note(guard, records)
 
-
-def _note(account: Account | None, error: Exception) -> None:
-    if account is not None:
-        unexpected = f"its arguments could not be recorded ({error!r:.200})"
-        account.trouble = str(error) if isinstance(error, Unrecordable) else unexpected
+    def _note(self, guard: Guard, records: Sequence[RuleRecord]) -> None:
+        reason = guard.reason("its arguments could not be recorded")
+        for record in records:
+            record.trouble = reason
+        if guard.is_own_bug and not records:
+            self.recording.lost.add(f"Some calls may have been missed, because {reason}.")
 
 
 @lru_cache(maxsize=1024)
@@ -195,6 +225,7 @@ def _is_array(leaf: Any) -> bool:
 
 
 def _variables(result: Any) -> list[Any]:
+    """The jaxpr variables that the tracers in a result stand for."""
     found = []
     for tracer in filter(is_tracer, jax.tree.leaves(result)):
         with suppress(Unrecordable):
@@ -202,12 +233,15 @@ def _variables(result: Any) -> list[Any]:
     return [source.value for source in found if source.is_staged]
 
 
-def _size(tap: Call | Enclosure) -> int:
+def _size(tap: Call | EnclosingRun) -> int:
     return sum(getattr(source.value, "nbytes", 0) for source in tap.sources)
 
 
 def _copy(source: Source) -> Source:
-    """The user may delete, donate or write into the array. A copy compiles nothing."""
+    """Copy an array, because the user may later delete it, donate it or write into it.
+
+    `device_put` makes the copy without compiling anything.
+    """
     if isinstance(source.value, np.ndarray):
         return replace(source, value=source.value.copy())
     if not isinstance(source.value, jax.Array):

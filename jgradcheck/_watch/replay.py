@@ -1,4 +1,4 @@
-"""Run a captured program again, to bring out the arguments that its rules got."""
+"""Run a captured program again, to get the concrete arguments of the rules inside it."""
 
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jgradcheck._program.analyses.suspects import is_key, restored
-from jgradcheck._program.core.control_flow import CONTROL_FLOW, platform_branch, scan_carries
+from jgradcheck._program.core.control_flow import CONTROL_FLOW, platform_branch, rebuild
 from jgradcheck._program.core.fingerprint import jit_briefly
 from jgradcheck._program.core.isolate import of_primitive, with_constants_as_inputs
 from jgradcheck._program.core.record import record
@@ -23,11 +23,13 @@ from jgradcheck._program.core.walk import (
 )
 from jgradcheck._program.interpreters.tap import recorded
 from jgradcheck._program.interpreters.unsharded import NO_MESH, Unsharded
+from jgradcheck._runtime.errors import marking_own_bugs
 from jgradcheck._watch.internals import Source
-from jgradcheck._watch.ledger import Capture
-from jgradcheck._watch.taps import Anchored, Call, Enclosure
+from jgradcheck._watch.recording import Capture
+from jgradcheck._watch.taps import Anchored, Call, EnclosingRun
 
-_ENDS = (0, -1)  # Of a batch, and of a loop's trips.
+# We keep the first and the last element of a batch, and the first and last iteration of a loop.
+_ENDS = (0, -1)
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Sample:
     """The concrete arguments of one call.
 
     Attributes:
-        leaves: Those of `call.tree`.
+        leaves: The leaves of the arguments, in the order of `call.tree`.
         differentiated: The positions among them that the user's autodiff followed.
         closure: By its id, the value of each tracer that the rule closes over.
     """
@@ -53,11 +55,12 @@ def samples(capture: Capture) -> Iterator[Sample]:
     if isinstance(tap, Call):
         followed = [source.differentiated for source in tap.sources]
         pairs = list(zip(inputs, tap.sources, strict=True))
-        ends = [[_lane(_bits(x), s, end) for x, s in pairs] for end in _ENDS]
+        ends = [[_batch_element(_without_key_type(x), s, end) for x, s in pairs] for end in _ENDS]
         yield from _distinct(tap, ends, followed)
         return
     replay = _Replay(capture)
-    recorded(jit_briefly(partial(replay.fire, tap)), inputs, [])
+    program = marking_own_bugs()(partial(replay.read_tap, tap))
+    recorded(jit_briefly(program), inputs, [])
     for call, ends in replay.seen.items():
         yield from _distinct(call, ends, replay.followed[call])
 
@@ -68,17 +71,19 @@ def _on_one_device(value: Any) -> Any:
     return jax.device_put(value, jax.local_devices()[0])
 
 
-def _bits(value: Any) -> Any:
+def _without_key_type(value: Any) -> Any:
     return jax.random.key_data(value) if is_key(getattr(value, "dtype", float)) else value
 
 
-def _lane(value: Any, source: Source, end: int) -> Any:
-    for axis in source.lanes:
+def _batch_element(value: Any, source: Source, end: int) -> Any:
+    """The first or last element along each axis that `vmap` or `shard_map` hid from the rule."""
+    for axis in source.batch_axes:
         value = jax.lax.index_in_dim(value, end, axis, keepdims=False)
     return value
 
 
 def _distinct(call: Call, ends: list[list[Any]], followed: list[bool]) -> Iterator[Sample]:
+    """The samples for the first and the last arguments, or a single one if those are equal."""
     first, last = ([np.asarray(x) for x in values] for values in ends)
     is_same = all(a.tobytes() == b.tobytes() for a, b in zip(first, last, strict=True))
     positions = [k for k, leaf in enumerate(call.leaves) if isinstance(leaf, Source)]
@@ -92,15 +97,24 @@ def _distinct(call: Call, ends: list[list[Any]], followed: list[bool]) -> Iterat
 
 
 def _as_typed(array: Any, source: Source) -> Any:
-    """NumPy arrays stay so, as a rule may need. So do weak scalars, which widen no other array."""
-    if isinstance(source.value, np.ndarray | np.generic) and not source.lanes:
+    """Give a replayed value the type that the rule originally got.
+
+    A NumPy array stays one, since the rule may rely on that. A weakly typed scalar stays weak, so
+    that it does not promote the dtype of other arrays.
+    """
+    if isinstance(source.value, np.ndarray | np.generic) and not source.batch_axes:
         return source.value
     is_weak_scalar = source.aval.weak_type and not source.aval.shape
     return jax.device_put(array.item()) if is_weak_scalar else array
 
 
 class _Replay(Unsharded):
-    """Runs the jaxprs of an enclosure, and fires each tap at the end of the one that holds it."""
+    """An interpreter that reads each tap when it reaches the end of the jaxpr that holds it.
+
+    Attributes:
+        seen: For each call, the first and the last arguments that it got.
+        followed: For each call, which of its arrays the user's autodiff followed.
+    """
 
     def __init__(self, capture: Capture) -> None:
         super().__init__(capture.x64)
@@ -109,7 +123,7 @@ class _Replay(Unsharded):
         self._chosen = capture.calls
         self._taps: Sequence[Anchored] = []
         self._values: ChainMap[Any, Any] = ChainMap()
-        self._moving: set[Any] = set()
+        self._differentiated_vars: set[Any] = set()
         self._end: int | None = None
 
     def run(self, jaxpr: Any, inputs: Sequence[Any], parent: Site | None) -> list[Any]:
@@ -122,13 +136,15 @@ class _Replay(Unsharded):
             results = super().run(jaxpr, inputs, parent)
             for anchored in self._taps:
                 if not anchored.anchors.isdisjoint(self._values.maps[0]):
-                    self._fire_if_in_scope(anchored.tap)
+                    self._read_tap_if_in_scope(anchored.tap)
             return results
         finally:
             self._values = outer
 
     def apply(self, site: Site, operands: list[Any]) -> Sequence[Any]:
-        if site.name == "io_callback":  # It runs again only if a rule's arguments need its results.
+        if site.name == "io_callback":
+            # As a pure callback, it is dropped unless a rule's arguments need its results. That
+            # avoids repeating its side effects.
             shapes = [
                 jax.ShapeDtypeStruct(a.shape, a.dtype) for a in site.eqn.params["result_avals"]
             ]
@@ -142,68 +158,64 @@ class _Replay(Unsharded):
         return results
 
     def _control_flow(self, site: Site, operands: list[Any]) -> Sequence[Any]:
-        """Through JAX's public functions, so that a tap in a body can read outer variables."""
-        params = site.eqn.params
+        """Run a loop or branch by JAX's public functions, so its body can read outer values."""
         if site.name == "while":
             return self.loop(site, operands)[1]
         if (branch := platform_branch(site.eqn, jax.default_backend())) is not None:
             return self.run(branch, operands[1:], site)
-        if site.name == "cond":
-            branches = [partial(self.run, branch, parent=site) for branch in params["branches"]]
-            return jax.lax.switch(operands[0], branches, operands[1:])
-        start, stop = scan_carries(site.eqn)
+        return rebuild(site.eqn, operands, partial(self.run, parent=site))
 
-        def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
-            results = self.run(params["jaxpr"], [*operands[:start], *carry, *xs], site)
-            return results[: stop - start], results[stop - start :]
-
-        carry, xs = operands[start:stop], operands[stop:]
-        carry, ys = jax.lax.scan(step, carry, xs, params["length"], params["reverse"])
-        return [*carry, *ys]
-
-    def _fire_if_in_scope(self, tap: Call | Enclosure) -> None:
+    def _read_tap_if_in_scope(self, tap: Call | EnclosingRun) -> None:
         is_chosen = any(call in self._chosen for call, _ in tap.calls())
         if is_chosen and all(s.value in self._values for s in tap.sources if s.is_staged):
-            self.fire(tap, [self._values[s.value] if s.is_staged else s.value for s in tap.sources])
+            self.read_tap(
+                tap, [self._values[s.value] if s.is_staged else s.value for s in tap.sources]
+            )
 
-    def fire(self, tap: Call | Enclosure, values: Sequence[Any]) -> None:
-        """Record a call's arguments, or run an enclosure: for the first lane and for the last."""
+    def read_tap(self, tap: Call | EnclosingRun, values: Sequence[Any]) -> None:
+        """Record a call's arguments, or run an enclosed jaxpr, at each end of any batch."""
         chosen_end = self._end
-        is_batched = any(source.lanes for source in tap.sources)
+        is_batched = any(source.batch_axes for source in tap.sources)
         for end in _ENDS if is_batched and chosen_end is None else [chosen_end]:
             self._end = end
-            lanes = [_lane(x, s, end or 0) for x, s in zip(values, tap.sources, strict=True)]
+            elements = [
+                _batch_element(x, s, end or 0) for x, s in zip(values, tap.sources, strict=True)
+            ]
             followed = [
-                s.differentiated or (s.is_staged and s.value in self._moving) for s in tap.sources
+                s.differentiated or (s.is_staged and s.value in self._differentiated_vars)
+                for s in tap.sources
             ]
             if isinstance(tap, Call):
                 self.followed[tap] = followed
-                record(partial(self._keep, tap), list(map(_bits, lanes)))
+                record(partial(self._keep, tap), list(map(_without_key_type, elements)))
             else:
-                self._enter(tap, lanes, followed)
+                self._enter(tap, elements, followed)
         self._end = chosen_end
 
     def _keep(self, call: Call, values: list[Any]) -> None:
         self.seen.setdefault(call, [values, values])[1] = values
 
-    def _enter(self, enclosure: Enclosure, inputs: list[Any], followed: list[bool]) -> None:
-        jaxpr = _as_jaxpr(enclosure)
+    def _enter(self, enclosing: EnclosingRun, inputs: list[Any], followed: list[bool]) -> None:
+        """Work out which variables of an enclosed jaxpr are differentiated, and then run it."""
+        jaxpr = _as_jaxpr(enclosing)
 
-        def note_moving(site: Site, masks: list[int]) -> list[int] | None:
+        def note_differentiated(site: Site, masks: list[int]) -> list[int] | None:
             pairs = zip(site.eqn.invars, masks, strict=True)
-            self._moving.update(var for var, mask in pairs if mask and is_float(var.aval))
+            self._differentiated_vars.update(
+                var for var, mask in pairs if mask and is_float(var.aval)
+            )
             return [0] if site.name == "stop_gradient" else None
 
-        propagate(jaxpr, list(map(int, followed)), note_moving)
-        outer, self._taps = self._taps, enclosure.taps
+        propagate(jaxpr, list(map(int, followed)), note_differentiated)
+        outer, self._taps = self._taps, enclosing.taps
         self.run(jaxpr, inputs, None)
         self._taps = outer
 
 
-def _as_jaxpr(enclosure: Enclosure) -> Any:
-    """One whose inputs are those of the enclosure."""
-    if is_jaxpr(enclosure.operation):
-        return with_constants_as_inputs(opened(enclosure.operation))
-    operands = [source.aval for source in enclosure.sources]
-    primitive, params = enclosure.operation
-    return of_primitive(primitive, params, operands, enclosure.results)
+def _as_jaxpr(enclosing: EnclosingRun) -> Any:
+    """The operation as a jaxpr whose inputs correspond to `enclosing.sources`."""
+    if is_jaxpr(enclosing.operation):
+        return with_constants_as_inputs(opened(enclosing.operation))
+    operands = [source.aval for source in enclosing.sources]
+    primitive, params = enclosing.operation
+    return of_primitive(primitive, params, operands, enclosing.results)

@@ -1,4 +1,4 @@
-"""One watch, from its first patch to its findings."""
+"""One watch, from installing the hooks in JAX to making the report."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from jgradcheck._report.results import Report
 from jgradcheck._watch.definitions import Definition, definitions
+from jgradcheck._watch.dispatch import dispatcher, once_jax_is_imported
 from jgradcheck._watch.findings import CalledRule, Findings, Outcome
-from jgradcheck._watch.hub import hub, once_jax_is_imported
 from jgradcheck._watch.scope import Scope
 
 if TYPE_CHECKING:
     from jgradcheck._watch.identity import Identity
-    from jgradcheck._watch.ledger import Account
     from jgradcheck._watch.recorder import Recorder
+    from jgradcheck._watch.recording import RuleRecord
 
 
 class Session:
@@ -39,10 +39,14 @@ class Session:
         import jax
 
         jax.clear_caches()  # A function that is traced already would never call its rules again.
-        self._stack.enter_context(hub.including(self))
+        self._stack.enter_context(dispatcher.including(self))
 
     def rule(self, *details: Any) -> Any:
-        """The recorder is imported only now: one of its own modules may be what imported JAX."""
+        """Pass a rule's call on to the recorder, which is made at the first one.
+
+        It cannot be imported as soon as JAX is. One of the modules that it needs may be what is
+        importing JAX, and would then be only half loaded.
+        """
         if self._recorder is None:
             from jgradcheck._watch.recorder import Recorder
 
@@ -59,35 +63,37 @@ class Session:
         self._stack.close()
 
     def findings(self, also: Sequence[Path] = ()) -> Findings:
-        """`also` are files that ran, though they are no modules."""
+        """Check what was recorded. `also` lists files that ran without being imported."""
         recorder, self._recorder = self._recorder, None
         files = (*self.scope.files(), *filter(self.scope.holds, map(str, also)))
         if recorder is None:
             return Findings(files=files)
         from jgradcheck._watch.verify import Verifier
 
-        ledger = recorder.ledger
+        recording = recorder.recording
         verifier = Verifier(self._is_intended, explore=self.explore, seed=self.seed)
-        with hub.paused():
-            verifier.verify(ledger)
-        accounts = ledger.accounts.items()
+        with dispatcher.paused():
+            verifier.verify(recording)
+        records = recording.records.items()
         return Findings(
-            rules=tuple(self._rule(k, x, verifier.outcomes.get(k, [])) for k, x in accounts),
+            rules=tuple(self._rule(k, x, verifier.outcomes.get(k, [])) for k, x in records),
             files=files,
-            touched=tuple((os.path.realpath(file), line) for file, line in ledger.touched),
+            touched=tuple((os.path.realpath(file), line) for file, line in recording.touched),
+            lost=tuple(sorted(recording.lost)),
+            notes=tuple(verifier.notes),
         )
 
     def report(
         self, found: Sequence[Findings], replay: Callable[[str], str], lost: Sequence[str] = ()
     ) -> Report:
-        """From the findings of this session, or of its like in several processes."""
+        """Make the report from the findings of this session, or of sessions in many processes."""
         from jgradcheck._watch.summary import Heading, summarised
 
         subject = ", ".join(self.scope.names) or "your code"
         return summarised(found, Heading(subject, self.intended, self.seed, replay, lost))
 
     def _names(self, name: str, file: str, line: int) -> list[str]:
-        """A function's own name, and those that the rules made from it are assigned to."""
+        """A function's own name, and the names of the variables that hold rules made from it."""
         return [name, *(each.name for each in self._defined_in(file) if line in each.lines)]
 
     def _is_intended(self, name: str, *places: tuple[str, int]) -> bool:
@@ -95,9 +101,10 @@ class Session:
         return any(item.rpartition(".")[2] in names for item in self.intended)
 
     def _rule(
-        self, identity: "Identity", account: "Account", outcomes: list[Outcome]
+        self, identity: "Identity", record: "RuleRecord", outcomes: list[Outcome]
     ) -> CalledRule:
-        # For `jax.custom_jvp(jnp.sin)`, the place to look is that of the derivative.
+        # A rule is reported at its first function that is in the watched code. For
+        # `jax.custom_jvp(jnp.sin)`, that is the derivative.
         home = next(line for line in identity.lines if self.scope.holds(line.file))
         places = [line.file_and_line for line in identity.lines]
         function = identity.function
@@ -111,12 +118,12 @@ class Session:
             file=home.file,
             line=home.line,
             derivative=str(identity.derivative or ""),
-            call_site=account.call_site,
-            test=account.test,
-            calls=account.calls,
+            call_site=record.call_site,
+            test=record.test,
+            calls=record.calls,
             intended=self._is_intended(function.name, *places),
-            trouble=account.trouble,
-            limits_met=tuple(account.limits_met),
+            trouble=record.trouble,
+            limits_met=tuple(record.limits_met),
             outcomes=tuple(outcomes),
         )
 

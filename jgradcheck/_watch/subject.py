@@ -11,8 +11,8 @@ import jax
 from jgradcheck._explore import reproduce
 from jgradcheck._explore.trial import Trial
 from jgradcheck._options import Options
+from jgradcheck._problem import pose
 from jgradcheck._problem.arguments import Arguments, argument_of, is_floating, parameter_names
-from jgradcheck._problem.problem import Problem
 from jgradcheck._program.core.source import bound_name, labelled
 from jgradcheck._program.core.walk import union
 from jgradcheck._report.results import Cause, Report, Witness
@@ -25,8 +25,8 @@ _EQUINOX_ARGUMENT = "diff_array_vjp_arg"
 
 
 @dataclass(frozen=True)
-class Subject:
-    """A sample as a call of `check`.
+class RuleSubject:
+    """A sample as a function and arguments, with the variants of its check that a watch needs.
 
     Attributes:
         paths: The floating-point operands, without those that the rule declares as settings.
@@ -40,7 +40,7 @@ class Subject:
     differentiated: list[str]
 
     @staticmethod
-    def of(sample: Sample) -> "Subject":
+    def of(sample: Sample) -> "RuleSubject":
         rule, args = sample.call.rule, sample.call.tree.unflatten(sample.leaves)
         line = sample.call.identity.function
         if not sample.call.identity.is_wrapped:
@@ -58,19 +58,23 @@ class Subject:
             raise internals.Unrecordable("none of its operands is a float") from None
         paths = {split.all_paths[k]: split.leaves[k] for k in split.chosen}
         followed = [split.all_paths[k] for k in split.chosen if k in sample.differentiated]
-        return Subject(sample, fn, args, paths, followed)
+        return RuleSubject(sample, fn, args, paths, followed)
 
     def choices(self) -> list[list[str]]:
-        """Sets of operands to try: all, those that were differentiated, and else each argument."""
+        """The sets of operands to try checking, in order.
+
+        First come all of them. Then come those that the program differentiated, or if there are
+        none, each argument alone.
+        """
         arguments = dict.fromkeys(map(argument_of, self.paths))
         each = [[path for path in self.paths if argument_of(path) == name] for name in arguments]
         sets = [list(self.paths), *([self.differentiated] if self.differentiated else each)]
         return [paths for k, paths in enumerate(sets) if paths not in sets[:k]]
 
     def check(self, options: Options) -> Report:
-        problem = Problem.of(self.fn, self.args, options, every_float=True)
+        problem = pose.check(self.fn, self.args, options, every_float=True)
         report = report_on(self.fn, problem, options, "check")
-        # A watch has its own way to declare a rule.
+        # Drop the advice to pass `intended=`. A watch reads that from pyproject.toml, and says so.
         return replace(report, notes=tuple(x for x in report.notes if "intended=" not in x))
 
     def without_derivative(self, report: Report) -> list[str]:
@@ -79,23 +83,27 @@ class Subject:
         return [path for path in zero if path not in self.differentiated]
 
     def may_be_forgotten(self, path: str) -> bool:
-        """Without autodiff at work, nothing tells an array of data from one of parameters."""
+        """Whether an operand's missing gradient could be an oversight.
+
+        If the rule was never differentiated, we cannot tell an array of data from an array of
+        parameters. A scalar is taken to be a setting.
+        """
         return not self.differentiated and getattr(self.paths[path], "ndim", 0) > 0
 
     def dropped_outputs(self, options: Options) -> dict[int, str]:
-        """Among the floating-point outputs: those with no derivative, if others have one."""
-        problem, (mode,) = Problem.of(self.fn, self.args, options, every_float=True), options.modes
-        if problem.program is None:
+        """The floating-point outputs that have no derivative, provided that some other has one."""
+        problem, (mode,) = pose.check(self.fn, self.args, options, every_float=True), options.modes
+        if (traces := problem.traces(mode)) is None:
             return {}
         paths, first_seed = problem.outputs.paths, len(problem.xs)
-        derivatives = problem.traces(mode).derivative.dependencies[len(paths) :]
+        derivatives = traces.derivative.dependencies[len(paths) :]
         if mode == "rev":
             has_one = [union(derivatives) >> (first_seed + k) & 1 for k in range(len(paths))]
         else:
             has_one = [mask >> first_seed for mask in derivatives]
         return {k: path for k, path in enumerate(paths) if not has_one[k] and any(has_one)}
 
-    def without_outputs(self, dropped: Collection[int]) -> "Subject":
+    def without_outputs(self, dropped: Collection[int]) -> "RuleSubject":
         @wraps(self.fn)
         def rest(*args: Any) -> list[Any]:
             outputs = filter(is_floating, jax.tree.leaves(self.fn(*args)))
@@ -104,6 +112,8 @@ class Subject:
         return replace(self, fn=rest)
 
     def passes_if_symmetric(self, options: Options) -> bool:
+        """Whether some operands are symmetric matrices, and the rule passes if they stay so."""
+
         def is_symmetric(x: Any) -> bool:
             is_square = getattr(x, "ndim", 0) >= 2 and x.shape[-1] == x.shape[-2] > 1
             return is_square and bool(jax.numpy.allclose(x, x.mT.conj()))
@@ -113,7 +123,7 @@ class Subject:
         return bool(symmetric) and self.check(replace(options, constrain=symmetric)).ok
 
     def with_witness(self, report: Report, options: Options) -> Report:
-        """With code that shows the fault again, where the rule can be called as it stands."""
+        """Add code that reproduces the fault, if the rule can be called directly from code."""
         call = self.sample.call
         if report.witness is not None:
             return report

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from jgradcheck._report.results import Report, RuleResult, Verdict
 from jgradcheck._watch.definitions import Definition, definitions
 from jgradcheck._watch.findings import CalledRule, Findings, Outcome
-from jgradcheck._watch.policy import of_watch, of_watched_rule
+from jgradcheck._watch.policy import verdict_of_rule, verdict_of_watch
 
 _NEVER_RAN = (
     "it got no values: it was only traced, or lay in a branch that was not taken, in a kernel, or "
@@ -38,7 +38,8 @@ def summarised(found: Sequence[Findings], heading: Heading) -> Report:
     for rule in (rule for findings in found for rule in findings.rules):
         same_rule[rule.file, rule.line, rule.name, rule.derivative].append(rule)
     rows = [_called(parts, heading) for _, parts in sorted(same_rule.items())]
-    notes = list(heading.lost)
+    lost = [*heading.lost, *(note for findings in found for note in findings.lost)]
+    notes = list(dict.fromkeys([*lost, *(note for findings in found for note in findings.notes)]))
     rows += [_uncalled(definition, heading) for definition in _never_called(found, rows, notes)]
     names = {row.name for row in rows if row.intended}
     notes += [
@@ -56,7 +57,7 @@ def summarised(found: Sequence[Findings], heading: Heading) -> Report:
     return Report(
         kind="watch",
         function=heading.subject,
-        verdict=of_watch(rows, complete=not heading.lost),
+        verdict=verdict_of_watch(rows, complete=not lost),
         leaves=tuple(
             replace(leaf, path=f"{row.name}: {leaf.path}")
             for row, report in checked
@@ -74,6 +75,7 @@ def summarised(found: Sequence[Findings], heading: Heading) -> Report:
 
 
 def _called(parts: Sequence[CalledRule], heading: Heading) -> RuleResult:
+    """The row of a rule that was called. `parts` has an item for each process that called it."""
     rule = min(parts, key=lambda part: part.test)
     outcomes = sorted((o for part in parts for o in part.outcomes), key=lambda o: o.test)
     # As in a search, the points without a derivative are skipped.
@@ -81,7 +83,7 @@ def _called(parts: Sequence[CalledRule], heading: Heading) -> RuleResult:
     verdicts = defaultdict(list)
     for outcome in outcomes:
         verdicts[outcome.signature].append(outcome.verdict)
-    verdict = of_watched_rule(verdicts.values())
+    verdict = verdict_of_rule(verdicts.values())
     row = RuleResult(
         name=rule.name,
         kind=rule.kind,
@@ -100,16 +102,19 @@ def _called(parts: Sequence[CalledRule], heading: Heading) -> RuleResult:
         detail = "" if rule.intended else f"It was called, but {trouble or _NEVER_RAN}."
         return replace(row, detail=detail)
 
-    def tells(outcome: Outcome) -> bool:
+    def explains_verdict(outcome: Outcome) -> bool:
+        """Whether it has the rule's verdict, and is not outweighed by a pass at its signature."""
         is_settled = verdict is Verdict.INCONCLUSIVE and Verdict.PASS in verdicts[outcome.signature]
         return outcome.verdict is verdict and not is_settled
 
-    telling = list(filter(tells, outcomes))
-    shown = telling[0]
-    leaves = [leaf for report in _reports(telling) for leaf in report.leaves]
+    deciding = list(filter(explains_verdict, outcomes))
+    shown = deciding[0]
+    leaves = [leaf for report in _reports(deciding) for leaf in report.leaves]
     sentences = [shown.detail]
     if trouble and verdict is not Verdict.FAIL:
         sentences.append(f"Another call was not checked: {trouble}.")
+    own_bugs = {outcome.detail for outcome in outcomes if outcome.hit_own_bug} - {shown.detail}
+    sentences += [f"There was another call. {detail}" for detail in sorted(own_bugs)]
     sentences += sorted({sentence for part in parts for sentence in part.limits_met})
     return replace(
         row,
@@ -132,6 +137,7 @@ def _reports(outcomes: Iterable[Outcome]) -> list[Report]:
 def _never_called(
     found: Sequence[Findings], called: Sequence[RuleResult], notes: list[str]
 ) -> Iterator[Definition]:
+    """The rules in the source that no process called. Unreadable files are added to `notes`."""
     touched = {place for findings in found for place in findings.touched}
     names = {row.name for row in called}
     for file in sorted({file for findings in found for file in findings.files}):
@@ -141,13 +147,14 @@ def _never_called(
             notes.append(f"{file} could not be searched for rules: {error}.")
             continue
         for each in defined:
-            # A rule that is made of functions from other files can be told only by its name.
+            # If all the functions of a rule are in other files, we can match it only by its name.
             by_name = not each.lines and each.wraps in names
             if not by_name and touched.isdisjoint((file, line) for line in each.lines):
                 yield each
 
 
 def _uncalled(definition: Definition, heading: Heading) -> RuleResult:
+    """The row of a rule that was never called."""
     items = {item.rpartition(".")[2] for item in heading.intended}
     return RuleResult(
         name=definition.name,
@@ -155,7 +162,7 @@ def _uncalled(definition: Definition, heading: Heading) -> RuleResult:
         file=definition.file,
         line=definition.line,
         call_site=None,
-        verdict=of_watched_rule([]),
+        verdict=verdict_of_rule([]),
         error=math.nan,
         sensitivity=math.inf,
         calls=0,

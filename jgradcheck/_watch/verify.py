@@ -1,6 +1,5 @@
 """Check the samples of each rule that was recorded."""
 
-import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -13,105 +12,123 @@ from jgradcheck._options import VARIATIONS, Options, SearchOptions
 from jgradcheck._problem.arguments import listing
 from jgradcheck._report import phrases
 from jgradcheck._report.results import Cause, Report, Verdict
+from jgradcheck._runtime.errors import Attempt
 from jgradcheck._runtime.progress import Meter
 from jgradcheck._runtime.scope import checking, no_warnings
 from jgradcheck._runtime.x64 import enable_x64
 from jgradcheck._watch import internals
 from jgradcheck._watch.findings import Outcome
+from jgradcheck._watch.guard import Guard
 from jgradcheck._watch.identity import Identity
-from jgradcheck._watch.ledger import Capture, Ledger
-from jgradcheck._watch.policy import of_watched_call
+from jgradcheck._watch.policy import verdict_of_call
+from jgradcheck._watch.recording import Capture, Recording
 from jgradcheck._watch.replay import Sample, samples
-from jgradcheck._watch.subject import Subject
+from jgradcheck._watch.subject import RuleSubject
 
 # At such a point there is no derivative for a rule to get wrong.
 _NO_DERIVATIVE = (Cause.KINK, Cause.JUMP, Cause.UNDEFINED)
 
 
 class Verifier:
-    """Turns a ledger's captures into outcomes.
+    """Replays the captures of a recording, and checks the samples that they give.
 
     Attributes:
-        outcomes: For each rule.
+        outcomes: For each rule, one for each sample that was checked.
+        notes: Sentences on the searches that a bug of ours cut short.
     """
 
     def __init__(self, is_intended: Callable[..., bool], *, explore: bool, seed: int) -> None:
         self.outcomes: dict[Identity, list[Outcome]] = {}
+        self.notes: list[str] = []
         self._is_intended, self._explore = is_intended, explore
         self._options = Options(seed=seed, progress=False)
         self._explored: set[Any] = set()
 
-    def verify(self, ledger: Ledger) -> None:
-        while ledger.captures:  # Each frees its arrays when it is done.
-            capture = ledger.captures.pop(0)
+    def verify(self, recording: Recording) -> None:
+        # Captures are popped, so that each one's arrays are freed as soon as it is done.
+        while recording.captures:
+            capture = recording.captures.pop(0)
             calls = frozenset(call for call in capture.calls if self._needs_more(call.identity))
             if not calls:
                 continue
-            try:
-                with checking(), no_warnings(), enable_x64(capture.x64):
-                    found = list(samples(replace(capture, calls=calls)))
-            except Exception as error:
-                trouble = f"the program around it could not be run again ({_brief(error)})"
+            guard = Guard("run the program around a rule again")
+            with guard, checking(), no_warnings(), enable_x64(capture.x64):
+                found = list(samples(replace(capture, calls=calls)))
+            if guard.error:
+                trouble = guard.reason("the program around it could not be run again")
                 for call in calls:
-                    ledger.accounts[call.identity].trouble = trouble
+                    recording.records[call.identity].trouble = trouble
                 continue
             for sample in found:
-                if not self._needs_more(sample.call.identity):
-                    continue
-                with _as_recorded(capture, sample):
-                    outcome = self._outcome(sample, capture.test)
-                self.outcomes.setdefault(sample.call.identity, []).append(outcome)
+                if self._needs_more(sample.call.identity):
+                    outcome = self._outcome(sample, capture)
+                    self.outcomes.setdefault(sample.call.identity, []).append(outcome)
 
     def _needs_more(self, identity: Identity) -> bool:
+        """A rule needs no further check once it has failed, or if it is declared as intended."""
         outcomes = self.outcomes.get(identity, [])
         places = [line.file_and_line for line in identity.lines]
         has_failed = any(outcome.verdict is Verdict.FAIL for outcome in outcomes)
         return not has_failed and not self._is_intended(identity.function.name, *places)
 
-    def _outcome(self, sample: Sample, test: str) -> Outcome:
-        outcome = Outcome(signature=sample.call.signature, test=test, verdict=Verdict.INCONCLUSIVE)
-        try:
-            report, doubt, remark = self._examined(Subject.of(sample))
-        except Exception as error:
-            return replace(outcome, detail=f"It could not be checked: {_brief(error)}.")
+    def _outcome(self, sample: Sample, capture: Capture) -> Outcome:
+        signature, test = sample.call.signature, capture.test
+        outcome = Outcome(signature=signature, test=test, verdict=Verdict.INCONCLUSIVE)
+        with Guard("check a rule") as guard, _as_recorded(capture, sample):
+            report, doubt, remark = self._examined(RuleSubject.of(sample))
+        if guard.error:
+            detail = f"It could not be checked: {guard.reason()}."
+            return replace(outcome, detail=detail, hit_own_bug=guard.is_own_bug)
         troubled = [leaf for leaf in report.leaves if leaf.verdict is not Verdict.PASS]
         return replace(
             outcome,
-            verdict=of_watched_call(report.verdict, in_doubt=bool(doubt)),
+            verdict=verdict_of_call(report.verdict, in_doubt=bool(doubt)),
             detail=doubt or remark,
             has_derivative=report.ok or not all(leaf.cause in _NO_DERIVATIVE for leaf in troubled),
             report=report,
         )
 
-    def _examined(self, subject: Subject) -> tuple[Report, str, str]:
-        """The check, a sentence on what casts doubt on its verdict, and a remark."""
+    def _examined(self, subject: RuleSubject) -> tuple[Report, str, str]:
+        """Check one sample.
+
+        Returns the report and two sentences, of which at most one is not empty. The first gives a
+        reason to doubt the verdict, which makes the call inconclusive. The second only informs.
+        """
         options, report, left_out = self._first_check(subject)
-        excused = subject.without_derivative(report)
-        if excused and (rest := [path for path in _paths(report) if path not in excused]):
-            options, left_out = replace(options, wrt=rest), [*left_out, *excused]
+        not_asked_for = subject.without_derivative(report)
+        if not_asked_for and (
+            rest := [path for path in _paths(report) if path not in not_asked_for]
+        ):
+            options, left_out = replace(options, wrt=rest), [*left_out, *not_asked_for]
             report = subject.check(options)
         if self._explore and report.verdict is not Verdict.FAIL:
             report = self._searched(subject, options, report)
         if report.verdict is Verdict.FAIL:
-            return subject.with_witness(report, options), self._excuse(subject, options, report), ""
+            return (
+                subject.with_witness(report, options),
+                self._reason_to_doubt(subject, options, report),
+                "",
+            )
         if report.verdict is Verdict.INCONCLUSIVE:
             leaf = phrases.worst_first(report.leaves)[0]
             return report, "", f"{leaf.path}: {leaf.detail}"
-        if in_doubt := [path for path in excused if subject.may_be_forgotten(path)]:
+        if in_doubt := [path for path in not_asked_for if subject.may_be_forgotten(path)]:
             doubt = (
-                f"It gives no derivative for {listing(in_doubt)}, and nothing differentiated it, "
-                "so that may or may not be meant."
+                f"It gives no derivative for {listing(in_doubt)}. The program never differentiated "
+                "the rule, so the watch cannot tell whether that is intended."
             )
             return report, doubt, ""
         remark = f"It has no derivative for {listing(left_out)}, and none was asked for."
         return report, "", remark if left_out else ""
 
-    def _excuse(self, subject: Subject, options: Options, report: Report) -> str:
-        """Why a rule that failed may yet be as its author meant. Empty if there is no reason."""
+    def _reason_to_doubt(self, subject: RuleSubject, options: Options, report: Report) -> str:
+        """A reason why a failing rule may be as its author intended. Empty if there is none."""
         culprits = report.culprits
         if culprits and all(self._is_intended(c.name, (c.file, c.line)) for c in culprits):
             return f"It relies on `{culprits[0].name}`, which differs on purpose."
-        if report.search and report.search.points > 1:  # The recorded arguments needed no excuse.
+        # The reasons below concern the recorded arguments. They do not apply if those did not fail,
+        # and a search found the fault somewhere else.
+        if report.search and report.search.points > 1:
             return ""
         if subject.passes_if_symmetric(options):
             return "It got a symmetric matrix, and is right only among symmetric matrices."
@@ -123,51 +140,53 @@ class Verifier:
             )
         return ""
 
-    def _first_check(self, subject: Subject) -> tuple[Options, Report, list[str]]:
-        """In as many operands as the rule accepts a derivative for. The rest are listed."""
+    def _first_check(self, subject: RuleSubject) -> tuple[Options, Report, list[str]]:
+        """Check the first set of operands for which the rule accepts a derivative.
+
+        Returns the options that worked, the report, and the operands that were left out. If every
+        choice raises an error, the first of those is raised again.
+        """
         modes = ["rev"] if subject.sample.call.identity.kind == "custom_vjp" else ["rev", "fwd"]
         errors = []
         for paths in subject.choices():
             left_out = [path for path in subject.paths if path not in paths]
             for mode in modes:
                 options = replace(self._options, wrt=paths, modes=(mode,))
-                try:
+                with Attempt(f"check a rule in mode {mode} for {listing(paths)}") as attempt:
                     return options, subject.check(options), left_out
-                except Exception as error:
-                    errors.append(error)
+                assert attempt.error is not None
+                errors.append(attempt.error)
         raise errors[0]
 
-    def _searched(self, subject: Subject, options: Options, checked: Report) -> Report:
-        """Once for each set of dtypes. The search tries other shapes itself."""
+    def _searched(self, subject: RuleSubject, options: Options, checked: Report) -> Report:
+        """The report of a search around the sample, or `checked` if no search is made.
+
+        A rule gets one search for each set of dtypes, since a search tries other shapes itself.
+        """
         call = subject.sample.call
         key = call.identity, tuple(source.aval.dtype for source in call.sources)
         if key in self._explored:
             return checked
         self._explored.add(key)
         search = SearchOptions({}, VARIATIONS, None)
-        try:
+        with Guard("search around the arguments of a rule") as guard:
             return search_around(subject.fn, subject.args, options, search, Meter())
-        except Exception as error:
-            return replace(
-                checked, notes=(*checked.notes, f"The search stopped at {_brief(error)}.")
-            )
+        note = f"The search stopped early: {guard.reason()}."
+        if guard.is_own_bug:  # The notes of a check that passed are not printed by a watch.
+            self.notes.append(f"`{call.identity.function.name}`: {note}")
+        return replace(checked, notes=(*checked.notes, note))
 
 
 @contextmanager
 def _as_recorded(capture: Capture, sample: Sample) -> Iterator[None]:
+    """Restore JAX's configuration and the rule's Python variables as they were at the call."""
     with checking(), no_warnings(), enable_x64(capture.x64), ExitStack() as stack:
         if capture.mesh is not None:
             stack.enter_context(jax.set_mesh(capture.mesh))
         stack.enter_context(sample.call.state.restored())
-        stack.enter_context(internals.standing_in(sample.closure))
+        stack.enter_context(internals.substituting_tracers(sample.closure))
         yield
 
 
 def _paths(report: Report) -> list[str]:
     return list(dict.fromkeys(leaf.path for leaf in report.leaves))
-
-
-def _brief(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0].rstrip(".")
-    text = textwrap.shorten(first_line, 300)
-    return text if isinstance(error, internals.Unrecordable) else f"{type(error).__name__}: {text}"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
-from jgradcheck.graph._draft import Draft, Value, Values
+from jgradcheck.graph._draft import BlobValue, Draft, Values
 from jgradcheck.graph._operator import DeviceOption, create_operator
 
 Convention = Literal["in-place", "split-all"]
@@ -47,7 +47,8 @@ def combine(
             f'name through as one of the terms. Let the operator that overwrites "{blob}" write '
             "a new blob, or let its maker copy the gradient."
         )
-    # A gradient in `ys` cannot be renamed, so if it holds the base name it is the one to keep it.
+    # A gradient that the caller gave in `ys` cannot be renamed. So if it already has the base name,
+    # it keeps that name.
     if convention == "split-all" or namesakes or not produced:
         _split(produced)
     else:
@@ -70,12 +71,12 @@ def _concatenate(
     return tuple(totals)
 
 
-def _split(values: Iterable[Value]) -> None:
+def _split(values: Iterable[BlobValue]) -> None:
     for count, value in enumerate(values):
         value.name = f"_{value.name}_autosplit_{count}"
 
 
-def _common_device(blob: str, produced: Sequence[Value]) -> DeviceOption | None:
+def _common_device(blob: str, produced: Sequence[BlobValue]) -> DeviceOption | None:
     devices = list(dict.fromkeys(value.writer.device_option for value in produced if value.writer))
     if len(devices) > 1:
         raise RuntimeError(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jgradcheck.graph._accumulate import Contribution, Convention, combine
 from jgradcheck.graph._draft import Draft, Values, named
 from jgradcheck.graph._operator import Gradient, Maker, Operator, Seeds, create_operator, parts
-from jgradcheck.graph._scope import Known, Scope
+from jgradcheck.graph._scope import Known, MakerScope
 from jgradcheck.graph._versions import Version, Versions
 
 
@@ -61,7 +61,7 @@ def build(
         reads = list(zip(op.inputs, versions.read[position], strict=True))
         g_output = [known.get(blob) for blob in op.outputs]
         if any(g_output) or op.type == "ZeroGradient":
-            terms = Scope(draft, versions, position, op).call(_maker(makers, op), g_output)
+            terms = MakerScope(draft, versions, position, op).call(_maker(makers, op), g_output)
             for blob in set(op.inputs).intersection(op.outputs):
                 known.pop(blob, None)
             for (blob, version), term in zip(reads, terms, strict=True):
@@ -79,7 +79,8 @@ def build(
 def _seed(draft: Draft, versions: Versions, blob: str, gradient: Gradient | None) -> Contribution:
     if gradient is not None:
         return Contribution(tuple(map(draft.given, parts(gradient))), explicit=True)
-    # On the blob's own device, or the fill could not be summed with what flows into the blob.
+    # The fill goes on the blob's own device, so that it can be summed with the blob's other
+    # gradients.
     writer = versions.last_writer.get(blob)
     device = writer.device_option if writer else None
     fill = create_operator(

@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from twins import names, normal, sine, with_slope
 
 from jgradcheck import audit, check, compute_gradient_error, explore
-from jgradcheck._evaluate import kernel, routes
+from jgradcheck._evaluate import evaluators, kernel
 from jgradcheck._problem.problem import Problem
 from jgradcheck._program.core import fingerprint
 from jgradcheck._program.core.trace import Program
@@ -27,7 +27,7 @@ ON_THE_HOST = "float64 on the host cpu"
 @pytest.fixture
 def tpu(monkeypatch):
     """There is no fast float64, so it runs on the host, which is the first device."""
-    monkeypatch.setattr(routes, "FAST_FLOAT64", set())
+    monkeypatch.setattr(evaluators, "FAST_FLOAT64", set())
 
 
 def mesh_without_the_host(shape, axes, axis_type):

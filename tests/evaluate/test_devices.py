@@ -12,7 +12,7 @@ import pytest
 from twins import names, normal, sine
 
 from jgradcheck import Report, check
-from jgradcheck._evaluate import kernel, routes, staged
+from jgradcheck._evaluate import evaluators, kernel, staged
 from jgradcheck._program.core import primitives
 from jgradcheck._runtime import progress as _progress
 
@@ -53,7 +53,7 @@ def compilations():
 
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.0002, "fail")])
 def test_without_fast_float64_differences_run_on_the_host(factor, verdict, monkeypatch, runs):
-    monkeypatch.setattr(routes, "FAST_FLOAT64", set())
+    monkeypatch.setattr(evaluators, "FAST_FLOAT64", set())
     under_test, derive = [], staged.Staged._derive
 
     def spy(self, point, seeds):
@@ -75,8 +75,8 @@ def test_without_a_host_differences_are_in_the_own_dtype(dtype, error, monkeypat
     def no_host():
         raise RuntimeError("Unknown backend cpu")
 
-    monkeypatch.setattr(routes, "FAST_FLOAT64", set())
-    monkeypatch.setattr(routes, "host_device", no_host)
+    monkeypatch.setattr(evaluators, "FAST_FLOAT64", set())
+    monkeypatch.setattr(evaluators, "host_device", no_host)
     x = normal(500, dtype=dtype)
     sound = check(sine(), x)
     assert (sound.verdict, sound.route) == ("pass", "the function's own dtype on cpu")

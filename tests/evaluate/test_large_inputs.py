@@ -12,7 +12,7 @@ from twins import names, normal, scaled, sine
 from jgradcheck import check
 from jgradcheck._evaluate import leafwise
 from jgradcheck._explain import culprits
-from jgradcheck._measure import probes
+from jgradcheck._measure.output_survey import OutputSurvey
 from jgradcheck._problem import vectors
 from jgradcheck._runtime.x64 import enable_x64
 
@@ -103,8 +103,8 @@ def test_many_outputs_are_summed_on_the_device(dtype, modes, all_large):
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.01, "fail")])
 def test_the_many_outputs_of_one_small_leaf_are_summed_too(factor, verdict, monkeypatch):
     monkeypatch.setattr(leafwise, "LARGE", 16)
-    if verdict == "pass":  # Probes would keep a whole ladder for every output.
-        monkeypatch.delattr(probes.Probes, "__init__")
+    if verdict == "pass":  # That survey would keep all the steps of every output.
+        monkeypatch.delattr(OutputSurvey, "_start")
     assert check(lambda x: sine(factor)(x[:, None] * x), normal(5)).verdict == verdict
 
 

@@ -81,21 +81,27 @@ _MAY_JUMP = {_Trait.DISCONTINUOUS, _Trait.FOREIGN, _Trait.BITS}
 
 
 def dataflows(
-    primals: Sequence[Program], derivative: Program, count: int, backend: str
+    primals: Sequence[Program],
+    derivative: Program,
+    count: int,
+    backend: str,
+    *,
+    hand_written: bool = False,
 ) -> list[Dataflow]:
     """The `Dataflow` of each of a function's `count` leaves.
 
     Args:
         primals: The function, followed by its surrogate if it has one. Differences are taken on
             the last of these.
-        derivative: The function's derivative, as autodiff computes it.
+        derivative: The function's derivative, as it is claimed.
         count: The number of leaves.
         backend: Where the user runs it, which decides how products are rounded.
+        hand_written: Whether the whole derivative is, so that every leaf lies behind a rule.
     """
     # Code that no output needs has no bearing on the tolerance. Examples are the metrics that
     # `has_aux` leaves out, and the target behind a `stop_gradient` that was declared as intended.
     primals, derivative = [program.pruned for program in primals], derivative.pruned
-    reach: _Reach = defaultdict(int)
+    reach: _Reach = defaultdict(int, {_Trait.RULE: 2**count - 1} if hand_written else {})
     for program in primals:
         is_differenced = program is primals[-1]
         for feature, leaves in _reach(program, program.masks_of(range(count)), backend).items():

@@ -50,7 +50,7 @@ class ScanParts:
 
     @staticmethod
     def of(eqn: core.JaxprEqn, operands: Sequence[Any]) -> "ScanParts":
-        params, (start, stop) = eqn.params, scan_carries(eqn)
+        params, (start, stop) = eqn.params, _scan_carries(eqn)
         return ScanParts(
             body=params["jaxpr"],
             consts=list(operands[:start]),
@@ -210,7 +210,7 @@ def platform_branch(eqn: core.JaxprEqn, backend: str) -> Any:
     return None
 
 
-def scan_carries(eqn: core.JaxprEqn) -> tuple[int, int]:
+def _scan_carries(eqn: core.JaxprEqn) -> tuple[int, int]:
     """Where the carries start and stop among a scan's operands.
 
     The parameters that count the carries differ between JAX versions, so we compare ranks instead.

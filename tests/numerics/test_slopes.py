@@ -1,30 +1,33 @@
-"""Slopes and error bars from plain NumPy values, with no autodiff."""
+"""Slopes and error bounds from plain NumPy values, with no autodiff."""
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jgradcheck._numerics.comparison import Comparison, norm
+from jgradcheck._numerics.arrays import norm
+from jgradcheck._numerics.comparison import Comparison
 from jgradcheck._numerics.dataflow import FLOAT64
-from jgradcheck._numerics.ladder import Conditions, climb, full_ladder
+from jgradcheck._numerics.slopes import Conditions, all_steps, best_estimates
 
-STEPS = full_ladder(FLOAT64)
+STEPS = all_steps(FLOAT64)
 
 
 def slopes(fn, x, floor=0.0):
     values = fn(x + np.concatenate([STEPS, -STEPS]))[:, None]
     with np.errstate(all="ignore"):
-        return climb(STEPS, values, fn(np.array([x])), np.array([floor]), Conditions(FLOAT64))
+        return best_estimates(
+            STEPS, values, fn(np.array([x])), np.array([floor]), Conditions(FLOAT64)
+        )
 
 
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)
 @given(x=st.floats(-3, 3), frequency=st.floats(0.01, 1000), offset=st.floats(0, 1e6))
-def test_the_bar_holds_the_true_slope(x, frequency, offset):
+def test_the_bound_holds_the_true_slope(x, frequency, offset):
     found = slopes(lambda t: offset + np.sin(frequency * t), x)
-    assert not found.rough[0]
+    assert not found.nondifferentiable[0]
     assert (
-        abs(found.slope[0] - frequency * np.cos(frequency * x)) <= found.bar[0] < 1e-3 * frequency
+        abs(found.slope[0] - frequency * np.cos(frequency * x)) <= found.bound[0] < 1e-3 * frequency
     )
 
 
@@ -34,7 +37,7 @@ def test_the_bar_holds_the_true_slope(x, frequency, offset):
 )
 def test_a_point_with_no_derivative_and_one_beside_it(fn, kind):
     assert getattr(slopes(fn, 0.0), kind)[0]
-    assert not slopes(fn, 0.5).rough[0]
+    assert not slopes(fn, 0.5).nondifferentiable[0]
 
 
 def test_a_floor_of_noise_keeps_a_flat_tail_from_looking_exact():
@@ -42,24 +45,24 @@ def test_a_floor_of_noise_keeps_a_flat_tail_from_looking_exact():
         return 1 + np.tanh(t)
 
     found = slopes(tail, -19.0, floor=FLOAT64)
-    assert abs(found.slope[0] - np.cosh(19.0) ** -2) <= found.bar[0]
-    assert not found.rough[0]
+    assert abs(found.slope[0] - np.cosh(19.0) ** -2) <= found.bound[0]
+    assert not found.nondifferentiable[0]
 
 
 @pytest.mark.parametrize(("resolution", "seen"), [(1e-6, 1.0), (1.0, 0.0)])
 def test_only_a_fine_staircase_has_a_coarse_slope(resolution, seen):
     found = slopes(lambda t: np.floor(t / resolution) * resolution, 0.4000004)
     assert found.slope[0] == 0
-    assert found.coarse[0] == pytest.approx(seen, abs=0.01)
+    assert found.coarse_slope[0] == pytest.approx(seen, abs=0.01)
 
 
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)
-@given(gap=st.floats(-1, 1), bar=st.floats(1e-9, 1e-3), sign=st.sampled_from([-1, 1]))
-def test_an_error_of_twice_the_sensitivity_strays(gap, bar, sign):
-    agreeing = Comparison(analytic=1.0, numeric=1 + gap * bar, bar=bar, size=1.0)
+@given(gap=st.floats(-1, 1), bound=st.floats(1e-9, 1e-3), sign=st.sampled_from([-1, 1]))
+def test_an_error_of_twice_the_sensitivity_exceeds_the_tolerance(gap, bound, sign):
+    agreeing = Comparison(analytic=1.0, numeric=1 + gap * bound, bound=bound, size=1.0)
     scaled = 1 + 2 * sign * agreeing.sensitivity(1e-4)
-    assert not agreeing.strays(1e-4)
-    assert Comparison(scaled, agreeing.numeric, bar, scaled).strays(1e-4)
+    assert not agreeing.exceeds(1e-4)
+    assert Comparison(scaled, agreeing.numeric, bound, scaled).exceeds(1e-4)
 
 
 @pytest.mark.parametrize("unit", [1e-200, 1.0, 1e200])
