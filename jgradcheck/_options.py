@@ -18,7 +18,7 @@ _HIGHEST_ORDER = 10
 
 
 class CommonOptions(TypedDict, total=False):
-    """The keywords of `check` that `compare` and `audit` take too, for editors and type checkers."""
+    """The keywords of `check` that `compare` and `audit` share, for editors and type checkers."""
 
     wrt: Wrt
     order: int

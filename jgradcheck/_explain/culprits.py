@@ -88,7 +88,7 @@ def find(
 def _failures_of_autodiff(
     subcheck: Subcheck, leaves: Iterable[int], inspector: Inspector
 ) -> tuple[Subcheck, dict[int, Judged]]:
-    """A supplied derivative may be wrong because it calls autodiff, and a rule in there is wrong."""
+    """A supplied derivative may be wrong because it calls autodiff on a wrong rule."""
     if subcheck.base.program is not None:
         with Attempt("check autodiff of the function"):
             autodiff = subcheck.of_copy(subcheck.base.program)

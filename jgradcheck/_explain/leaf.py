@@ -58,8 +58,8 @@ def leaf_results(
 def _out_of_budget(left: Sequence[Judged]) -> str:
     subcheck, leaf = left[0].subcheck, left[0].leaf
     note = (
-        f"Diagnosis ran out of its budget of {subcheck.affordable:,} evaluations, so the worst entry "
-        f"was not sought in {count(len(left), 'leaf', 'leaves')}."
+        f"Diagnosis ran out of its budget of {subcheck.affordable:,} evaluations, so the worst "
+        f"entry was not sought in {count(len(left), 'leaf', 'leaves')}."
     )
     if not subcheck.whole or leaf >= len(subcheck.base.xs):  # It is no argument of the user's.
         return note

@@ -1,4 +1,4 @@
-"""The choice of precision: differences are taken in the widest one that keeps the function's meaning.
+"""The choice of precision: we take differences in the widest that keeps the function's meaning.
 
 Float64 resolves far more than the user's dtype, but it changes code that rounds on purpose. So a
 wide evaluation may pass a leaf, but fails one only if it also gives the user's own results.

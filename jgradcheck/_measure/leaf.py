@@ -38,7 +38,7 @@ def decide(subcheck: Subcheck, leaf: int, inspector: Inspector | None = None) ->
 
     def at(precision: Precision) -> LeafEvaluation | None:
         evaluator = ways[precision]()
-        return evaluator and LeafEvaluation(subcheck, rules, precision, evaluator)
+        return LeafEvaluation(subcheck, rules, precision, evaluator) if evaluator else None
 
     def group() -> GroupResult | None:
         settlement = subcheck.settled.get(leaf)
@@ -128,7 +128,7 @@ class LeafEvaluation:
         return any(probes.differences(Effort.ALL_STEPS).nondifferentiable for probes in each)
 
     def rounding(self) -> Rounding:
-        # The widened trace has the user's own constants, so it differs from theirs by rounding alone.
+        # The widened trace has the user's own constants, so only rounding sets it apart.
         evaluators, exact = self._subcheck.evaluators, self._subcheck.evaluators.widened
         is_partly_narrow = exact is None or exact.derivative_noise(self._leaf) > FLOAT64
         if exact is None or (is_partly_narrow and self.precision is Precision.RETRACED):

@@ -1,4 +1,4 @@
-"""The slope of a weighted sum of the outputs along one direction: as claimed, and by differences."""
+"""The slope of a weighted sum of the outputs along one direction, as claimed and as measured."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace

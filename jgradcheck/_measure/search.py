@@ -1,4 +1,4 @@
-"""Narrow trouble down to a leaf or an entry, in a number of evaluations logarithmic in their count."""
+"""Narrow trouble down to a leaf or an entry, in a logarithmic number of evaluations."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -51,7 +51,7 @@ class Surrogate(Values):
 
 
 class ReferenceTangents(Surrogate):
-    """The tangent map of a reference. Its differences are the reference's derivative by autodiff."""
+    """The tangent map of a reference. Its differences give that reference's own autodiff."""
 
     is_linear = True
 
