@@ -1,17 +1,20 @@
-"""Evidence built by hand, so that the judge can be tested without measuring anything."""
+"""Fakes of the judge's protocols, so that it can be tested without measuring anything."""
 
 from dataclasses import fields, replace
 
+import numpy as np
+
+from jgradcheck import Cause, Verdict
+from jgradcheck._judge.differences import Differences, Kind, Location
 from jgradcheck._judge.evidence import (
-    Arithmetic,
-    Differences,
     Evidence,
     Facts,
-    NearbyRounding,
-    Need,
+    GroupResult,
+    PartResult,
     PlainSlope,
-    Rounding,
-    Route,
+    Precision,
+    Roundoffs,
+    Singularity,
 )
 from jgradcheck._judge.tolerance import tolerance_for
 from jgradcheck._judge.verdict import judge
@@ -19,75 +22,215 @@ from jgradcheck._numerics.comparison import Comparison
 from jgradcheck._numerics.dataflow import FLOAT32, FLOAT64, Dataflow
 from jgradcheck._options import Options
 
-EXACT = Arithmetic(values=FLOAT64, derivative=FLOAT64, constants=FLOAT64)
-FLOAT32_PATH = Dataflow(
+IN_FLOAT64 = Roundoffs(values=FLOAT64, derivative=FLOAT64, constants=FLOAT64)
+IN_FLOAT32 = Roundoffs(values=FLOAT32, derivative=FLOAT32, constants=FLOAT32)
+FLOAT32_FLOW = Dataflow(
     working=FLOAT32, constants=FLOAT64, opaque=FLOAT64, opaque_in_derivative=FLOAT64
 )
+# Locations compare by identity, so a test can tell which measurement a finding points to.
+AT_DIRECTION, AT_ENTRY, AT_SINGULARITY, AT_WORST_ROUNDING = (
+    Location(np.ones(1), np.ones(1), entry=entry) for entry in (None, 1, 2, 3)
+)
 
-# A sound float32 leaf with a slope of 1, whose trace can be widened.
+
+def slope(gap=0.0, *, analytic=1.0, bound=1e-10, curvature=0.0):
+    return Comparison(analytic, analytic + gap, bound, abs(analytic), curvature)
+
+
+# What is measured on a sound float32 leaf with a slope of 1, whose trace can be widened.
 SOUND = {
-    "repeatable": True,
-    "traces_alike": True,
-    "reference_gap": None,
-    "forward_gap": None,
+    # The values.
     "finite_share": 1.0,
-    "arithmetic": {Route.OWN: Arithmetic(FLOAT32, FLOAT32, FLOAT32), Route.WIDENED: EXACT},
-    "membership": None,
-    "distinct_rules": (),
+    "is_repeatable": True,
+    "traces_alike": True,
+    "reference_mismatch": None,
+    "forward_mismatch": None,
+    # The evaluations. A precision without roundoffs cannot run.
+    "roundoffs": {Precision.OWN: IN_FLOAT32, Precision.WIDENED: IN_FLOAT64},
     "same_values": True,
     "same_derivative": True,
-    "lone_defect": None,
-    "worst_entry": None,
-    "rough_elsewhere": False,
-    "is_noise": False,
     "is_constant": False,
-    "slope_swing": 0.0,
+    "slope_variation": 0.0,
+    "has_infinite_slope_elsewhere": False,
+    # The probes. Comparisons are given by kind of direction, or as one for the aligned direction.
+    "differences": slope(),
+    "long_step_differences": None,  # By default, long steps show what the usual ones do.
+    "nondifferentiable": False,
+    "incomplete": False,
+    "claims_zero": False,
+    "dominant_entry": None,
+    "worst_entry": None,
+    "singularity": Singularity(Cause.KINK, AT_SINGULARITY),
+    "coarse_gaps": (),
+    # The group. Without differences in one, the leaf has to be measured alone.
+    "group_differences": None,
+    "group_precision": Precision.WIDENED,
+    "group_agreed": True,
+    "group_nondifferentiable": False,
+    # The rules.
     "plain_slope": PlainSlope(change=0.0, size=1.0),
-    "rules_alone": (),
-    "rounding": Rounding(error=1e-7),
-    "lost_beyond_rounding": False,
+    "checked_alone": (),
+    "first_calls_alone": (),
+    "code_around": PartResult(Verdict.PASS, error=0.0, sensitivity=1e-5),
+    # The rounding.
+    "rounding_error": 1e-7,
+    "has_lost_entries": False,
+    "value_overflows": False,
+    "is_lost_beyond_rounding": False,
     "value_errors": (0.0, 0.0, 0.0),
     "elasticity": 1e-4,
-    "plain_rounding": 1e-7,
-    "rounding_nearby": NearbyRounding(real=1.0, plain=1e-7, emulated=1e-7),
+    "plain_error": 1e-7,
+    "errors_nearby": (1.0, 1e-7, 1e-7),
 }
 
 
-def slope(gap=0.0, *, analytic=1.0, bar=1e-10, curvature=0.0):
-    return Comparison(analytic, analytic + gap, bar, abs(analytic), curvature)
+class FakeLeaf:
+    """The sound leaf, changed by some keywords.
 
+    A keyword is a field of `Dataflow`, `Facts` or `Options`, or else a measurement in `SOUND`. That
+    is given as its result, as a dictionary of results by precision, or as a function of the effort
+    (for `checked_alone`, of `irreplaceable`).
 
-def decide(**given):
-    """The decision on the sound leaf, changed by `given`, and the needs that led to it.
-
-    A keyword is a field of `Dataflow`, `Facts` or `Options`, or else a measurement. That is its result,
-    a dictionary of results by route, or a function of its arguments. For `differences` the result
-    is the comparisons, or one for all directions, and `rough` and `incomplete` are keywords too.
+    Attributes:
+        measured: The names of the measurements that the last decision asked for.
     """
 
-    def changes(kind):
-        return {field.name: given[field.name] for field in fields(kind) if field.name in given}
+    def __init__(self, **given):
+        def take(kind):
+            return {
+                field.name: given.pop(field.name) for field in fields(kind) if field.name in given
+            }
 
-    path = replace(FLOAT32_PATH, **changes(Dataflow))
-    options = Options(**{k: v for k, v in changes(Options).items() if k != "surrogate"})
-    tolerance = tolerance_for(path.working, path, FLOAT64, options.rtol)
-    results = SOUND | {"differences": slope()} | given
+        flow = replace(FLOAT32_FLOW, **take(Dataflow))
+        self.facts, self.options = Facts(flow, **take(Facts)), Options(**take(Options))
+        if unknown := given.keys() - SOUND.keys():
+            raise TypeError(f"There are no such measurements: {unknown}")
+        self.results, self.measured = SOUND | given, set()
 
-    def read(result, need):
-        if callable(result):
-            return result(*need.arguments)
-        by_route = isinstance(result, dict) and isinstance(next(iter(result)), Route)
-        return result.get(need.arguments[0]) if by_route else result
+    @property
+    def tolerance(self):
+        flow = self.facts.flow
+        return tolerance_for(flow.working, flow, FLOAT64, self.options.rtol)
 
-    def measure(need):
-        result = read(results[need.name], need)
-        if need.name != "differences":
-            return result
-        flags = {name: read(given.get(name, False), need) for name in ("rough", "incomplete")}
-        comparisons = result if isinstance(result, dict) else {"aligned": result}
-        return Differences(comparisons, tolerance, **flags)
+    def decide(self):
+        self.measured = set()
+        values, rules, own = FakeValues(self), FakeRules(self), self._at(Precision.OWN)
+        return judge(Evidence(self.facts, values, rules, self._at, own, self._group), self.options)
 
-    evidence = Evidence(Facts(path, **changes(Facts)))
-    while isinstance(answer := judge(evidence, options), Need):
-        evidence = evidence.adding(answer, measure(answer))
-    return answer, list(evidence.measured)
+    def read(self, name, precision=None, argument=None):
+        self.measured.add(name)
+        result = self.results[name]
+        if isinstance(result, dict) and isinstance(next(iter(result)), Precision):
+            result = result.get(precision)
+        return result(argument) if callable(result) else result
+
+    def _at(self, precision):
+        return FakeEvaluation(self, precision) if precision in self.results["roundoffs"] else None
+
+    def _group(self):
+        if self.results["group_differences"] is None:
+            return None
+        at = self._at(self.read("group_precision"))
+        probes = FakeProbes(self, at, "group_differences")
+        return GroupResult(at, probes, self.read("group_agreed"))
+
+
+class _Fake:
+    def __init__(self, leaf, precision=None):
+        self._leaf, self.precision = leaf, precision
+
+    def _read(self, name, argument=None):
+        return self._leaf.read(name, self.precision, argument)
+
+
+def _method(name):
+    """A method without arguments that returns the measurement of that name."""
+    return lambda self: self._read(name)
+
+
+class FakeValues(_Fake):
+    finite_share = property(_method("finite_share"))
+    is_repeatable = property(_method("is_repeatable"))
+    traces_alike = property(_method("traces_alike"))
+    reference_mismatch = property(_method("reference_mismatch"))
+    forward_mismatch = property(_method("forward_mismatch"))
+
+
+class FakeRules(_Fake):
+    first_calls_alone = _method("first_calls_alone")
+    code_around = _method("code_around")
+
+    def plain_slope(self, at):
+        assert isinstance(at, Location)
+        return self._read("plain_slope")
+
+    def checked_alone(self, *, irreplaceable=False):
+        return self._read("checked_alone", irreplaceable)
+
+
+class FakeEvaluation(_Fake):
+    roundoffs = property(_method("roundoffs"))
+    same_values = _method("same_values")
+    same_derivative = _method("same_derivative")
+    is_constant = _method("is_constant")
+    slope_variation = _method("slope_variation")
+    has_infinite_slope_elsewhere = _method("has_infinite_slope_elsewhere")
+
+    def probes(self, *, long_steps=False):
+        differs = long_steps and self._leaf.results["long_step_differences"] is not None
+        return FakeProbes(self._leaf, self, "long_step_differences" if differs else "differences")
+
+    def rounding(self):
+        return FakeRounding(self._leaf, self.precision)
+
+
+class FakeProbes(_Fake):
+    claims_zero = _method("claims_zero")
+    dominant_entry = _method("dominant_entry")
+    worst_entry = _method("worst_entry")
+    singularity = _method("singularity")
+    coarse_gaps = _method("coarse_gaps")
+
+    def __init__(self, leaf, evaluation, measurement):
+        super().__init__(leaf, evaluation.precision)
+        self._measurement, self._efforts = measurement, []
+        self._in_float64 = evaluation.roundoffs.values <= FLOAT64
+
+    def differences(self, effort):
+        # This also ends the loop of a mutant that would escalate for ever.
+        assert effort not in self._efforts, "The same differences were asked for twice."
+        self._efforts.append(effort)
+        tolerance, in_group = self._leaf.tolerance, self._measurement == "group_differences"
+        found = self._read(self._measurement, effort)
+        by_kind = found if isinstance(found, dict) else {Kind.ALIGNED: found}
+        share = tolerance.negligible(entries=1)
+        flag = "group_nondifferentiable" if in_group else "nondifferentiable"
+        return Differences(
+            {kind: replace(c, negligible=share * c.size) for kind, c in by_kind.items()},
+            tolerance,
+            effort,
+            in_float64=self._in_float64,
+            nondifferentiable=bool(self._read(flag, effort)),
+            incomplete=self._read("incomplete", effort),
+            in_group=in_group,
+        )
+
+    def location(self):
+        return AT_DIRECTION
+
+    def error_by_step(self):
+        return ()
+
+
+class FakeRounding(_Fake):
+    error = property(_method("rounding_error"))
+    has_lost_entries = property(_method("has_lost_entries"))
+    value_overflows = property(_method("value_overflows"))
+    is_lost_beyond_rounding = _method("is_lost_beyond_rounding")
+    value_errors = _method("value_errors")
+    elasticity = _method("elasticity")
+    plain_error = _method("plain_error")
+    errors_nearby = _method("errors_nearby")
+
+    def location(self):
+        return AT_WORST_ROUNDING
