@@ -1,6 +1,7 @@
 """The options of a check, validated before any work is done."""
 
 import math
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
@@ -83,6 +84,9 @@ class Options:
         object.__setattr__(self, "modes", _modes(self.modes))
         if self.rtol is not None:
             require_positive("rtol", self.rtol)
+            if self.rtol < sys.float_info.epsilon:
+                _reject("rtol", self.rtol, "at least 2.2e-16, the precision of float64", ValueError)
+            object.__setattr__(self, "rtol", float(self.rtol))
         if self.max_memory is not None:
             require_positive("max_memory", self.max_memory)
         unlimited = isinstance(self.max_rounding, Real) and self.max_rounding == math.inf
@@ -124,7 +128,7 @@ class SearchOptions:
 
 
 def _reject(name: str, value: Any, wanted: str, error: type[Exception] = TypeError) -> None:
-    raise error(f"`{name}` must be {wanted}, not {value!r}.")
+    raise error(f"`{name}` must be {wanted}, not {value!r:.80}.")
 
 
 def require_integer(name: str, value: Any, *, least: int) -> None:
@@ -137,7 +141,7 @@ def require_integer(name: str, value: Any, *, least: int) -> None:
 def require_positive(name: str, value: Any, wanted: str = "positive and finite") -> None:
     if isinstance(value, bool) or not isinstance(value, Real):
         _reject(name, value, "a positive number")
-    if not 0 < value < math.inf:
+    if not 0 < value <= sys.float_info.max:
         _reject(name, value, wanted, ValueError)
 
 

@@ -1,5 +1,7 @@
 """The options, bad input, and what a check must leave as it was."""
 
+import dataclasses
+import inspect
 import subprocess
 import sys
 
@@ -11,6 +13,7 @@ from twins import names, normal, scaled, sine, with_slope
 
 import jgradcheck
 from jgradcheck import Cause, GradientError, InconclusiveError, assert_gradients, check
+from jgradcheck._options import CheckOptions, Options
 
 PARAMS = {"w": normal(3), "w2": normal(3, seed=1), "dense": {"b": normal(3, seed=2)}}
 
@@ -226,3 +229,22 @@ def test_importing_the_package_does_not_import_jax():
 def test_every_public_name_loads():
     assert all(getattr(jgradcheck, name).__name__ == name for name in jgradcheck.__all__)
     assert not hasattr(jgradcheck, "gradcheck")
+
+
+def test_the_typed_options_are_those_of_check():
+    parameters = inspect.signature(jgradcheck.check).parameters.values()
+    keywords = {x.name: x.annotation for x in parameters if x.kind is x.KEYWORD_ONLY}
+    assert keywords == CheckOptions.__annotations__
+    assert keywords.keys() == {field.name for field in dataclasses.fields(Options)}
+
+
+@pytest.mark.parametrize("rtol", [1e-15, 1e300])
+def test_an_extreme_rtol_passes_with_the_sensitivity_that_was_reached(rtol):
+    (leaf,) = jgradcheck.check(jnp.sin, jnp.arange(1.0, 4.0), rtol=rtol).leaves
+    assert leaf.verdict == "pass" and leaf.sensitivity >= max(rtol, 1e-13)
+
+
+@pytest.mark.parametrize("name", ["rtol", "max_rounding", "max_memory"])
+def test_a_number_beyond_float64_is_refused(name):
+    with pytest.raises(ValueError, match=name):
+        jgradcheck.check(jnp.sin, 1.0, **{name: 10**400})

@@ -17,6 +17,8 @@ from jgradcheck._runtime.deadline import Deadline
 from jgradcheck._runtime.errors import Attempt
 from jgradcheck._runtime.scope import interruptible
 
+_MAY_HOLD_ANYTHING = {"foreign": True, "stepped": True, "threshold": True}
+
 
 class Eager(Evaluator):
     """Calls the function on concrete arrays, as `jax.grad` does outside `jit`."""
@@ -24,7 +26,7 @@ class Eager(Evaluator):
     def __init__(self, setting: Setting, problem: Problem, *, widened: bool, device: Any = None):
         inside = max(narrowest(setting.outputs.arrays), narrowest_cast(problem.fn, setting.xs))
         working = [max(roundoff(x.dtype), inside) for x in setting.xs]
-        flows = [Dataflow(u, u, FLOAT64, FLOAT64, foreign=True, stepped=True) for u in working]
+        flows = [Dataflow(u, u, FLOAT64, FLOAT64, **_MAY_HOLD_ANYTHING) for u in working]
         super().__init__(setting, flows, widened=widened, device=device)
         self._fn, self._values = problem.fn, problem.value_function(setting.mode)
         self._derivative = problem.claim.derivative(problem.fn, setting.mode, len(setting.xs))

@@ -1,8 +1,9 @@
 """One interface to the values and the claimed derivative, whatever the precision."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +11,7 @@ import jax
 import numpy as np
 
 from jgradcheck._evaluate.leaves import Direction, Leaves
+from jgradcheck._judge.thresholds import MAX_CHANGE_OF_SMOOTH_GRADIENT
 from jgradcheck._numerics.arrays import changes, masked_product, median, norm
 from jgradcheck._numerics.comparison import Distance
 from jgradcheck._numerics.dataflow import Dataflow
@@ -21,8 +23,6 @@ from jgradcheck._runtime.scope import interruptible
 NEIGHBOURS = 8
 # Some dozens of units in float64's last place: it breaks ties, and leaves smooth slopes alone.
 NUDGE = 2.0**-46
-# A nudge moves a smooth gradient by more only if its condition number is in the millions.
-_MAX_SMOOTH_CHANGE = 2.0**-24
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,18 @@ class Evaluator(ABC):
     @abstractmethod
     def _differentiate(self, point: Sequence[Any], seeds: Sequence[Any]) -> Sequence[Any]:
         """The outputs as the derivative computes them, followed by the derivatives."""
+
+    def with_foreign_roundoffs(self, in_values: float, in_derivative: float) -> "Evaluator":
+        """A copy whose foreign code is known to round more coarsely than its dtypes say."""
+
+        def coarser(flow: Dataflow) -> Dataflow:
+            either = max(flow.opaque_in_derivative, in_values, in_derivative)
+            working, opaque = max(flow.working, either), max(flow.opaque, in_values)
+            return replace(flow, working=working, opaque=opaque, opaque_in_derivative=either)
+
+        other = copy.copy(self)
+        other.flows = [coarser(flow) if flow.foreign else flow for flow in self.flows]
+        return other
 
     # The values.
 
@@ -272,13 +284,19 @@ class Evaluator(ABC):
         watched = {leaf for leaf, flow in enumerate(self.flows) if flow.piecewise}
         if self.setting.linear or not self.widened or not watched:
             return set()
+        limit = MAX_CHANGE_OF_SMOOTH_GRADIENT
         if not self.reverse:
             here = self.at_point.tangent()
             gaps = (norm(self.run(point).tangent() - here) for point in self.neighbours(NUDGE))
-            return set() if all(gap <= _MAX_SMOOTH_CHANGE * norm(here) for gap in gaps) else watched
+            return set() if all(gap <= limit * norm(here) for gap in gaps) else watched
         if self._is_clear_of_ties():
             return set()
-        return {i for i in watched if not self.gradient_scatter[i].is_within(_MAX_SMOOTH_CHANGE)}
+        return {i for i in watched if not self.gradient_scatter[i].is_within(limit)}
+
+    @property
+    def perturbed(self) -> "Evaluator | None":
+        """A copy whose float64 roundings are `EXAGGERATION` times too large, if there is one."""
+        return None
 
     @property
     def dithered(self) -> "Evaluator | None":

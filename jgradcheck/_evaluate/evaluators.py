@@ -18,7 +18,7 @@ from jgradcheck._numerics.arrays import close, signed
 from jgradcheck._numerics.dataflow import BFLOAT16, FLOAT64
 from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem, Traces
-from jgradcheck._program.analyses.dataflow import keeps_rounded_constants
+from jgradcheck._program.analyses.dataflow import dataflows, keeps_rounded_constants
 from jgradcheck._program.core.features import has_solver
 from jgradcheck._program.interpreters.interpret import Interpreter
 from jgradcheck._program.interpreters.tap import trip_limit
@@ -50,7 +50,7 @@ def float64_device(backend: str) -> Any:
 
 
 class Evaluators:
-    """Up to four evaluators. One that cannot be built or run is None.
+    """The evaluators. One that cannot be built or run is None.
 
     Attributes:
         own: The function as it stands, on the user's device. Its derivative is the one under test.
@@ -58,6 +58,8 @@ class Evaluators:
         retraced: A new trace, or plain calls, with float64 inputs. Its constants are exact, and it
             reaches inside kernels that accept any dtype. It may not be the same function.
         rounded: The widened trace with the user's rounding put back, but with float64's range.
+        rounded_as_function: The same with no dtype narrower than the function itself uses, which
+            holds for plain autodiff. So a rule's own narrow residuals are left out.
         notes: What the report should say about them.
     """
 
@@ -207,6 +209,16 @@ class Evaluators:
         if not isinstance(self.widened, Staged):
             return None
         return self.widened.with_interpreter(Rounded, self.problem.backend)
+
+    @cached_property
+    def rounded_as_function(self) -> Evaluator | None:
+        if not isinstance(self.widened, Staged):
+            return None
+        primal, backend = self.widened.traces.primal, self.problem.backend
+        coarsest = max(
+            f.working for f in dataflows([primal], primal, len(self.problem.xs), backend)
+        )
+        return self.widened.with_interpreter(Rounded, backend, coarsest)
 
 
 def has_same_values(evaluator: Evaluator, own: Evaluator) -> bool:

@@ -173,7 +173,7 @@ class Staged(Evaluator):
     @cached_property
     def _intermediate_noise(self) -> np.ndarray | None:
         """How far each output moves when every intermediate result is off by a rounding."""
-        if (perturbed := self.with_interpreter(Perturbed)) is None:
+        if (perturbed := self.perturbed) is None:
             return None
         direction = Direction(self.default_tangent, {0: 1.0})
         with Attempt("perturb the intermediate results") as attempt:
@@ -218,6 +218,10 @@ class Staged(Evaluator):
         with Attempt("compile the derivative") as attempt:
             self._users_derivative.lower(avals).compile()
         return attempt.error is None
+
+    @cached_property
+    def perturbed(self) -> "Staged | None":
+        return self.with_interpreter(Perturbed)
 
     @cached_property
     def dithered(self) -> "Staged | None":

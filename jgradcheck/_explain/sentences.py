@@ -105,6 +105,13 @@ SENTENCES: dict[Reason, tuple[Cause | None, str]] = {
         "follows another slope, as a bisection or a fine quantiser does. To get that slope, give "
         "it a rule, such as with `jax.lax.custom_root`.",
     ),
+    Doubt.GUARD: (
+        Cause.UNRESOLVED,
+        "The point lies in a narrow band with a slope of its own, as under a guard such as "
+        "`where(abs(x) < eps, constant, f(x))`. Just outside it the function has another slope, "
+        "the same on both sides, and the gradient here is off from that by {error}. If the guard "
+        "stands for that function, return the first two terms of its series and not a constant.",
+    ),
     Doubt.VALUE_OVERFLOWS: (
         Cause.UNDEFINED,
         "The value is finite in float64, but not in its own dtype. Rescale the inputs.",

@@ -36,7 +36,9 @@ def classify(evidence: Evidence, at: Evaluation, *, long_steps: bool = False) ->
         return finding.because(Fault.DISAGREES)
     # In a large leaf, a gap inside the tolerance may still come from one very wrong entry.
     if (entry := probes.dominant_entry()) and entry.is_wrong(found.tolerance):
-        return replace(finding, reason=Fault.DISAGREES, location=entry.location)
+        return replace(
+            finding, reason=Fault.DISAGREES, gap=entry.comparison, location=entry.location
+        )
     if found.is_beyond_tolerance:
         return finding.because(Doubt.SMALL_GAP)
     if found.is_resolved:

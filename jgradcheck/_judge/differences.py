@@ -111,8 +111,10 @@ class Differences:
     @property
     def has_wide_bound(self) -> bool:
         """Whether an error bound is wider than the tolerance. Zero gradients have no tolerance."""
-        wide = (c.bound > self.tolerance.relative * c.scale for c in self.comparisons.values())
-        return any(wide) and not self.claims_zero
+        # In a group, the measured slope may be one wrong leaf's, and is no scale for the rest.
+        pairs = ((c.bound, c.size if self.in_group else c.scale) for c in self.comparisons.values())
+        wide = any(bound > self.tolerance.relative * size for bound, size in pairs)
+        return wide and not self.claims_zero
 
     @property
     def sensitivity(self) -> float:

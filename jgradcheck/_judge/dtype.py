@@ -42,6 +42,18 @@ def judge_rounding(evidence: Evidence, options: Options, finding: SlopeFinding) 
     return replace(finding, reason=objection, error=rounding.error, location=rounding.location())
 
 
+def mark_cancellation(evidence: Evidence, finding: SlopeFinding) -> SlopeFinding:
+    """Note where a gap comes from rounding in float64 itself, and not from a wrong formula.
+
+    The gradient of `(1 - cos(x)) / x**2` at 1e-7 is such a case. It fails all the same. Finding out
+    compiles the derivative again, which we spare a rule that is checked alone and a large model.
+    """
+    if evidence.facts.single_rule or finding.differences.in_group:
+        return finding
+    noise = finding.evaluation.cancellation(finding.locate())
+    return replace(finding, by_cancellation=finding.gap.gap <= limits.NOISE_SAFETY_FACTOR * noise)
+
+
 def _judge_lost_entries(rounding: RoundingEvidence) -> Objection:
     """Losing part of the gradient is a fault if the value itself still shows that change."""
     # Rounding alone does not explain an underflow, an overflow, or a sum that stops growing.

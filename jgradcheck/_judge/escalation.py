@@ -21,6 +21,8 @@ def _steps_needed(found: Differences) -> Effort:
     is_suspect = found.nondifferentiable or (found.is_finite and found.is_beyond_tolerance)
     if is_suspect and not found.in_group:
         return Effort.CAREFUL
+    if found.nondifferentiable and found.is_plainly_wrong:
+        return Effort.CAREFUL
     if found.nondifferentiable or found.incomplete or not found.is_finite:
         return Effort.ALL_STEPS
     if found.claims_zero:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
 
-from jgradcheck._judge.differences import Differences, Effort, EntryGap, Location
+from jgradcheck._judge.differences import Differences, Effort, EntryGap, Kind, Location
 from jgradcheck._numerics.comparison import Comparison
 from jgradcheck._numerics.dataflow import Dataflow
 from jgradcheck._report.results import Cause, Verdict
@@ -21,6 +21,7 @@ class Precision(Enum):
     WIDENED = auto()  # The user's trace, with every float as float64.
     RETRACED = auto()  # Called anew with float64 inputs, so that its constants are exact too.
     AMPLIFIED = auto()  # Widened, with a leaf's tiny term scaled up where it joins a larger sum.
+    OBSERVED = auto()  # Allowing for the half precision that foreign code was seen to have inside.
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,18 @@ class ValueEvidence(Protocol):
         """Where the value that comes with the derivative differs from that of a plain call."""
 
 
+class CoarseEvidence(Protocol):
+    """The leaf along one direction, at `STAIRCASE_STEPS`."""
+
+    gaps: Sequence[Comparison]  # One-sided differences: at each step, and then at each step back.
+
+    def gaps_further_out(self) -> Sequence[float]:
+        """On each side: the difference at the longest step, less the slope claimed out there."""
+
+    def jump_at_edge(self) -> float:
+        """How abruptly the gap appears as the step grows. Infinite if rounding hides that."""
+
+
 class Probes(Protocol):
     """Random directions through the leaf. The other methods follow up the last `differences`."""
 
@@ -130,8 +143,8 @@ class Probes(Protocol):
     def singularity(self) -> Singularity:
         """For a leaf that is not differentiable: why, and what its other entries show."""
 
-    def coarse_gaps(self) -> Sequence[Comparison]:
-        """One-sided differences on both sides at `STAIRCASE_STEPS`. Empty if they show no gap."""
+    def coarse_steps(self, kind: Kind) -> CoarseEvidence | None:
+        """None if differences at `STAIRCASE_STEPS` show no gap."""
 
 
 class RoundingEvidence(Protocol):
@@ -148,7 +161,7 @@ class RoundingEvidence(Protocol):
         """Along the gradient that is lost: the relative error of the value's change, by step."""
 
     def elasticity(self) -> float:
-        """The value's relative change for a relative change of the leaf: small in a flat tail."""
+        """The outputs' relative change for a relative change of the leaf: small in a flat tail."""
 
     def plain_error(self) -> float | None:
         """The rounding error of plain autodiff in the user's dtypes. None if it cannot run."""
@@ -183,6 +196,9 @@ class Evaluation(Protocol):
 
     def has_infinite_slope_elsewhere(self) -> bool:
         """Whether forward mode multiplies another leaf's infinite slope by its zero tangent."""
+
+    def cancellation(self, at: Location) -> float:
+        """How far float64's own rounding can move the claimed slope along a direction."""
 
     def rounding(self) -> RoundingEvidence:
         """How much of this derivative survives in the user's dtypes."""

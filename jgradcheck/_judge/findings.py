@@ -1,7 +1,7 @@
 """What the judge can conclude: its reasons, a finding about one leaf, and the decision."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from enum import Enum, auto
 from typing import Self
 
@@ -53,6 +53,9 @@ class Doubt(Enum):
     SAMPLER = auto()
     CANCELS_IN_USE = auto()  # A rule is wrong alone, but only in a way that the function cancels.
     STAIRCASE = auto()
+    GUARD = (
+        auto()
+    )  # The point is in a narrow band whose slope is not that of the function around it.
     VALUE_OVERFLOWS = auto()
     FLAT_IN_DTYPE = auto()
     ROUNDING_UNKNOWN = auto()
@@ -74,13 +77,14 @@ class Finding:
     sensitivity: float = math.inf
     rounding: float = math.nan
     failing_rtol: float | None = None  # Set if there is a real gap inside the tolerance.
+    by_cancellation: bool = False  # The gap is the rounding of the derivative, even in float64.
 
     def because(self, reason: Reason) -> Self:
         return replace(self, reason=reason)
 
     def without_measurements(self) -> "Finding":
         """A copy that keeps no array alive."""
-        return Finding(self.reason, self.error, self.sensitivity, self.rounding, self.failing_rtol)
+        return Finding(**{field.name: getattr(self, field.name) for field in fields(Finding)})
 
 
 @dataclass(frozen=True, kw_only=True)

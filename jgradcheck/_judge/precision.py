@@ -13,6 +13,14 @@ _DISAGREEMENTS = (Fault.DISAGREES, Fault.NON_FINITE, Doubt.SMALL_GAP)
 
 
 def judge_at_best_precision(evidence: Evidence) -> SlopeFinding:
+    finding = _judge_as_declared(evidence)
+    # Foreign code may take float32 and compute in half precision. We look only if it matters.
+    is_in_question = evidence.facts.flow.foreign and not isinstance(finding.reason, Agreement)
+    observed = evidence.at(Precision.OBSERVED) if is_in_question else None
+    return classify(evidence, observed) if observed else finding
+
+
+def _judge_as_declared(evidence: Evidence) -> SlopeFinding:
     if not evidence.facts.traced:
         return _judge_untraced(evidence)
     widened = evidence.at(Precision.WIDENED)

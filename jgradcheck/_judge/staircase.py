@@ -1,37 +1,83 @@
-"""Functions that are flat at tiny steps, but follow a steady slope at longer ones.
+"""Functions that agree with the claim at tiny steps, but follow another slope at longer ones.
 
 Bisection returns the same value for all inputs within its final bracket, so tiny steps measure a
-slope of zero, and so does autodiff. We therefore also try steps of about 0.1%.
+slope of zero, and so does autodiff. A guard such as `where(abs(x) < 1e-10, 1, f(x))` does the same
+within its band. We therefore also try steps of about 0.1%.
 """
 
 from dataclasses import replace
 
 from jgradcheck._judge import thresholds as limits
-from jgradcheck._judge.evidence import Evidence
-from jgradcheck._judge.findings import Doubt, Fault, SlopeFinding
+from jgradcheck._judge.differences import Kind
+from jgradcheck._judge.evidence import CoarseEvidence, Evidence
+from jgradcheck._judge.findings import Agreement, Doubt, Fault, SlopeFinding
 from jgradcheck._judge.parts import has_wrong_rule
 
 
 def judge_staircase(evidence: Evidence, finding: SlopeFinding) -> SlopeFinding:
-    facts = evidence.facts
-    if not facts.flow.stepped or not (coarse := finding.probes.coarse_gaps()):
+    flow = evidence.facts.flow
+    if flow.stepped and (coarse := _with_steady_gap(finding, Kind.RELATIVE)):
+        is_local = _claim_holds_further_out(coarse)
+        finding = (
+            _judge_feature(finding, coarse) if is_local else _judge_steps(evidence, finding, coarse)
+        )
+    if not (flow.threshold and isinstance(finding.reason, Agreement)):
         return finding
-    # Only a missed slope leaves the same gap everywhere. Curvature changes the gap's sign from one
-    # side to the other, and a single jump doubles it each time that the step is halved.
-    gaps = [c.numeric - c.analytic for c in coarse]
-    mean = sum(gaps) / len(gaps)
+    # Relative steps never take a tiny entry out of a guard's band, so absolute ones must. Those may
+    # overshoot the function's own scale, and so they count for nothing else.
+    coarse = _with_steady_gap(finding, Kind.ABSOLUTE)
+    return (
+        _judge_feature(finding, coarse) if coarse and _claim_holds_further_out(coarse) else finding
+    )
+
+
+def _mean_gap(coarse: CoarseEvidence) -> float:
+    return sum(c.numeric - c.analytic for c in coarse.gaps) / len(coarse.gaps)
+
+
+def _with_steady_gap(finding: SlopeFinding, kind: Kind) -> CoarseEvidence | None:
+    """Only a missed slope leaves the same gap at every step and on both sides.
+
+    Curvature changes the gap's sign from one side to the other, and a single jump doubles the gap
+    each time that the step is halved.
+    """
+    if (coarse := finding.probes.coarse_steps(kind)) is None:
+        return None
+    mean = _mean_gap(coarse)
     max_spread = limits.MAX_SPREAD_OF_STEADY_GAP * abs(mean)
-    is_steady = all(abs(gap - mean) <= max_spread for gap in gaps)
+    is_steady = all(abs(c.numeric - c.analytic - mean) <= max_spread for c in coarse.gaps)
     least = max(limits.MAX_SENSITIVITY_FOR_PASS, finding.differences.tolerance.small_gap_limit)
-    if not is_steady or not all(c.exceeds(least) for c in coarse):
+    return coarse if is_steady and all(c.exceeds(least) for c in coarse.gaps) else None
+
+
+def _claim_holds_further_out(coarse: CoarseEvidence) -> bool:
+    """Whether the claim matches the coarse slope away from the point, unlike on a staircase."""
+    max_gap = limits.MAX_SPREAD_OF_STEADY_GAP * abs(_mean_gap(coarse))
+    return all(abs(gap) <= max_gap for gap in coarse.gaps_further_out())
+
+
+def _judge_feature(finding: SlopeFinding, coarse: CoarseEvidence) -> SlopeFinding:
+    """The point lies in a feature that is narrower than the steps.
+
+    A narrow peak or a clip is continuous, and its own slope is the true one. A guard's value jumps
+    at the edge of its band, because it only approximates the function around it. We cannot know
+    that the author did not mean the jump, so that is a doubt and not a fault.
+    """
+    if coarse.jump_at_edge() < limits.MIN_JUMP_OF_GUARD * abs(_mean_gap(coarse)):
         return finding
+    return replace(finding, reason=Doubt.GUARD, error=coarse.gaps[0].error)
+
+
+def _judge_steps(evidence: Evidence, finding: SlopeFinding, coarse: CoarseEvidence) -> SlopeFinding:
     # A wave that is far shorter than the steps leaves a steady gap too. But then the claimed slope
     # varies widely along the step, and its mean may well be the slope that we measured.
-    if finding.evaluation.slope_variation() * coarse[0].size > max_spread:
+    variation = finding.evaluation.slope_variation() * coarse.gaps[0].size
+    if variation > limits.MAX_SPREAD_OF_STEADY_GAP * abs(_mean_gap(coarse)):
         return finding.because(Doubt.UNRESOLVED)
     # The author of a quantiser means its steps. A solver or a rule stands for the smooth function.
+    facts = evidence.facts
     meant_to_be_smooth = not facts.flow.quantised and (
         facts.flow.solver or facts.single_rule or has_wrong_rule(evidence)
     )
     reason = Fault.MISSES_SLOPE if meant_to_be_smooth else Doubt.STAIRCASE
-    return replace(finding, reason=reason, error=coarse[0].error)
+    return replace(finding, reason=reason, error=coarse.gaps[0].error)

@@ -37,9 +37,19 @@ MAX_ROUNDING_WHERE_FLAT = 1 / 2
 # A function is saturated if its value changes by less than this share of a change in its input.
 MAX_ELASTICITY_IN_SATURATION = 1 / 4
 
+# Two estimates of a slope contradict each other, and a kink is real, only beyond this many bounds.
+MIN_BOUNDS_OF_REAL_DIFFERENCE = 3.0
+# A gradient that changes by more between neighbouring points has a kink there. A smooth one does
+# only if its condition number is in the millions.
+MAX_CHANGE_OF_SMOOTH_GRADIENT = 2.0**-24
+# Half precision cannot tell a kink from one that is a step away, and a few outputs always have one.
+MAX_SHARE_OF_HALF_PRECISION_KINKS = 1 / 16
+
 # A slope that holds at these relative steps is not that of `round`, an argmax or 8-bit levels.
 STAIRCASE_STEPS = (2.0**-8, 2.0**-9, 2.0**-10)
 # The gaps at those steps count as one steady slope if they are within this share of their mean.
 MAX_SPREAD_OF_STEADY_GAP = 1 / 4
+# At the edge of a guard's band, at least this share of the gap appears at once.
+MIN_JUMP_OF_GUARD = 1 / 64
 # A real fault seldom shrinks by more than this factor when sound operands move along with it.
 MAX_FAULT_DILUTION = 64

@@ -86,8 +86,8 @@ class _EntrySlopes:
         allowed = group.tolerance.relative * np.abs(claimed) + self._floor * self._typical(vector)
         allowed += 2 * group.noise * group.size_of_sum(self._weights) / step
         gaps = np.abs(claimed - (up - down) / (2 * step))
-        doubtful = ~(gaps <= allowed)  # With the NaNs of steps that left the domain, sorted last.
-        return at[doubtful][np.argsort(-(gaps / allowed)[doubtful], kind="stable")]
+        uncleared = ~(gaps <= allowed)  # With the NaNs of steps that left the domain, sorted last.
+        return at[uncleared][np.argsort(-(gaps / allowed)[uncleared], kind="stable")]
 
     def beyond_tolerance(self, at: np.ndarray) -> Iterator[EntryGap]:
         """Those of `at` that have a derivative, and whose claimed slope is too far from it."""

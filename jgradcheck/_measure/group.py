@@ -10,6 +10,7 @@ import numpy as np
 from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evaluate.leaves import Direction
 from jgradcheck._judge.differences import Kind
+from jgradcheck._judge.thresholds import MIN_BOUNDS_OF_REAL_DIFFERENCE
 from jgradcheck._judge.tolerance import Tolerance, tolerance_for
 from jgradcheck._measure.noise import DerivativeNoise
 from jgradcheck._numerics import slopes
@@ -164,6 +165,7 @@ class Group:
         largest_entry = min(self.evaluator.leaves.sizes(leaf)[1] for leaf in self.leaves)
         return Conditions(
             self.noise,
+            MIN_BOUNDS_OF_REAL_DIFFERENCE,
             # A step may be rounded away in the inputs themselves, or in the 1 of log(1 + x).
             scale=max(1.0, largest_entry),
             quantised=all(flow.quantised for flow in flows),

@@ -15,10 +15,11 @@ from jgradcheck._judge.differences import Kind
 from jgradcheck._judge.escalation import escalate
 from jgradcheck._judge.evidence import Precision
 from jgradcheck._judge.groups import GroupOutcome, judge_group
+from jgradcheck._measure.coarse import CoarseScreen
 from jgradcheck._measure.group import Group
 from jgradcheck._measure.noise import relative_scatter
 from jgradcheck._measure.probe import Reading
-from jgradcheck._measure.search import WAYS_TO_SPLIT, CoarseSteps, suspect_leaves
+from jgradcheck._measure.search import WAYS_TO_SPLIT, suspect_leaves
 from jgradcheck._measure.sum_survey import SumSurvey, WeightedSum, allowed_gap, negligible_gap
 from jgradcheck._numerics.bisection import split
 from jgradcheck._numerics.dataflow import FLOAT64
@@ -49,8 +50,9 @@ class Settlement:
         return replace(probe, group=probe.group.with_noise()).measure(probe.group.all_steps)
 
     @cached_property
-    def coarse_steps(self) -> CoarseSteps:
-        return CoarseSteps(self.total.probe(Kind.RELATIVE).part(self.reading.probe.group.leaves))
+    def coarse_screens(self) -> dict[Kind, CoarseScreen]:
+        leaves, kinds = self.reading.probe.group.leaves, (Kind.RELATIVE, Kind.ABSOLUTE)
+        return {kind: CoarseScreen(self.total.probe(kind).part(leaves)) for kind in kinds}
 
 
 class Grouping:

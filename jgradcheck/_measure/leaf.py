@@ -1,5 +1,6 @@
 """Judge one leaf: give the judge its `Evidence`, and keep what the explanation will need."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -7,7 +8,7 @@ from functools import cache
 import numpy as np
 
 from jgradcheck._evaluate.evaluator import Evaluator
-from jgradcheck._judge.differences import Effort, Kind
+from jgradcheck._judge.differences import Effort, Kind, Location
 from jgradcheck._judge.evidence import Evidence, Facts, GroupResult, Precision, Roundoffs
 from jgradcheck._judge.findings import GAPS, SlopeFinding
 from jgradcheck._judge.thresholds import STAIRCASE_STEPS
@@ -20,7 +21,7 @@ from jgradcheck._measure.probes import ProbesAlone, ProbesInGroup
 from jgradcheck._measure.rounding import Rounding
 from jgradcheck._measure.rules import Inspector
 from jgradcheck._measure.subcheck import Subcheck
-from jgradcheck._numerics.arrays import close, size_of
+from jgradcheck._numerics.arrays import close, only, size_of
 from jgradcheck._numerics.dataflow import FLOAT64
 from jgradcheck._runtime.errors import log
 
@@ -33,6 +34,7 @@ def decide(subcheck: Subcheck, leaf: int, inspector: Inspector | None = None) ->
         Precision.OWN: lambda: evaluators.own,
         Precision.WIDENED: lambda: evaluators.widened,
         Precision.RETRACED: lambda: evaluators.retraced,
+        Precision.OBSERVED: lambda: subcheck.observed,
         Precision.AMPLIFIED: cache(lambda: subcheck.amplified(leaf)),
     }
 
@@ -60,11 +62,14 @@ def decide(subcheck: Subcheck, leaf: int, inspector: Inspector | None = None) ->
     decision = judge(Evidence(facts, subcheck.values, rules, at, own, group), subcheck.options)
     finding = decision.finding
     judged = Judged(subcheck, leaf, replace(decision, finding=finding.without_measurements()))
+    precision = finding.evaluation.precision if isinstance(finding, SlopeFinding) else Precision.OWN
+    name = problem.paths[leaf] if subcheck.whole else f"{problem.paths[leaf]} of a rule or a copy"
+    level = logging.INFO if subcheck.whole else logging.DEBUG
+    log.log(level, "%s: %s, at %s precision", name, finding.reason, precision.name.lower())
     if not isinstance(finding, SlopeFinding):
         return judged
 
-    precision, found = finding.evaluation.precision, finding.differences
-    log.info("%s: %s, at %s precision", problem.paths[leaf], finding.reason, precision.name.lower())
+    found = finding.differences
     assert isinstance(finding.evaluation, LeafEvaluation)
     careful = Effort.MEASURED_NOISE in found.effort
     judged = replace(judged, group=replace(finding.evaluation.group, careful=careful))
@@ -126,6 +131,10 @@ class LeafEvaluation:
         others = ([i] for i, x in enumerate(evaluator.xs) if i != self._leaf and x.size)
         each = (ProbesAlone(replace(self.group, leaves=leaves)) for leaves in others)
         return any(probes.differences(Effort.ALL_STEPS).nondifferentiable for probes in each)
+
+    def cancellation(self, at: Location) -> float:
+        vector = at.direction if at.entry is None else only(at.direction, at.entry)
+        return self.group.derivative_noise.of_cancellation(vector, at.weights)
 
     def rounding(self) -> Rounding:
         # The widened trace has the user's own constants, so only rounding sets it apart.

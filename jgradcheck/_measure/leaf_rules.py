@@ -79,10 +79,13 @@ class LeafRules:
 
     def plain_autodiff(self, error_of: Callable[[Evaluator], float]) -> Evaluator | None:
         """What the rules' rounding is held to. None if plain autodiff cannot serve for that."""
-        if (plain := self._subcheck.without_rules) is None:
+        subcheck = self._subcheck
+        is_kernel = bool(self._irreplaceable)
+        reference = subcheck.reference if is_kernel else None
+        if (plain := reference or subcheck.without_rules) is None:
             return None
-        # An irreplaceable rule is still there, so we only emulate its rounding.
-        baseline = plain.rounded if self._irreplaceable else plain.own
+        # Without a reference, autodiff has no plain version of a kernel to run, so we emulate one.
+        baseline = plain.rounded_as_function if is_kernel and not reference else plain.own
         if baseline is None or math.isinf(error := error_of(baseline)):
             return None
         if error <= MAX_SENSITIVITY_FOR_PASS:

@@ -5,10 +5,15 @@ import math
 import numpy as np
 
 from jgradcheck._evaluate.evaluator import NEIGHBOURS, NUDGE, Evaluator
+from jgradcheck._judge.thresholds import MIN_TOLERANCE
 from jgradcheck._numerics.arrays import finite_sizes, masked_product, norm
 from jgradcheck._numerics.dataflow import FLOAT64
+from jgradcheck._program.interpreters.widen import EXAGGERATION
+from jgradcheck._runtime.errors import Attempt
 
 WIDER_NUDGE = 64 * NUDGE  # A smooth derivative changes 64 times more there; a jump, no more.
+# The finest third of the steps starts here. What a function does below it is taken for noise.
+_RESOLUTION = 2.0**-33
 
 
 class DerivativeNoise:
@@ -35,7 +40,34 @@ class DerivativeNoise:
         if aligned:  # A term that is all noise gave the direction its sign, so such terms add up.
             terms = self._evaluator.terms(self._leaf, vector, weights)
             coherent = float(scatter[2 * scatter >= np.abs(terms)].sum())
-        return max(norm(scatter) + coherent, self._of_opaque_operations(vector, weights))
+        of_opaque = self._of_opaque_operations(vector, weights)
+        return max(norm(scatter) + coherent, of_opaque, self._below_resolution(vector, weights))
+
+    def _below_resolution(self, vector: np.ndarray, weights: np.ndarray) -> float:
+        """How much the slope changes, smoothly, within the steps that differences treat as noise.
+
+        Differences cannot follow a function on that scale, and give its average slope instead. A
+        softmax of scores near 1e11 is an example.
+        """
+        near = norm(self.term_ranges(vector, weights, self._nudge))
+        size = norm(self._evaluator.terms(self._leaf, vector, weights))
+        if self.is_narrow or not near * (_RESOLUTION / NUDGE) > MIN_TOLERANCE * size:
+            return 0.0
+        far = norm(self.term_ranges(vector, weights, WIDER_NUDGE))
+        grows_with_distance = 1 / 2 < far / near / (WIDER_NUDGE / NUDGE) < 2
+        return far * (_RESOLUTION / WIDER_NUDGE) if grows_with_distance else 0.0
+
+    def of_cancellation(self, vector: np.ndarray, weights: np.ndarray) -> float:
+        """How far the slope moves when every intermediate result is off by a float64 rounding."""
+        evaluator = self._evaluator
+        if evaluator.perturbed is not None and not evaluator.setting.linear:
+            with Attempt("perturb the derivative"):
+                noisy = evaluator.perturbed.terms(self._leaf, vector, weights)
+                return (
+                    norm(finite_sizes(noisy - evaluator.terms(self._leaf, vector, weights)))
+                    / EXAGGERATION
+                )
+        return 0.0
 
     def is_all_noise(self, vector: np.ndarray, weights: np.ndarray) -> bool:
         """Whether the claimed slope is zero, or nothing but rounding."""

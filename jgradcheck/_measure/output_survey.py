@@ -32,7 +32,7 @@ class OutputSurvey(Survey):
         self.weights = self.evaluator.weights
         # The relative direction sets the weights. For a scalar's gradient the aligned one will do.
         is_gradient = self.evaluator.reverse and self.weights.size == 1
-        super().__init__(group, self.repeated_kinds[is_gradient:])
+        super().__init__(group, [Kind.ABSOLUTE] if is_gradient else self.repeated_kinds)
 
     @cached_property
     def _absolute_overshoots(self) -> bool:

@@ -6,12 +6,13 @@ from jgradcheck._judge import thresholds as limits
 from jgradcheck._judge.differences import Differences, Effort, EntryGap, Kind, Location
 from jgradcheck._judge.evidence import Singularity
 from jgradcheck._measure import entries, singularities
+from jgradcheck._measure.coarse import CoarseScreen, CoarseSlope
 from jgradcheck._measure.group import Group
 from jgradcheck._measure.grouping import Settlement
 from jgradcheck._measure.noise import relative_scatter
 from jgradcheck._measure.output_survey import OutputSurvey
 from jgradcheck._measure.probe import Probe
-from jgradcheck._measure.search import CoarseSteps, widest_entry
+from jgradcheck._measure.search import widest_entry
 from jgradcheck._measure.sum_survey import share_size, with_whole_gap
 from jgradcheck._numerics.comparison import Comparison
 
@@ -51,10 +52,10 @@ class ProbesAlone:
     def singularity(self) -> Singularity:
         return singularities.singularity(self._survey)
 
-    def coarse_gaps(self) -> list[Comparison]:
+    def coarse_steps(self, kind: Kind) -> CoarseSlope | None:
         group, weights = self._survey.group, self._survey.weights
-        probe = Probe(group, group.draw(Kind.RELATIVE, 0, weights), weights)
-        return CoarseSteps(probe).gaps(group.leaf)
+        probe = Probe(group, group.draw(kind, 0, weights), weights)
+        return CoarseScreen(probe).of(group.leaf)
 
 
 class ProbesInGroup(ProbesAlone):
@@ -94,5 +95,5 @@ class ProbesInGroup(ProbesAlone):
     def error_by_step(self) -> tuple[tuple[float, float], ...]:
         return self._reading.error_by_step(self._share().scale)
 
-    def coarse_gaps(self) -> list[Comparison]:
-        return self._settlement.coarse_steps.gaps(self._group.leaf)
+    def coarse_steps(self, kind: Kind) -> CoarseSlope | None:
+        return self._settlement.coarse_screens[kind].of(self._group.leaf)

@@ -12,7 +12,7 @@ from jgradcheck._evaluate.evaluators import Evaluators
 from jgradcheck._evaluate.leaves import Direction, reals
 from jgradcheck._judge.differences import Location
 from jgradcheck._judge.thresholds import MIN_ERROR_OF_LOST_ENTRY, NOISE_SAFETY_FACTOR
-from jgradcheck._numerics.arrays import finite_sizes, norm, rms
+from jgradcheck._numerics.arrays import changes, finite_sizes, norm, rms
 from jgradcheck._numerics.dataflow import BFLOAT16
 from jgradcheck._numerics.slopes import both_sides
 from jgradcheck._problem.vectors import to_vector
@@ -110,9 +110,13 @@ class Rounding:
         return errors.reshape(2, -1).max(axis=0).tolist()
 
     def elasticity(self) -> float:
-        weights = np.abs(self._own.weights)
-        change = np.abs(self._true) @ (self._scale if self._own.reverse else weights)
-        return float(change / (finite_sizes(self._exact.base) @ weights))
+        """Each output's change counts by its size, so that many outputs cannot cancel."""
+        exact, weights, step = self._exact, np.abs(self._own.weights), _VALUE_STEPS[-1:]
+        change = np.abs(self._true)
+        if exact.reverse:
+            aligned = Direction.of(self._leaf, self._scale * np.sign(self._true).astype(np.float32))
+            change = finite_sizes(changes(exact.along(aligned, step)[0], exact.base)) / step
+        return float(change @ weights / (finite_sizes(exact.base) @ weights))
 
     def error_of(self, evaluator: Evaluator) -> float:
         """The relative error of another evaluator's derivative, at the point."""

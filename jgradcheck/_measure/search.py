@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from jgradcheck._measure.probe import Probe
 from jgradcheck._numerics.arrays import only
 from jgradcheck._numerics.bisection import bisect, largest_share
 from jgradcheck._numerics.comparison import Comparison
-from jgradcheck._numerics.slopes import both_sides, richardson
+from jgradcheck._numerics.slopes import richardson
 
 # A group is split into this many parts. Where all leaves differ, that takes a seventh more
 # differences than there are leaves. Where one does among 512, it takes 25.
@@ -29,37 +28,6 @@ def suspect_leaves(leaves: Sequence[int], score: Callable[[Sequence[int]], float
         return set()
     parts = bisect(range(len(leaves)), lambda part: score([leaves[i] for i in part]), WAYS_TO_SPLIT)
     return {leaves[part.start] for part in parts if len(part) == 1}
-
-
-class CoarseSteps:
-    """Looks for the leaves of a probe that follow a slope of their own at `STAIRCASE_STEPS`."""
-
-    def __init__(self, probe: Probe) -> None:
-        self._probe, self._noise = probe, probe.group.noise * probe.group.size_of_sum(probe.weights)
-
-    def gaps(self, leaf: int) -> list[Comparison]:
-        if leaf not in self._suspects:
-            return []
-        steps, claimed = np.array(limits.STAIRCASE_STEPS), self._probe.claimed(leaf)
-        changes = self._probe.part([leaf]).changes(steps).tolist()
-        return [
-            Comparison(claimed.slope, change / step, 2 * self._noise / abs(step), claimed.size)
-            for change, step in zip(changes, both_sides(steps).tolist(), strict=True)
-        ]
-
-    @cached_property
-    def _suspects(self) -> set[int]:
-        """A missed slope is the same on both sides, so one central difference is enough to look."""
-        probe, step = self._probe, limits.STAIRCASE_STEPS[-1]
-        harmless = limits.MAX_SENSITIVITY_FOR_PASS / limits.NOISE_SAFETY_FACTOR
-
-        def excess_gap(leaves: Sequence[int]) -> float:
-            part, weakest = probe.part(leaves), min(probe.claimed(leaf).size for leaf in leaves)
-            gap = abs(part.central(step)[0] - part.total.slope) - self._noise / step
-            return -1.0 if gap <= harmless * weakest else gap
-
-        stepped = (i for i in probe.direction.factors if probe.group.evaluator.flows[i].stepped)
-        return suspect_leaves(sorted(stepped, key=lambda i: probe.claimed(i).size), excess_gap)
 
 
 class EntrySearch:

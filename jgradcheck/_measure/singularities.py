@@ -8,6 +8,7 @@ from jgradcheck._evaluate.evaluator import NUDGE
 from jgradcheck._evaluate.leaves import Direction
 from jgradcheck._judge.differences import Effort, Kind, Location
 from jgradcheck._judge.evidence import Singularity
+from jgradcheck._judge.thresholds import MAX_SHARE_OF_HALF_PRECISION_KINKS
 from jgradcheck._measure.group import Group
 from jgradcheck._measure.noise import WIDER_NUDGE
 from jgradcheck._measure.output_survey import OutputSurvey
@@ -19,8 +20,6 @@ from jgradcheck._report.results import Cause
 
 # Kinks that the gradient does not show are found one at a time. We leave out up to this many.
 _MAX_KINKS_LEFT_OUT = 3
-# Half precision cannot tell a kink from one that is a step away, and a few outputs always have one.
-_MAX_SHARE_OF_HALF_PRECISION_KINKS = 1 / 16
 
 
 def is_nondifferentiable(survey: OutputSurvey) -> bool:
@@ -29,7 +28,7 @@ def is_nondifferentiable(survey: OutputSurvey) -> bool:
         return _jumping_terms(survey) is not None
     if survey.group.noise < FLOAT16 or reading.slopes.undefined.any():
         return True
-    return bool(reading.slopes.nondifferentiable.mean() > _MAX_SHARE_OF_HALF_PRECISION_KINKS)
+    return bool(reading.slopes.nondifferentiable.mean() > MAX_SHARE_OF_HALF_PRECISION_KINKS)
 
 
 def singularity(survey: OutputSurvey) -> Singularity:

@@ -8,6 +8,7 @@ from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evaluate.evaluators import Evaluators
 from jgradcheck._evaluate.staged import Staged
 from jgradcheck._measure.grouping import Grouping, Settlement
+from jgradcheck._measure.hidden_rounding import with_hidden_rounding
 from jgradcheck._measure.values import ValueChecks
 from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem
@@ -68,6 +69,20 @@ class Subcheck:
         if self.options.exhaustive:
             return {}
         return Grouping(self.evaluators, self.options.rtol, self.affordable).settle()
+
+    @cached_property
+    def observed(self) -> Evaluator | None:
+        return with_hidden_rounding(self.evaluators)
+
+    @cached_property
+    def reference(self) -> Evaluators | None:
+        """For `compare`: the reference as the function under test."""
+        if self.base.reference is None:
+            return None
+        with Attempt("differentiate the reference"):
+            evaluators = self._evaluators_of(self.of_copy(self.base.reference).problem)
+            return evaluators if evaluators.traces and evaluators.own else None
+        return None
 
     # Edited copies of the function. JAX may refuse to run one, though the user's own has run.
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 
@@ -13,12 +14,13 @@ from jgradcheck._measure.probe import Probe, Reading
 from jgradcheck._measure.survey import Survey
 from jgradcheck._numerics.arrays import finite_sizes, norm
 from jgradcheck._numerics.comparison import Comparison
-from jgradcheck._numerics.slopes import MIN_STEPS, Slopes, rough_estimates
+from jgradcheck._numerics.slopes import MIN_STEPS, Slopes, one_step_estimates
 from jgradcheck._numerics.weights import equalising
 
-# The rounding noise in a slope must be this far below the gap that the weakest leaf is allowed, so
-# that it costs no leaf any sensitivity.
-_MIN_ALLOWED_GAP_OVER_NOISE = 16
+# The weakest leaf's allowed gap, over what one rounding of the sum does to a slope. A long sum has
+# tens of roundings, so we aim for the first ratio, at which they cost no leaf any sensitivity. With
+# less than the second, the leaf has to be measured alone.
+_ALLOWED_GAP_OVER_NOISE = (64, 16)
 
 
 class WeightedSum:
@@ -37,7 +39,7 @@ class WeightedSum:
     def _pilot(self, kind: Kind) -> Slopes:
         group, steps = self.group, self.group.quick_steps[:1]
         values = group.values(group.draw(kind, 0, self.weights), steps)
-        return rough_estimates(steps.item(), values, group.evaluator.base, group.noise)
+        return one_step_estimates(steps.item(), values, group.evaluator.base, group.noise)
 
     def probe(self, kind: Kind, index: int = 0) -> Probe:
         """With every leaf moving as far as it would alone."""
@@ -57,8 +59,9 @@ class WeightedSum:
         """The quick steps, or longer ones if their noise would hide `gap`. None if none will do."""
         steps, quick = self.group.all_steps, self.group.quick_steps
         # We never start at the longest step, which is of use only beside many finer ones.
-        for start in range(max(int(np.argmax(steps == quick[0])), 1), 0, -1):
-            if _MIN_ALLOWED_GAP_OVER_NOISE * self.noise / steps[start + 2] <= gap < math.inf:
+        starts = range(max(int(np.argmax(steps == quick[0])), 1), 0, -1)
+        for headroom, start in product(_ALLOWED_GAP_OVER_NOISE, starts):
+            if headroom * self.noise / steps[start + 2] <= gap < math.inf:
                 return steps[start : start + MIN_STEPS]
         return None
 

@@ -28,4 +28,5 @@ class Dataflow:
     sampler: bool = False  # through a rejection sampler
     quantised: bool = False  # through round, floor or a cast to integers
     stepped: bool = False  # through any piecewise-constant operation
+    threshold: bool = False  # through a comparison with something other than zero
     piecewise: bool = True  # through a kink or a step at which the derivative may jump

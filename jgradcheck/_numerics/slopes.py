@@ -15,8 +15,6 @@ from jgradcheck._numerics.dataflow import FLOAT64
 
 # The difference of two estimates is only one sample of their error, so a bound is this multiple.
 _BOUND_PER_RESIDUAL = 2.0
-# Estimates contradict each other, or a kink is real, only beyond this many error bounds.
-_MIN_SIGNIFICANT_BOUNDS = 3.0
 # Coarse steps that agree to this share, above fine steps that disagree, mark a staircase.
 _MAX_PLATEAU_ERROR = 2.0**-10
 # An estimate whose bound is under this share of it has at least found the slope's size and sign.
@@ -45,7 +43,7 @@ def quick_steps(noise: float, tolerance: float) -> np.ndarray:
     if noise > FLOAT64:
         return steps
     finest = max(noise / (tolerance * _MAX_ROUNDING_SHARE), _MIN_QUICK_STEP)
-    return steps[steps >= finest][-MIN_STEPS:]
+    return steps[: max(np.count_nonzero(steps >= finest), MIN_STEPS)][-MIN_STEPS:]
 
 
 def both_sides(steps: np.ndarray) -> np.ndarray:
@@ -58,6 +56,7 @@ class Conditions:
     """What is known about the function whose values are given."""
 
     noise: float  # The unit roundoff of its evaluation.
+    significance: float  # A contradiction or a kink is real only beyond this many error bounds.
     scale: float = 1.0  # The size of the terms in which a tiny step may be rounded away.
     quantised: bool = False  # It rounds on purpose, so a staircase is its real shape.
     max_smooth_bend: float = 0.0  # A bend under this share of the slope is not a kink.
@@ -96,7 +95,7 @@ def richardson(central: np.ndarray, steps: np.ndarray) -> np.ndarray:
     return (squared * central[1:] - central[:-1]) / (squared - 1)
 
 
-def rough_estimates(step: float, values: np.ndarray, base: np.ndarray, noise: float) -> Slopes:
+def one_step_estimates(step: float, values: np.ndarray, base: np.ndarray, noise: float) -> Slopes:
     """Slopes from a single central difference, with a bound that covers rounding alone.
 
     `values` are the outputs at `+step` and at `-step`. We overwrite them, to save memory where
@@ -155,7 +154,8 @@ def _best_estimates(
     bounds[np.isnan(bounds)] = np.inf
     slopes, bends = slopes[:-1], bends[:-1]
 
-    refuted = _refuted(slopes, bounds) | _refuted(bends / 2, bounds)
+    reach = known.significance * bounds
+    refuted = _refuted(slopes, reach) | _refuted(bends / 2, reach)
     best = np.argmin(np.where(refuted, np.inf, bounds), axis=0)[None]
     slope, bound, truncation, bend, curvature, value_noise = (
         np.take_along_axis(rows, best, axis=0)[0]
@@ -167,10 +167,10 @@ def _best_estimates(
     curvature = np.fmin(curvature, 2 * moved[0] / steps[0] ** 2)
 
     # A change in the last quarter of the digits may be rounding. Anything larger is real.
-    above_floor, rounding_limit = _MIN_SIGNIFICANT_BOUNDS * floor, noise**0.75
+    above_floor, rounding_limit = known.significance * floor, noise**0.75
     undefined = ~np.isfinite(bound)
     smooth_bend = max(noise**0.5, known.max_smooth_bend) * np.abs(slope)
-    kink = np.abs(bend) / 2 > _MIN_SIGNIFICANT_BOUNDS * bound + smooth_bend
+    kink = np.abs(bend) / 2 > known.significance * bound + smooth_bend
     kink |= _cusps(moved, h) & (moved[-1] > np.maximum(rounding_limit * size, above_floor))
     jump = _jumps(up, down, np.maximum(rounding_limit * np.maximum(size, scale), above_floor))
     # Noise that is as large as the change itself and reaches half the digits is not rounding.
@@ -199,9 +199,8 @@ def _observed_noise(residuals: np.ndarray) -> np.ndarray:
     return finer[np.minimum(np.arange(1, len(residuals) + 1), finest)]
 
 
-def _refuted(estimates: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+def _refuted(estimates: np.ndarray, reach: np.ndarray) -> np.ndarray:
     """The estimates that a finer step contradicts, so that they only seemed to have converged."""
-    reach = _MIN_SIGNIFICANT_BOUNDS * bounds
     low, high = estimates - reach, estimates + reach
     return (high < _over_finer(np.fmax, low)) | (low > _over_finer(np.fmin, high))
 

@@ -8,6 +8,7 @@ through `Attempt`, which logs what it swallows to the logger "jgradcheck".
 import dis
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import TracebackType
@@ -23,7 +24,9 @@ _OWN_BUG_NOTE = "This is a bug in jgradcheck, and not in your function. Please r
 _JAX_HID_FRAMES = ("JAX has removed its internal frames", "excludes JAX-internal frames")
 # Compiled code has no Python frame, so its failures also seem to come from our call. So do
 # deadlines and the warnings that a project has turned into errors.
-_RAISED_WITHOUT_A_FRAME = (RuntimeError, ValueError, MemoryError, TimeoutError, Warning)
+_RAISED_WITHOUT_A_FRAME = (RuntimeError, MemoryError, TimeoutError, Warning)
+# The fast path of `jit` reports them as a `ValueError`, which starts with XLA's status code.
+_XLA_STATUS = re.compile(r"[A-Z_]+: ")
 
 
 class Attempt:
@@ -83,7 +86,8 @@ def is_own_bug(error: BaseException) -> bool:
         return True
     frames_are_hidden = any(words in remark for words in _JAX_HID_FRAMES for remark in remarks)
     origin = _innermost(error.__traceback__)
-    if origin is None or frames_are_hidden or isinstance(error, _RAISED_WITHOUT_A_FRAME):
+    has_no_frame = isinstance(error, _RAISED_WITHOUT_A_FRAME) or _XLA_STATUS.match(str(error))
+    if origin is None or frames_are_hidden or has_no_frame:
         return False
     code = origin.tb_frame.f_code
     by_raise = dis.opname[code.co_code[origin.tb_lasti]] == "RAISE_VARARGS"

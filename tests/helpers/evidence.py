@@ -52,6 +52,7 @@ SOUND = {
     "is_constant": False,
     "slope_variation": 0.0,
     "has_infinite_slope_elsewhere": False,
+    "cancellation": 1e-16,
     # The probes. Comparisons are given by kind of direction, or as one for the aligned direction.
     "differences": slope(),
     "long_step_differences": None,  # By default, long steps show what the usual ones do.
@@ -61,7 +62,11 @@ SOUND = {
     "dominant_entry": None,
     "worst_entry": None,
     "singularity": Singularity(Cause.KINK, AT_SINGULARITY),
+    # Coarse steps, along the relative direction and along the absolute one.
     "coarse_gaps": (),
+    "absolute_coarse_gaps": (),
+    "gaps_further_out": (1.0, 1.0),
+    "jump_at_edge": 0.0,
     # The group. Without differences in one, the leaf has to be measured alone.
     "group_differences": None,
     "group_precision": Precision.WIDENED,
@@ -180,6 +185,10 @@ class FakeEvaluation(_Fake):
         differs = long_steps and self._leaf.results["long_step_differences"] is not None
         return FakeProbes(self._leaf, self, "long_step_differences" if differs else "differences")
 
+    def cancellation(self, at):
+        assert isinstance(at, Location)
+        return self._read("cancellation")
+
     def rounding(self):
         return FakeRounding(self._leaf, self.precision)
 
@@ -189,7 +198,6 @@ class FakeProbes(_Fake):
     dominant_entry = _method("dominant_entry")
     worst_entry = _method("worst_entry")
     singularity = _method("singularity")
-    coarse_gaps = _method("coarse_gaps")
 
     def __init__(self, leaf, evaluation, measurement):
         super().__init__(leaf, evaluation.precision)
@@ -220,6 +228,19 @@ class FakeProbes(_Fake):
 
     def error_by_step(self):
         return ()
+
+    def coarse_steps(self, kind):
+        gaps = self._read("coarse_gaps" if kind is Kind.RELATIVE else "absolute_coarse_gaps")
+        return FakeCoarseSteps(self._leaf, gaps) if gaps else None
+
+
+class FakeCoarseSteps(_Fake):
+    gaps_further_out = _method("gaps_further_out")
+    jump_at_edge = _method("jump_at_edge")
+
+    def __init__(self, leaf, gaps):
+        super().__init__(leaf)
+        self.gaps = gaps
 
 
 class FakeRounding(_Fake):

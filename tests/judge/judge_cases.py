@@ -66,7 +66,7 @@ def rules(*results):
     return {"rule": True, "checked_alone": results}
 
 
-OWN, WIDENED, RETRACED, AMPLIFIED = Precision
+OWN, WIDENED, RETRACED, AMPLIFIED, OBSERVED = Precision
 PASS, WRONG = Agreement.MEASURED, Fault.DISAGREES
 IN_BFLOAT16 = Roundoffs(BFLOAT16, BFLOAT16, BFLOAT16)
 

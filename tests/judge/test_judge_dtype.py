@@ -8,8 +8,10 @@ from evidence import (
 )
 from judge_cases import (
     FLOAT32_ONLY,
+    OFF,
     PASS,
     VALUE_OVERFLOWS,
+    WRONG,
     ZERO,
     Cases,
 )
@@ -156,6 +158,25 @@ case(
     FLAT_VALUE,
     rule=True,
     plain_error=None,
+)
+
+# Rounding in float64 itself.
+CANCELS = {"differences": OFF, "cancellation": 1.0}
+case("a gap from cancellation is marked", WRONG, CANCELS, expect={"by_cancellation": True})
+case("a wrong formula is not marked", WRONG, differences=OFF, expect={"by_cancellation": False})
+case(
+    "a rule alone is spared the test for cancellation",
+    WRONG,
+    CANCELS,
+    single_rule=True,
+    not_measured="cancellation",
+)
+case(
+    "a leaf that one difference failed is spared it",
+    WRONG,
+    group_differences=OFF,
+    group_agreed=False,
+    not_measured="cancellation",
 )
 
 

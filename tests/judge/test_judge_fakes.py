@@ -9,6 +9,7 @@ from jgradcheck._judge import evidence as protocols
 
 FAKES = {
     protocols.ValueEvidence: fakes.FakeValues,
+    protocols.CoarseEvidence: fakes.FakeCoarseSteps,
     protocols.Probes: fakes.FakeProbes,
     protocols.RoundingEvidence: fakes.FakeRounding,
     protocols.Evaluation: fakes.FakeEvaluation,

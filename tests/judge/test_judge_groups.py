@@ -229,3 +229,16 @@ def test_a_group_of_zero_gradients_agrees_after_coarse_steps():
 def test_constants_do_not_let_a_group_of_zero_gradients_agree():
     outcome, _ = survey(gap=1e-6, constants=FLOAT32, claims_zero=True)
     assert outcome is GroupOutcome.CONSTANTS_MAY_DIFFER
+
+
+def test_a_plain_gap_beside_a_kink_has_its_noise_measured():
+    assert survey(gap=1.0, nondifferentiable=True) == (
+        GroupOutcome.NONDIFFERENTIABLE,
+        Effort.CAREFUL,
+    )
+
+
+def test_a_large_gap_does_not_make_a_groups_bound_look_narrow():
+    assert survey(gap=100.0, bound=1e-4)[0] is GroupOutcome.UNRESOLVED
+    comparison, tolerance = Comparison(1.0, 101.0, 1e-4, 1.0), Tolerance(1e-5, 8e-5)
+    assert not Differences({Kind.ALIGNED: comparison}, tolerance).has_wide_bound

@@ -11,6 +11,7 @@ from judge_cases import (
     FLOAT32_ONLY,
     IN_BFLOAT16,
     NOISY,
+    OBSERVED,
     OFF,
     OWN,
     PASS,
@@ -197,6 +198,25 @@ case(
 )
 case("rounded constants without a gap get no new trace", PASS, ROUNDED_CONSTANTS, expect=AT_WIDENED)
 case("a plain gap gets no new trace", WRONG, ROUNDED_CONSTANTS, differences=OFF, expect=AT_WIDENED)
+
+# Foreign code that computes in half precision behind a float32 interface.
+HIDES_HALF = precisions(widened=IN_FLOAT32, observed=IN_BFLOAT16) | {"foreign": True}
+ONLY_OBSERVED_AGREES = {"differences": {WIDENED: OFF, OBSERVED: AGREES}}
+case(
+    "hidden rounding is allowed for",
+    PASS,
+    HIDES_HALF,
+    ONLY_OBSERVED_AGREES,
+    expect={"precision": OBSERVED},
+)
+case("hidden rounding excuses no wrong gradient", WRONG, HIDES_HALF, differences=OFF)
+case(
+    "hidden rounding is not sought after an agreement",
+    PASS,
+    HIDES_HALF,
+    expect={"precision": WIDENED},
+)
+case("only foreign code can hide rounding", WRONG, HIDES_HALF, ONLY_OBSERVED_AGREES, foreign=False)
 
 
 @pytest.mark.parametrize("name", CASES)

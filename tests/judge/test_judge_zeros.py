@@ -224,6 +224,25 @@ case(
     not_measured="coarse_gaps",
 )
 
+# Features that are narrower than the coarse steps. Further out, the claim is right.
+NARROW = {"gaps_further_out": (0.0, 0.01)}
+JUMPS = {"jump_at_edge": 0.1}
+TINY_ENTRY = {"threshold": True, "absolute_coarse_gaps": SEARCH["coarse_gaps"]}
+case("a narrow peak passes", PASS, WAVE, NARROW, slope_variation=2.0)
+case("a guard is undecided", Doubt.GUARD, SEARCH, NARROW, JUMPS, expect={"error": 1.0})
+case("a guard around a tiny entry is undecided", Doubt.GUARD, ZERO, TINY_ENTRY, NARROW, JUMPS)
+case("a narrow clip around a tiny entry passes", IS_ZERO, ZERO, TINY_ENTRY, NARROW)
+case("absolute steps show no staircase", IS_ZERO, ZERO, TINY_ENTRY, JUMPS)
+case("a comparison with no gap behind it passes", PASS, NARROW, JUMPS, threshold=True)
+case("absolute steps need a threshold", PASS, stepped=True, not_measured="absolute_coarse_gaps")
+case(
+    "a staircase is not replaced by a guard",
+    Doubt.STAIRCASE,
+    SEARCH,
+    threshold=True,
+    not_measured="absolute_coarse_gaps",
+)
+
 
 @pytest.mark.parametrize("name", CASES)
 def test_zero_or_staircase(name):

@@ -17,7 +17,11 @@ def slopes(fn, x, floor=0.0):
     values = fn(x + np.concatenate([STEPS, -STEPS]))[:, None]
     with np.errstate(all="ignore"):
         return best_estimates(
-            STEPS, values, fn(np.array([x])), np.array([floor]), Conditions(FLOAT64)
+            STEPS,
+            values,
+            fn(np.array([x])),
+            np.array([floor]),
+            Conditions(FLOAT64, significance=3.0),
         )
 
 

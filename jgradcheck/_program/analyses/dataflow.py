@@ -48,6 +48,7 @@ class _Trait(Enum):
     SAMPLER = auto()  # A rejection sampler.
     QUANTISED = auto()  # `round`, `floor`, `ceil` or a cast to integers.
     STEPPED = auto()  # Any piecewise-constant operation.
+    THRESHOLD = auto()  # An inequality with something other than zero, which can mark off a band.
     PIECEWISE = auto()  # The derivative may jump here, at a kink or a step.
     DISCONTINUOUS = auto()  # The result itself may jump, as that of a comparison does.
     FOREIGN = auto()  # An opaque operation that runs code we cannot see, such as a callback.
@@ -75,7 +76,7 @@ _Feature = _Trait | _Rounding
 _Reach = dict[_Feature, int]
 
 # These describe the function's values, so they mean nothing when only the derivative has them.
-_TRAITS_OF_VALUES = {_Trait.STEPPED, _Trait.QUANTISED, _Trait.STOP}
+_TRAITS_OF_VALUES = {_Trait.STEPPED, _Trait.THRESHOLD, _Trait.QUANTISED, _Trait.STOP}
 # A derivative can jump only if it holds one of these.
 _MAY_JUMP = {_Trait.DISCONTINUOUS, _Trait.FOREIGN, _Trait.BITS}
 
@@ -156,6 +157,7 @@ def _dataflow(features: set[_Feature], constant_roundoffs: set[float]) -> Datafl
         sampler=_Trait.SAMPLER in features,
         quantised=_Trait.QUANTISED in features,
         stepped=_Trait.STEPPED in features,
+        threshold=_Trait.THRESHOLD in features,
         piecewise=_Trait.PIECEWISE in features,
     )
 
@@ -230,10 +232,16 @@ def _traits(site: Site) -> Iterator[_Trait]:
         yield from (_Trait.QUANTISED, _Trait.STEPPED, _Trait.PIECEWISE)
     if site.name in primitives.STEPS:
         yield from (_Trait.STEPPED, _Trait.PIECEWISE)
+    if site.name in ("lt", "le", "gt", "ge") and not any(map(_is_zero, eqn.invars)):
+        yield _Trait.THRESHOLD
     if site.name in primitives.SELECTIONS:
         yield _Trait.PIECEWISE
     if primitives.is_discontinuous(eqn):
         yield _Trait.DISCONTINUOUS
+
+
+def _is_zero(atom: Any) -> bool:
+    return isinstance(atom, core.Literal) and not np.any(atom.val)
 
 
 def _is_opaque_on_floats(eqn: core.JaxprEqn) -> bool:

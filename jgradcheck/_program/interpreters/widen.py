@@ -16,6 +16,7 @@ from jax.extend import core
 
 from jgradcheck._numerics.dataflow import FLOAT64
 from jgradcheck._program.core import primitives
+from jgradcheck._program.core.dtypes import roundoff
 from jgradcheck._program.core.walk import (
     Site,
     bodies,
@@ -164,26 +165,43 @@ class Rounded(Widened):
 
     Unlike the real dtype, it never overflows or underflows, and running sums lose nothing. Its
     distance from the widened program is therefore what ordinary rounding alone can do, including
-    cancellation and comparisons that go the other way.
+    cancellation and comparisons that go the other way. A dtype whose unit roundoff is over
+    `coarsest` is not rounded to at all.
     """
 
-    def __init__(self, x64: bool, trip_limit: int | None, kernels: bool, backend: str) -> None:
+    def __init__(
+        self, x64: bool, trip_limit: int | None, kernels: bool, backend: str, coarsest: float = 1.0
+    ) -> None:
         super().__init__(x64, trip_limit, kernels)
-        self._backend = backend
+        self._backend, self._coarsest = backend, coarsest
+
+    def apply(self, site: Site, operands: list[Any]) -> Sequence[Any]:
+        results = super().apply(site, operands)
+        # What a kernel stores is rounded only here, once, because it may be a running sum.
+        return self._rounded(site, results) if site.name == "pallas_call" else results
 
     def bind(self, site: Site, operands: list[Any]) -> Sequence[Any]:
         eqn = site.eqn
         if site.name == "reduce_precision":
-            return [_keep_bits(operands[0], eqn.params["mantissa_bits"])]
+            bits = eqn.params["mantissa_bits"]
+            return (
+                [_keep_bits(operands[0], bits)]
+                if 2.0 ** -(bits + 1) <= self._coarsest
+                else operands
+            )
         if (dtype := primitives.product_dtype(eqn, self._backend)) is not None:
             operands = [_round(value, dtype) for value in operands]
         results = super().bind(site, operands)
         if site.name == "cond" or in_combiner(site) or _accumulates(site):
             return results
-        return [
-            _round(value, dtype_of(var)) if is_float(var.aval) and not is_ref(var.aval) else value
-            for var, value in zip(eqn.outvars, results, strict=True)
-        ]
+        return self._rounded(site, results)
+
+    def _rounded(self, site: Site, results: Sequence[Any]) -> list[Any]:
+        def rounds(aval: Any) -> bool:
+            return is_float(aval) and not is_ref(aval) and roundoff(aval.dtype) <= self._coarsest
+
+        pairs = zip(site.eqn.outvars, results, strict=True)
+        return [_round(value, dtype_of(var)) if rounds(var.aval) else value for var, value in pairs]
 
     def __call__(self, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
         # The inputs are rounded too. Otherwise `x == max(x)` would be false, because only the
@@ -193,7 +211,9 @@ class Rounded(Widened):
 
 
 def _accumulates(site: Site) -> bool:
-    """Whether an equation adds to a running sum: of cotangents, in a kernel, or over a loop."""
+    """Whether an equation is part of a running sum: of cotangents, in a kernel, or over a loop."""
+    if in_kernel(site) and site.name in ("get", "swap", "convert_element_type"):
+        return site.name != "convert_element_type" or _is_stored(site)
     if site.name not in ("add", "sub", "scatter-add"):
         return site.name == "add_any"
     if in_kernel(site):
@@ -203,6 +223,18 @@ def _accumulates(site: Site) -> bool:
         return False
     returned = (var for body in bodies(loop.eqn) for var in opened(body).outvars)
     return any(var is site.eqn.outvars[0] for var in returned)
+
+
+def _is_stored(site: Site) -> bool:
+    """Whether an equation's result is written straight to a `Ref`."""
+    assert site.parent is not None
+    writes = (
+        e
+        for body in bodies(site.parent.eqn)
+        for e in opened(body).eqns
+        if e.primitive.name == "swap"
+    )
+    return any(atom is site.eqn.outvars[0] for write in writes for atom in write.invars)
 
 
 def _round(value: Any, dtype: Any) -> Any:

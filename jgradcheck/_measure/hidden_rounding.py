@@ -1,0 +1,94 @@
+"""Find out whether foreign code computes in half precision behind a wider interface.
+
+Such code does not respond at all to a step below its own rounding, though it follows longer steps.
+Differences would take that for a slope of zero.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jgradcheck._evaluate.eager import Eager
+from jgradcheck._evaluate.evaluator import Evaluator
+from jgradcheck._evaluate.evaluators import Evaluators
+from jgradcheck._judge.differences import Kind
+from jgradcheck._measure.group import Group
+from jgradcheck._numerics.arrays import changes
+from jgradcheck._numerics.dataflow import BFLOAT16, FLOAT16, FLOAT64
+from jgradcheck._options import Options
+from jgradcheck._problem.problem import Problem
+from jgradcheck._problem.vectors import from_vector, place, to_vector
+from jgradcheck._program.analyses.suspects import operand_watcher, reached
+from jgradcheck._program.core.primitives import is_opaque
+from jgradcheck._program.core.trace import Flat, Program
+from jgradcheck._program.core.walk import in_kernel
+from jgradcheck._runtime.errors import Attempt
+
+_LONG_STEP = 2.0**-5  # Eight roundings of bfloat16, so that even that responds.
+# A quarter of a rounding. From a number that the dtype holds exactly, such a step changes no
+# rounded input, and about one in six of the results that are rounded later.
+_SHORT_STEP_IN_ROUNDINGS = 1 / 4
+# A missing change counts only if it should have been this many roundings of the declared dtype.
+_MIN_VISIBLE_ROUNDINGS = 16
+_DIRECTIONS = 4  # So that a function with one output has several samples too.
+
+
+def with_hidden_rounding(evaluators: Evaluators) -> Evaluator | None:
+    """The widest evaluator, with the roundoffs that foreign code shows. None if it hides none."""
+    own, traces, problem = evaluators.own, evaluators.traces, evaluators.problem
+    if traces is None:
+        in_values = in_derivative = _roundoff(problem.fn, problem.xs, own)
+    else:
+        in_values = _narrowest(_foreign_calls(traces.values, own.xs), own)
+        in_derivative = _narrowest(_foreign_calls(traces.derivative, [*own.xs, *_seeds(own)]), own)
+    if max(in_values, in_derivative) <= FLOAT64:
+        return None
+    return (evaluators.widened or own).with_foreign_roundoffs(in_values, in_derivative)
+
+
+def _seeds(own: Evaluator) -> Sequence[Any]:
+    if own.reverse:
+        return own.cotangents(own.weights)
+    return [own.leaves.placed(leaf, own.default_tangent(leaf)) for leaf in range(len(own.xs))]
+
+
+def _foreign_calls(program: Program, args: Sequence[Any]) -> Iterator[tuple[Flat, list[Any]]]:
+    """Each opaque operation as a function of its own, with the operands of its first call."""
+    found = reached(
+        program,
+        range(len(args)),
+        lambda site: is_opaque(site.eqn) and site.name != "pallas_call" and not in_kernel(site),
+    )
+    with Attempt("record the operands of opaque operations"):
+        calls = operand_watcher(program, [suspect for suspect in found if suspect.moving])(args)
+        return ((s.alone(xs[0]), [xs[0][i] for i in s.moving]) for s, xs in calls.items() if xs)
+    return iter(())
+
+
+def _narrowest(calls: Iterator[tuple[Flat, list[Any]]], own: Evaluator) -> float:
+    return max((_roundoff(fn, xs, own) for fn, xs in calls), default=FLOAT64)
+
+
+def _roundoff(fn: Flat, xs: Sequence[Any], own: Evaluator) -> float:
+    """That of the narrowest half-precision dtype whose short steps move few of the outputs."""
+    exact = [to_vector(x).astype(jnp.bfloat16).astype(np.float64) for x in xs]
+    start = [place(from_vector(v, x.shape, x.dtype), x) for v, x in zip(exact, xs, strict=True)]
+    problem = Problem(
+        fn, start, [""] * len(xs), lambda: [], generic=False, eager=isinstance(own, Eager)
+    )
+    roundoffs = np.array([BFLOAT16, FLOAT16])
+    steps = np.array([_LONG_STEP, *(_SHORT_STEP_IN_ROUNDINGS * roundoffs)])
+    with Attempt("run foreign code alone"):
+        evaluator = Evaluators(problem, "values", Options(seed=own.setting.seed), own.meter).own
+        group = Group(evaluator, [leaf for leaf, x in enumerate(xs) if x.size])
+        directions = (group.draw(Kind.RELATIVE, k, evaluator.weights) for k in range(_DIRECTIONS))
+        moved = [changes(evaluator.along(each, steps), evaluator.base) for each in directions]
+        long, *short = np.abs(np.concatenate(moved, axis=1))
+        least = _MIN_VISIBLE_ROUNDINGS * evaluator.working_roundoff * np.abs(evaluator.base)
+        for u, step, change in zip(roundoffs.tolist(), steps[1:], short, strict=True):
+            should_respond = long * (step / _LONG_STEP) > np.tile(least, _DIRECTIONS)
+            if 2 * np.count_nonzero(should_respond & (change == 0)) > should_respond.sum():
+                return u
+    return FLOAT64

@@ -1,0 +1,106 @@
+"""Rounding that no dtype of the function shows: inside a callback, or behind a kernel."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import pallas as pl
+from twins import normal, on_host, with_backward
+
+from jgradcheck import check, compare
+
+BF16 = jnp.bfloat16
+TWINS = pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.25, "fail")])
+
+
+def through(dtype, x):
+    return x.astype(dtype).astype(np.float64)
+
+
+@TWINS
+@pytest.mark.parametrize(
+    "tanh",
+    [
+        pytest.param(lambda x: np.tanh(through(BF16, x)), id="input in bfloat16"),
+        pytest.param(lambda x: through(np.float16, np.tanh(x) / 3) * 3, id="middle in float16"),
+    ],
+)
+def test_a_callback_that_rounds_inside(tanh, factor, verdict):
+    rule = with_backward(lambda x: on_host(tanh, x), lambda g, x: (factor * g / jnp.cosh(x) ** 2,))
+    assert check(lambda x: (x + rule(x)).sum(), normal(64)).verdict == verdict
+
+
+@TWINS
+def test_a_callback_that_rounds_inside_the_backward_pass(factor, verdict):
+    def backward(g, x):
+        return (g * on_host(lambda x: factor * through(np.float16, np.cos(x)), x),)
+
+    assert check(with_backward(jnp.sin, backward), normal(16)).verdict == verdict
+
+
+@TWINS
+def test_code_that_cannot_be_traced_and_rounds_inside(factor, verdict):
+    def sine(x):
+        return np.sin(np.asarray(x, np.float16)).astype(np.float32)
+
+    rule = with_backward(sine, lambda g, x: (factor * g * jnp.cos(x),))
+    assert check(rule, normal(32)).verdict == verdict
+
+
+def test_a_float32_callback_is_still_held_to_float32():
+    rule = with_backward(lambda x: on_host(np.sin, x), lambda g, x: (1.001 * g * jnp.cos(x),))
+    assert check(rule, normal(16)).verdict == "fail"
+
+
+def softmax_kernel(residual):
+    def kernel(x_ref, y_ref):
+        weights = jnp.exp(x_ref[...].astype("f4"))
+        y_ref[...] = (weights / weights.sum()).astype(y_ref.dtype)
+
+    def forward(x):
+        return pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=True)(x)
+
+    def backward(g, x):
+        wide, g = x.astype("f4"), g.astype("f4")
+        y = jnp.exp(wide - jax.nn.logsumexp(wide).astype(residual).astype("f4"))
+        return ((y * (g - (g * y).sum())).astype(x.dtype),)
+
+    return with_backward(forward, backward)
+
+
+@pytest.mark.parametrize(("residual", "verdict"), [("f4", "pass"), (BF16, "fail")])
+def test_a_narrow_residual_behind_a_kernel(residual, verdict):
+    assert check(softmax_kernel(residual), 40 + normal(16)).verdict == verdict
+
+
+@pytest.mark.parametrize(("residual", "verdict"), [("f4", "pass"), (BF16, "fail")])
+def test_compare_holds_a_half_precision_kernel_to_its_reference(residual, verdict):
+    def plain(x):
+        return jax.nn.softmax(x.astype("f4")).astype(x.dtype)
+
+    x = (40 + normal(16)).astype(BF16)
+    assert compare(softmax_kernel(residual), plain, x).verdict == verdict
+
+
+@pytest.mark.parametrize(("accumulator", "verdict"), [("f4", "pass"), (BF16, "fail")])
+def test_a_narrow_accumulator_in_a_kernel(accumulator, verdict):
+    x = normal(4096, 8).astype(BF16)
+    rows, row = pl.BlockSpec((8, 8), lambda i: (i, 0)), pl.BlockSpec((8,), lambda i: (0,))
+
+    def scale(x_ref, w_ref, y_ref):
+        y_ref[...] = x_ref[...] * w_ref[...]
+
+    def accumulate(x_ref, g_ref, total_ref):
+        before = jnp.where(pl.program_id(0) == 0, 0, total_ref[...].astype("f4"))
+        part = (x_ref[...].astype("f4") * g_ref[...].astype("f4")).sum(0)
+        total_ref[...] = (before + part).astype(accumulator)
+
+    def call(kernel, like, in_specs, out_spec):
+        return pl.pallas_call(
+            kernel, like, grid=(512,), in_specs=in_specs, out_specs=out_spec, interpret=True
+        )
+
+    forward = call(scale, jax.ShapeDtypeStruct(x.shape, BF16), [rows, row], rows)
+    backward = call(accumulate, jax.ShapeDtypeStruct((8,), accumulator), [rows, rows], row)
+    rule = with_backward(lambda w: forward(x, w), lambda g, w: (backward(x, g).astype(BF16),))
+    assert check(rule, jnp.ones(8, BF16)).verdict == verdict
