@@ -76,7 +76,6 @@ class Evaluators:
             options.max_memory,
             problem.values.is_linear,
         )
-        self._wide_device = float64_device(problem.backend)
         self._early_widened: Evaluator | Exception | None = None
         self._why_eager = "cannot be traced"
 
@@ -89,6 +88,10 @@ class Evaluators:
         if not evaluator.widened:
             return f"the function's own dtype on {self.problem.backend}"
         return f"float64 on {self.problem.backend if evaluator.device is None else 'the host cpu'}"
+
+    @cached_property
+    def _wide_device(self) -> Any:
+        return float64_device(self.problem.backend)
 
     @cached_property
     def _has_solver(self) -> bool:

@@ -21,7 +21,12 @@ _SINGULARITIES = {
 def classify(evidence: Evidence, at: Evaluation, *, long_steps: bool = False) -> SlopeFinding:
     """Measure the leaf alone, with all the effort that it calls for, and say what that shows."""
     probes = at.probes(long_steps=long_steps)
-    found = escalate(probes.differences)
+
+    def has_wrong_entry(found: Differences) -> bool:
+        entry = probes.dominant_entry()
+        return entry is not None and entry.is_wrong(found.tolerance)
+
+    found = escalate(probes.differences, is_decided=has_wrong_entry)
     finding = unclassified(at, probes, found)
     without_figures = replace(finding, error=math.nan, sensitivity=math.inf)
     if found.nondifferentiable:

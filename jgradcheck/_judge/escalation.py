@@ -3,16 +3,25 @@
 from collections.abc import Callable
 
 from jgradcheck._judge import thresholds as limits
-from jgradcheck._judge.differences import Differences, Effort
+from jgradcheck._judge.differences import Differences, Effort, Kind
 from jgradcheck._numerics.dataflow import FLOAT32
 
 
-def escalate(measure: Callable[[Effort], Differences]) -> Differences:
-    """Measure a leaf or a group again and again, until the result calls for no further effort."""
+def escalate(
+    measure: Callable[[Effort], Differences],
+    is_decided: Callable[[Differences], bool] = lambda found: False,
+) -> Differences:
+    """Measure a leaf or a group again and again, until the result calls for no further effort.
+
+    Better steps come before more directions, which cost the most. `is_decided` can spare those.
+    """
     found = measure(Effort.QUICK)
-    while (needed := _steps_needed(found) | _directions_needed(found)) not in found.effort:
+    while True:
+        if (needed := _steps_needed(found)) in found.effort:
+            needed = _directions_needed(found)
+            if needed in found.effort or is_decided(found):
+                return found
         found = measure(found.effort | needed)
-    return found
 
 
 def _steps_needed(found: Differences) -> Effort:
@@ -60,4 +69,11 @@ def is_within_float32_constants(found: Differences) -> bool:
     constants = limits.MAX_ROUNDINGS_PER_PASS * min(found.tolerance.of_curvature / 2, FLOAT32)
     comparisons = found.comparisons.values()
     explained = all(c.gap <= c.bound + c.negligible + constants * c.group_size for c in comparisons)
-    return explained and not found.is_beyond_tolerance
+    # Along the relative direction the strong leaves dominate, and their constants could excuse an
+    # error that is large for a weak one.
+    relative = found.comparisons.get(Kind.RELATIVE)
+    slack = limits.MAX_SMALL_GAP_IN_TOLERANCES
+    may_hide_error = (
+        relative is not None and relative.gap > relative.bound + slack * relative.negligible
+    )
+    return explained and not may_hide_error and not found.is_beyond_tolerance

@@ -1,6 +1,7 @@
 """The judge's `Probes` for a leaf that is measured alone, and for one that its group settled."""
 
 from dataclasses import replace
+from functools import cached_property
 
 from jgradcheck._judge import thresholds as limits
 from jgradcheck._judge.differences import Differences, Effort, EntryGap, Kind, Location
@@ -23,6 +24,7 @@ class ProbesAlone:
 
     def differences(self, effort: Effort) -> Differences:
         found = self._survey.measure(effort)
+        vars(self).pop("_dominant_entry", None)  # It belongs to the readings before these.
         return replace(found, nondifferentiable=singularities.is_nondifferentiable(self._survey))
 
     def claims_zero(self) -> bool:
@@ -36,6 +38,10 @@ class ProbesAlone:
         return self._survey.aligned.error_by_step(self._survey.aligned.comparison.scale)
 
     def dominant_entry(self) -> EntryGap | None:
+        return self._dominant_entry
+
+    @cached_property
+    def _dominant_entry(self) -> EntryGap | None:
         survey, tolerance = self._survey, self._survey.group.tolerance
         reading, found = survey.widest([r for r in survey.readings if not r.probe.is_aligned])
         # A gap below that of one plainly wrong entry among all of them needs no search.

@@ -20,7 +20,7 @@ from jgradcheck._numerics.weights import equalising
 # The weakest leaf's allowed gap, over what one rounding of the sum does to a slope. A long sum has
 # tens of roundings, so we aim for the first ratio, at which they cost no leaf any sensitivity. With
 # less than the second, the leaf has to be measured alone.
-_ALLOWED_GAP_OVER_NOISE = (64, 16)
+_ALLOWED_GAP_OVER_NOISE = (256, 16)
 
 
 class WeightedSum:
@@ -90,13 +90,12 @@ def with_whole_gap(reading: Reading, slope: float, size: float) -> Comparison:
 class SumSurvey(Survey):
     """For some of a weighted sum's leaves, starting from one kind of direction."""
 
-    repeated_kinds = (Kind.ABSOLUTE,)
-
     def __init__(
         self, total: WeightedSum, leaves: Sequence[int], kind: Kind, *, claims_zero: bool = False
     ) -> None:
         super().__init__(replace(total.group, leaves=leaves), [kind])
         self._total, self._claims_zero = total, claims_zero
+        self.repeated_kinds = [Kind.ABSOLUTE if kind is Kind.ALIGNED else kind]
 
     def _read(self, kind: Kind, index: int) -> Reading:
         probe, quick = self._total.probe(kind, index), self.group.quick_steps

@@ -54,14 +54,14 @@ def compilations():
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.0002, "fail")])
 def test_without_fast_float64_differences_run_on_the_host(factor, verdict, monkeypatch, runs):
     monkeypatch.setattr(evaluators, "FAST_FLOAT64", set())
-    under_test, derive = [], staged.Staged._derive
+    under_test, derive = [], staged.Staged._differentiate
 
     def spy(self, point, seeds):
         results = derive(self, point, seeds)
         under_test.extend(results[-1].devices() if not self.widened else ())
         return results
 
-    monkeypatch.setattr(staged.Staged, "_derive", spy)
+    monkeypatch.setattr(staged.Staged, "_differentiate", spy)
     host, accelerator = jax.devices()[:2]
     x = jax.device_put(normal(2, 3), accelerator)
     report = check(lambda w: layer(sine(factor))(w, x), jax.device_put(normal(3, 3), accelerator))
@@ -155,7 +155,7 @@ def test_the_estimate_covers_diagnosis_and_stays_near_the_truth(factor, monkeypa
 
     def spy(meter, evaluations):
         count(meter, evaluations)
-        if "stages" in meter.later:  # It is the check's own, and not that of a rule alone.
+        if "subchecks" in meter.later:  # It is the check's own, and not that of a rule alone.
             seen.append((meter.doing, meter.evaluations, meter.evaluations + meter.remaining))
 
     monkeypatch.setattr(_progress.Meter, "count", spy)

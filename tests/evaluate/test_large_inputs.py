@@ -13,7 +13,7 @@ from jgradcheck import check
 from jgradcheck._evaluate import leafwise
 from jgradcheck._explain import culprits
 from jgradcheck._measure.output_survey import OutputSurvey
-from jgradcheck._problem import vectors
+from jgradcheck._runtime import host
 from jgradcheck._runtime.x64 import enable_x64
 
 
@@ -35,7 +35,7 @@ def traffic(monkeypatch):
         sizes.extend([array.nbytes] if isinstance(array, np.ndarray) else [])
         return put(array, *args)
 
-    monkeypatch.setattr(vectors, "np", SimpleNamespace(**vars(np) | {"asarray": fetch}))
+    monkeypatch.setattr(host, "np", SimpleNamespace(**vars(np) | {"asarray": fetch}))
     monkeypatch.setattr(jax, "device_put", send)
     return sizes
 

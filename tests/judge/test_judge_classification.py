@@ -252,6 +252,20 @@ case(
     differences={WIDENED: slope(4e-6, curvature=100.0), RETRACED: AGREES},
     expect={"precision": RETRACED} | NOT_NOTED,
 )
+case(
+    "a wrong entry spares further directions",
+    WRONG,
+    differences=slope(3e-5),
+    dominant_entry=WRONG_ENTRY,
+    expect={"effort": Effort.CAREFUL},
+)
+case(
+    "an entry that is only slightly off does not",
+    PASS,
+    differences=slope(1e-6),
+    dominant_entry=SLIGHTLY_OFF_ENTRY,
+    expect={"effort": Effort.MORE_DIRECTIONS},
+)
 
 
 @pytest.mark.parametrize("name", CASES)

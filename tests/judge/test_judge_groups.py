@@ -165,7 +165,7 @@ def test_leaf_in_group(name):
 QUICK, ALL_STEPS, MORE_DIRECTIONS = Effort.QUICK, Effort.ALL_STEPS, Effort.MORE_DIRECTIONS
 
 
-def survey(gap=5e-8, bound=1e-9, group_size=10.0, constants=FLOAT64, **flags):
+def survey(gap=5e-8, bound=1e-9, group_size=10.0, constants=FLOAT64, kind=Kind.ALIGNED, **flags):
     """The outcome and the effort for a group that measures the same whatever the effort.
 
     Its strictest leaf allows a gap of 1e-5, and one of 1e-7 is negligible. A group of zero
@@ -178,7 +178,7 @@ def survey(gap=5e-8, bound=1e-9, group_size=10.0, constants=FLOAT64, **flags):
     def measure(effort):
         assert effort not in efforts, "The same differences were asked for twice."
         efforts.append(effort)
-        return Differences({Kind.ALIGNED: comparison}, tolerance, effort, in_group=True, **flags)
+        return Differences({kind: comparison}, tolerance, effort, in_group=True, **flags)
 
     found = escalate(measure)
     return judge_group(found), found.effort
@@ -242,3 +242,10 @@ def test_a_large_gap_does_not_make_a_groups_bound_look_narrow():
     assert survey(gap=100.0, bound=1e-4)[0] is GroupOutcome.UNRESOLVED
     comparison, tolerance = Comparison(1.0, 101.0, 1e-4, 1.0), Tolerance(1e-5, 8e-5)
     assert not Differences({Kind.ALIGNED: comparison}, tolerance).has_wide_bound
+
+
+def test_constants_excuse_less_along_the_relative_direction():
+    assert survey(gap=2e-6, constants=FLOAT32)[0] is GroupOutcome.AGREES
+    assert survey(gap=5e-7, constants=FLOAT32, kind=Kind.RELATIVE)[0] is GroupOutcome.AGREES
+    outcome, _ = survey(gap=2e-6, constants=FLOAT32, kind=Kind.RELATIVE)
+    assert outcome is GroupOutcome.CONSTANTS_MAY_DIFFER

@@ -119,6 +119,7 @@ for words, change in {
     case(
         f"{words} is not judged in parts", Doubt.UNRESOLVED, NOISY_KERNEL, rules(SOUND_RULE), change
     )
+case("a kink is not judged in parts", Doubt.KINK, KERNEL, rules(WRONG_RULE), nondifferentiable=True)
 
 
 @pytest.mark.parametrize("name", CASES)
