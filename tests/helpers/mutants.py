@@ -24,7 +24,8 @@ def conditions(definition):
     values = {}
     for node in ast.walk(definition):  # It visits a node before its children.
         if isinstance(node, ast.If | ast.IfExp | ast.While):
-            values[node.test] = (False, True)
+            if not isinstance(node.test, ast.Constant):  # `while True` is no condition.
+                values[node.test] = (False, True)
         elif isinstance(node, ast.comprehension):
             values |= dict.fromkeys(node.ifs, (False, True))
         elif isinstance(node, ast.BoolOp):
