@@ -9,7 +9,7 @@ import gc
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import Any
@@ -18,14 +18,21 @@ from weakref import WeakKeyDictionary
 import jax
 from jax.extend import core, linear_util
 
-from jgradcheck._program.core import source
-from jgradcheck._program.core.rules import wrapped_derivative, wrapped_forward
+from jgradcheck._program.core import hijax, source
+from jgradcheck._program.core.rules import (
+    rematerialised_by,
+    rule_kind,
+    wrapped_derivative,
+    wrapped_forward,
+)
 from jgradcheck._program.core.source import Line, defined_at
 from jgradcheck._program.core.walk import Site
 
 # The names of the variables in which wrappers usually keep the functions that they are given.
 _DERIVATIVE_NAMES = re.compile("bwd|backward|jvp|grad")
 _FUNCTION_NAMES = re.compile("f|fn|fun|func")
+# The variables in which JAX's hijax rules keep the functions that they were given.
+_HIJAX_VARIABLES = ("fwd", "bwd", "jvp_fun", "bwd_accums")
 # How many objects and closures we search through, between a wrapper and the function that it was
 # given. Equinox has two.
 _MAX_WRAPPER_DEPTH = 4
@@ -56,9 +63,20 @@ class Authors:
 def authors(site: Site) -> Authors:
     """Where the custom rule at `site` is written."""
     eqn = site.eqn
-    wrapped = wrapped_derivative(eqn)
-    function, derivative = source.definition(site), source.described(wrapped.debug_info)
-    registered = _python_function(wrapped)
+    instance = hijax.original(hijax.hijax_object(eqn))
+    if rule_kind(eqn) == "hijax":
+        return authors_of_primitive(instance)
+    if instance is None:
+        wrapped = wrapped_derivative(eqn)
+        function, derivative = source.definition(site), source.described(wrapped.debug_info)
+        registered = _python_function(wrapped)
+    else:
+        function = source.described(instance.traced.jaxpr.jaxpr.debug_info)
+        registered = _given_to_hijax(getattr(instance, "bwd", None) or instance.jvp_rule)
+        running = _given_to_hijax(instance.remat_rules[-1]) if rematerialised_by(site) else None
+        derivative = defined_at(running or registered)
+        if function.in_jax and not derivative.in_jax:  # It is wrapped if a setting is unhashable.
+            function = next(map(defined_at, _functions_with(registered)), function)
     if registered is not None and derivative.in_library:
         supplied = _supplied(registered, _DERIVATIVE_NAMES)
         if function.in_library and (supplied or _is_custom_gradient(registered)):
@@ -67,6 +85,28 @@ def authors(site: Site) -> Authors:
             function = _decorated_by[registered] or supplied or function
         derivative = supplied or derivative
     return Authors(function, None if derivative.in_jax else derivative, registered)
+
+
+def authors_of_primitive(instance: Any) -> Authors:
+    """Where a hijax primitive from outside JAX is written. It goes by the name of its class.
+
+    If it has several hand-written derivatives, the mode decides which one runs, so none is named.
+    """
+    function = replace(defined_at(instance.expand), name=type(instance).__name__)
+    written = hijax.written_methods(instance, hijax.BACKWARD_METHODS + hijax.TANGENT_METHODS)
+    return Authors(function, defined_at(written[0]) if len(written) == 1 else None, type(instance))
+
+
+def _given_to_hijax(fn: Any) -> Any:
+    """The function inside the wrappers that a hijax rule has put around it."""
+    hijax_file = hijax.base_class().__call__.__code__.co_filename
+    while isinstance(fn, FunctionType) and fn.__code__.co_filename == hijax_file:
+        held = dict(_members(fn))
+        inner = (getattr(fn, "__wrapped__", None), *map(held.get, _HIJAX_VARIABLES))
+        if (found := next(filter(callable, inner), None)) is None:
+            break
+        fn = found
+    return fn
 
 
 def authors_of_object(rule: Any) -> tuple[Line, Line | None]:
@@ -121,15 +161,22 @@ def _decorated(eqn: core.JaxprEqn, registered: Any) -> Line | None:
         yield registered
         if (forward := wrapped_forward(eqn)) is not None:
             yield _python_function(forward)
+        if (forward := getattr(hijax.original(hijax.hijax_object(eqn)), "fwd", None)) is not None:
+            yield _given_to_hijax(forward)
         # A JVP function need not refer to the function that it belongs to, but JAX's object does.
-        holders = gc.get_referrers(registered)
-        for holder in (h if isinstance(h, dict) else getattr(h, "__dict__", {}) for h in holders):
-            if holder.get("jvp") is registered:
-                yield holder.get("fun")
+        yield from _functions_with(registered)
 
     return next(
         filter(None, (_supplied(fn, _FUNCTION_NAMES, whole=True) for fn in wrappers())), None
     )
+
+
+def _functions_with(registered: Any) -> Iterator[Any]:
+    """The decorated function of each `custom_vjp` or `custom_jvp` that has this derivative."""
+    holders = gc.get_referrers(registered)
+    for holder in (h if isinstance(h, dict) else getattr(h, "__dict__", {}) for h in holders):
+        if "fun" in holder and any(holder.get(name) is registered for name in ("jvp", "bwd")):
+            yield holder["fun"]
 
 
 def _supplied(wrapper: Any, names: re.Pattern[str], *, whole: bool = False) -> Line | None:
@@ -179,7 +226,8 @@ def batching_rules(site: Site) -> list[Line]:
 def registered_by(rule: Callable[..., Any]) -> Any:
     """The backward or JVP function of a rule, or of a wrapper of one. None for anything else."""
     custom = _custom_object(rule)
-    return getattr(custom, "bwd", None) or getattr(custom, "jvp", None)
+    *_, remat_backward, _ = getattr(custom, "remat_rules", None) or (None, None)
+    return getattr(custom, "bwd", None) or getattr(custom, "jvp", None) or remat_backward
 
 
 def decorated_in(rule: Callable[..., Any]) -> Line | None:

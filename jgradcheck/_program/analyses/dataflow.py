@@ -19,7 +19,7 @@ import numpy as np
 from jax.extend import core
 
 from jgradcheck._numerics.dataflow import FLOAT64, Dataflow
-from jgradcheck._program.core import primitives
+from jgradcheck._program.core import hijax, primitives
 from jgradcheck._program.core.control_flow import CondParts, platform_branch
 from jgradcheck._program.core.dtypes import narrowest, roundoff, roundoffs
 from jgradcheck._program.core.features import expanded_sites
@@ -268,7 +268,8 @@ def _rounded_constants(program: Program) -> set[float]:
     """The unit roundoffs of the constants that may have been rounded when they were traced."""
     found = roundoffs(var.aval for var in program.jaxpr.invars[: len(program.consts)])
     for site in expanded_sites(program):
-        held = [*site.eqn.params.values(), primitives.expansion(site.eqn, program.x64)]
+        held = [*site.eqn.params.values(), hijax.body(site.eqn)]
+        held.append(primitives.expansion(site.eqn, program.x64))
         inner = (value for value in held if is_jaxpr(value) and hasattr(value, "consts"))
         found |= roundoffs(var.aval for jaxpr in inner for var in opened(jaxpr).constvars)
     return found | roundoffs(literal.aval for literal in _inexact_literals(program))

@@ -13,10 +13,10 @@ import jax
 import numpy as np
 
 from jgradcheck._program.analyses.authors import authors
-from jgradcheck._program.core import primitives, source
+from jgradcheck._program.core import hijax, primitives, source
 from jgradcheck._program.core.control_flow import CONTROL_FLOW
 from jgradcheck._program.core.isolate import isolated
-from jgradcheck._program.core.rules import closed_over_count, rule_kind
+from jgradcheck._program.core.rules import closed_over_count, has_forward_mode, rule_kind
 from jgradcheck._program.core.sharding import placed_as
 from jgradcheck._program.core.source import Line
 from jgradcheck._program.core.trace import Flat, Program
@@ -55,13 +55,17 @@ class Suspect:
 
     @property
     def kind(self) -> str | None:
-        """`"custom_vjp"`, `"custom_jvp"`, or None for an operation with a built-in rule."""
+        """`"custom_vjp"`, `"custom_jvp"`, `"hijax"`, or None if its derivative is built in."""
         return rule_kind(self.site)
+
+    @property
+    def has_forward_mode(self) -> bool:
+        return has_forward_mode(self.site.eqn)
 
     @property
     def is_custom(self) -> bool:
         """Whether it is a custom rule, or a hijax primitive that is not JAX's own."""
-        is_hijax = primitives.hijax_object(self.site.eqn) is not None
+        is_hijax = hijax.hijax_object(self.site.eqn) is not None
         return bool(self.kind) or (is_hijax and not self.definition.in_jax)
 
     @cached_property
@@ -71,7 +75,7 @@ class Suspect:
             return authors(self.site).function
         if is_call(self.site.eqn):
             return source.definition(self.site)
-        if (written := primitives.hijax_object(self.site.eqn)) is not None:
+        if (written := hijax.hijax_object(self.site.eqn)) is not None:
             return replace(source.defined_at(written.expand), name=type(written).__name__)
         return Line(self.site.name, "<unknown>", 0)
 
@@ -79,6 +83,13 @@ class Suspect:
     def derivative(self) -> Line | None:
         """The backward or JVP function of a custom rule, unless it is JAX's own."""
         return authors(self.site).derivative if self.kind else None
+
+    @property
+    def derivative_role(self) -> str:
+        """What a report calls that function: "backward" or "JVP"."""
+        instance = hijax.original(hijax.hijax_object(self.site.eqn))
+        has_backward_method = hijax.written_methods(instance, hijax.BACKWARD_METHODS)
+        return "backward" if self.kind == "custom_vjp" or has_backward_method else "JVP"
 
     @property
     def call(self) -> Line | None:

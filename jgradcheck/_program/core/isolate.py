@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from jgradcheck._program.core import sharding
+from jgradcheck._program.core.hijax_edits import under_checkpoint
+from jgradcheck._program.core.rules import rematerialised_by
 from jgradcheck._program.core.trace import Flat, Program, differentiate, evaluate
 from jgradcheck._program.core.walk import Site, manual_axes, sites
 
@@ -28,6 +30,8 @@ def isolated(
         NotImplementedError: If the equation is in a `shard_map` and cannot be taken out of it.
     """
     jaxpr = _alone(site.eqn, kept)
+    if checkpoint := rematerialised_by(site):  # Without it, another derivative would run.
+        jaxpr = under_checkpoint(checkpoint.eqn, jaxpr)
     shard_map = next((up for up in site.ancestors() if up.name == "shard_map"), None)
 
     def call(*xs: Any) -> list[Any]:

@@ -11,6 +11,7 @@ from jax.extend import core
 
 from jgradcheck._numerics.dataflow import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from jgradcheck._program.core.control_flow import WhileParts
+from jgradcheck._program.core.hijax import hijax_object
 from jgradcheck._program.core.known import OPAQUE, belongs_to_jax, is_known
 from jgradcheck._program.core.rules import primal_jaxpr, rule_kind
 from jgradcheck._program.core.walk import (
@@ -66,18 +67,14 @@ _FLOAT_TYPES = re.compile(r"[<x](b?f\d+(?:E\d+M[1-9])?)[A-Z]*>")
 _ROUNDOFFS = {"f64": FLOAT64, "f32": FLOAT32, "f16": FLOAT16, "bf16": BFLOAT16}
 
 
-def hijax_object(eqn: core.JaxprEqn) -> Any:
-    """The object behind a hijax primitive, such as `lax.custom_root` from JAX 0.12 on; or None."""
-    return eqn.params.get("_prim") if eqn.primitive.name == "call_hi_primitive" else None
-
-
 def expansion(eqn: core.JaxprEqn, x64: bool) -> Any:
     """The jaxpr that implements a hijax primitive or a library's own, such as Lineax's solve.
 
     We can widen such a primitive by running this jaxpr in its place. The result is None for JAX's
-    ordinary primitives, and where the implementation cannot be traced or cannot be trusted.
+    ordinary primitives, for a hijax call, which has a body instead, and where the implementation
+    cannot be traced or cannot be trusted.
     """
-    if belongs_to_jax(eqn.primitive) and hijax_object(eqn) is None:
+    if belongs_to_jax(eqn.primitive) and (hijax_object(eqn) is None or is_call(eqn)):
         return None
     return _traced_implementation(eqn, x64, current_check())
 
@@ -140,7 +137,7 @@ def is_opaque(eqn: core.JaxprEqn) -> bool:
 
     This does not consider `expansion`. Callers that can run an expansion try that first.
     """
-    return not is_known(eqn.primitive)
+    return not is_known(eqn.primitive) and not is_call(eqn)
 
 
 def is_irreplaceable(site: Site) -> bool:

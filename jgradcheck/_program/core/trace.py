@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import partial_eval
 
+from jgradcheck._program.core import hijax
 from jgradcheck._program.core.fingerprint import fingerprint
-from jgradcheck._program.core.walk import is_ref, propagate
+from jgradcheck._program.core.walk import is_ref, propagate, sites
 from jgradcheck._runtime.errors import marking_own_bugs
 from jgradcheck._runtime.x64 import x64_enabled
 
@@ -43,6 +44,10 @@ class Program:
 
         closed = jax.make_jaxpr(wrapper)(*args)
         jaxpr = closed.jaxpr
+        # Walking the jaxpr traces the bodies of hijax calls. That must happen now, while JAX is
+        # configured as it was for the function, and not later when 64-bit types are switched on.
+        for site in sites(jaxpr) if getattr(jaxpr, "is_high", False) else ():
+            hijax.forget_outdated_body(site.eqn)
         consts = [
             value[...] if is_ref(var.aval) else value
             for var, value in zip(jaxpr.constvars, closed.consts, strict=True)

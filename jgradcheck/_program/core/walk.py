@@ -9,6 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend import core
 
+from jgradcheck._program.core import hijax
 from jgradcheck._program.core.control_flow import CondParts, ScanParts, WhileParts
 from jgradcheck._program.core.known import CALLS, belongs_to_jax
 
@@ -47,11 +48,15 @@ def opened(jaxpr: Any) -> core.Jaxpr:
 
 
 def bodies(eqn: core.JaxprEqn) -> list[Any]:
-    """The jaxprs among an equation's parameters."""
-    return jaxprs_in(eqn.params)
+    """The jaxprs among an equation's parameters, or the body of a hijax call."""
+    body = hijax.body(eqn)
+    return jaxprs_in(eqn.params) if body is None else [body]
 
 
 def jaxprs_in(params: Mapping[str, Any]) -> list[Any]:
+    """The jaxprs that some parameters hold ready. Finding them traces nothing."""
+    if "_prim" in params and (stored := hijax.stored_body(params["_prim"])) is not None:
+        return [stored]
     groups = (value if isinstance(value, tuple) else (value,) for value in params.values())
     return [item for group in groups for item in group if is_jaxpr(item)]
 
@@ -184,7 +189,8 @@ def follow(site: Site, operands: list[int], transfer: Transfer) -> list[int]:
 
 def is_call(eqn: core.JaxprEqn) -> bool:
     """Whether an equation runs one body, once, on its operands."""
-    return eqn.primitive.name in CALLS and belongs_to_jax(eqn.primitive)
+    is_classic = eqn.primitive.name in CALLS and belongs_to_jax(eqn.primitive)
+    return is_classic or hijax.body(eqn) is not None
 
 
 def in_combiner(site: Site) -> bool:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core, source_info_util
 
-from jgradcheck._program.core import control_flow
+from jgradcheck._program.core import control_flow, hijax
 from jgradcheck._program.core.control_flow import CONTROL_FLOW
 from jgradcheck._program.core.isolate import run_equation
 from jgradcheck._program.core.rules import primal_jaxpr, rule_kind, with_primal
@@ -120,7 +120,7 @@ class _Cutter:
 
     def _enter(self, site: Site, operands: list[SideBySide]) -> list[SideBySide]:
         """Run an equation that has a stand-in somewhere inside it."""
-        params = site.eqn.params
+        params = hijax.parameters(site.eqn)
         if rule_kind(site):
             return self._rule(site, operands)
         if site.name in CONTROL_FLOW:
