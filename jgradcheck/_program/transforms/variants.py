@@ -12,6 +12,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jgradcheck._program.core import hijax
+from jgradcheck._program.core.hijax_edits import with_body
 from jgradcheck._program.core.rules import primal_jaxpr, rule_kind
 from jgradcheck._program.core.trace import Flat, Program
 from jgradcheck._program.core.walk import (
@@ -159,7 +161,9 @@ def _edited(program: Program, edits: Mapping[Site, Edit]) -> Program:
 
     def edit_equation(site: Site) -> core.JaxprEqn:
         eqn = site.eqn
-        if site in enclosing:
+        if site in enclosing and (body := hijax.body(eqn)) is not None:
+            eqn = with_body(eqn, edit(body, site))
+        elif site in enclosing:
             eqn = eqn.replace(params={k: edit(value, site) for k, value in eqn.params.items()})
         return edits[site](eqn) if site in edits else eqn
 
