@@ -77,8 +77,7 @@ def named(suspect: Suspect, why: str) -> Culprit:
     call = suspect.call
     line = suspect.definition if suspect.is_custom else call or suspect.definition
     if (derivative := suspect.derivative) is not None:
-        role = "backward" if suspect.kind == "custom_vjp" else "JVP"
-        why += f" Its {role} function is `{derivative.name}` at {derivative}."
+        why += f" Its {suspect.derivative_role} function is `{derivative.name}` at {derivative}."
         for rule in batching_rules(suspect.site):
             why += f" Here it runs under vmap, through the batching rule `{rule.name}` at {rule}."
     call_site = str(call) if call else None

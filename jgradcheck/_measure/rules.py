@@ -171,7 +171,7 @@ class Inspector:
         return Inspection(suspect, found, flows)
 
     def _check(self, suspect: Suspect, problem: Problem, options: Options) -> list[Judged]:
-        modes = [m for m in options.modes if m == "rev" or suspect.kind != "custom_vjp"] or ["rev"]
+        modes = [m for m in options.modes if m == "rev" or suspect.has_forward_mode] or ["rev"]
         return [
             judged
             for each in subchecks(problem, replace(options, modes=modes), self.meter, whole=False)

@@ -26,7 +26,7 @@ class RuleResult(RuleData):
 
     Attributes:
         name: The decorated function.
-        kind: `"custom_vjp"` or `"custom_jvp"`.
+        kind: `"custom_vjp"`, `"custom_jvp"`, or `"hijax"` for a hijax primitive.
         file: The file that defines it.
         line: The line in that file.
         call_site: `file:line` of the call, if it is known.
