@@ -3,11 +3,13 @@
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import jax
 import numpy as np
+
+from jgradcheck._runtime import conversions
 
 _checks_begun = 0
 
@@ -23,7 +25,8 @@ def checking() -> Iterator[None]:
 
     A NaN is evidence for us, so it must not raise an error. We copy values to and from the host, so
     transfers must be allowed. `jit` stays enabled, because the jitted code is what is under test.
-    And our own arithmetic mixes dtypes and ranks, which a project's tests may have forbidden.
+    Our own arithmetic mixes dtypes and ranks, which a project's tests may have forbidden. And every
+    evaluation must draw the same random numbers, so we use each key many times on purpose.
     """
     global _checks_begun
     _checks_begun += 1
@@ -34,9 +37,12 @@ def checking() -> Iterator[None]:
         jax.transfer_guard("allow"),
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
+        jax.debug_key_reuse(False),
         np.errstate(all="ignore"),
         interruptible(),
+        ExitStack() as cleanup,
     ):
+        cleanup.callback(conversions.forget_noted)
         yield
 
 

@@ -1,6 +1,6 @@
 """Trace a function to a `Program`, and run or differentiate the result."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,8 @@ from jax.interpreters import partial_eval
 
 from jgradcheck._program.core import hijax
 from jgradcheck._program.core.fingerprint import fingerprint
-from jgradcheck._program.core.walk import is_ref, propagate, sites
+from jgradcheck._program.core.walk import bodies, is_ref, propagate, sites
+from jgradcheck._runtime import conversions
 from jgradcheck._runtime.errors import marking_own_bugs
 from jgradcheck._runtime.x64 import x64_enabled
 
@@ -42,12 +43,14 @@ class Program:
             with marking_own_bugs():
                 return list(fn(*xs))
 
-        closed = jax.make_jaxpr(wrapper)(*args)
+        with conversions.forgotten_on_failure():
+            closed = jax.make_jaxpr(wrapper)(*args)
         jaxpr = closed.jaxpr
         # Walking the jaxpr traces the bodies of hijax calls. That must happen now, while JAX is
         # configured as it was for the function, and not later when 64-bit types are switched on.
         for site in sites(jaxpr) if getattr(jaxpr, "is_high", False) else ():
             hijax.forget_outdated_body(site.eqn)
+        conversions.note_constants(_constants(closed))
         consts = [
             value[...] if is_ref(var.aval) else value
             for var, value in zip(jaxpr.constvars, closed.consts, strict=True)
@@ -84,6 +87,14 @@ class Program:
 
     def __call__(self, *args: Any) -> list[Any]:
         return evaluate(self.jaxpr, [*self.consts, *args])
+
+
+def _constants(closed: core.ClosedJaxpr) -> Iterator[Any]:
+    """The closed-over arrays and the literals of a jaxpr, and of all that are nested in it."""
+    yield from closed.consts
+    for site in sites(closed):
+        yield from (atom.val for atom in site.eqn.invars if isinstance(atom, core.Literal))
+        yield from (value for body in bodies(site.eqn) for value in getattr(body, "consts", ()))
 
 
 def with_refs(jaxpr: core.Jaxpr, inputs: Sequence[Any]) -> list[Any]:
