@@ -51,7 +51,10 @@ def batch_size(
         size //= 2
     while size * estimate * _ESTIMATE_SLACK > allowed:
         analysis = compiled(size).memory_analysis()
-        needed = analysis.temp_size_in_bytes + analysis.output_size_in_bytes
+        if analysis is None:  # Some backends cannot say, and then the estimate is all that we have.
+            needed = size * estimate
+        else:
+            needed = analysis.temp_size_in_bytes + analysis.output_size_in_bytes
         if needed <= allowed:
             break
         if size == 1:

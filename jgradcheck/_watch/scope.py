@@ -3,6 +3,7 @@
 import os
 import sys
 import sysconfig
+import reprlib
 import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -123,6 +124,8 @@ def declared_intended(start: Path) -> tuple[str, ...]:
         tool = tomllib.loads(path.read_text(encoding="utf-8-sig")).get("tool", {})
     except ValueError as error:
         raise ValueError(f"{path} is not valid TOML in UTF-8: {error}.") from None
+    except RecursionError:
+        raise ValueError(f"{path} cannot be read: its values are nested too deeply.") from None
     table = tool.get("jgradcheck", {}) if isinstance(tool, dict) else {}
     if not isinstance(table, dict):
         raise ValueError(f"In {path}, `tool.jgradcheck` must be a table: [tool.jgradcheck].")
@@ -132,6 +135,6 @@ def declared_intended(start: Path) -> tuple[str, ...]:
     if not isinstance(intended, list) or not all(isinstance(name, str) for name in intended):
         raise ValueError(
             f"In {path}, `intended` of [tool.jgradcheck] must be a list of names, not "
-            f"{intended!r}. {_EXAMPLE}"
+            f"{reprlib.repr(intended)}. {_EXAMPLE}"
         )
     return tuple(intended)

@@ -62,6 +62,9 @@ _PRODUCT_OPERANDS = {"gpu": np.float16, "tpu": jnp.bfloat16}  # TF32 has float16
 # The same for a `DotAlgorithmPreset`, by the first word of its name.
 _ALGORITHM_OPERANDS = {"BF16": jnp.bfloat16, "F16": np.float16, "TF32": np.float16}
 _ALGORITHM_OPERANDS |= {"F32": np.float32}
+# This one splits each operand into two float8 terms of four significant bits each. Together they
+# keep about eight, as bfloat16 does.
+_ALGORITHM_OPERANDS |= {"F8E4M3FN": jnp.bfloat16}
 # The floating-point types of StableHLO text, as in `tensor<4xbf16>`, and their unit roundoffs.
 _FLOAT_TYPES = re.compile(r"[<x](b?f\d+(?:E\d+M[1-9])?)[A-Z]*>")
 _ROUNDOFFS = {"f64": FLOAT64, "f32": FLOAT32, "f16": FLOAT16, "bf16": BFLOAT16}
