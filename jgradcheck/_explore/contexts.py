@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgradcheck._evaluate.evaluators import FIRST_WEIGHT
+from jgradcheck._explore.checkpoint import under_checkpoint
 from jgradcheck._explore.screen import Screen
 from jgradcheck._explore.screening import Symptom
 from jgradcheck._explore.space import Point, Space, row, stacked
@@ -96,6 +97,7 @@ def contexts(screen: Screen, point: Point) -> Contexts:
     if screen.traces is not None:
         yield from _batched(screen, point, plain)
         yield _eager(screen, plain)
+        yield from under_checkpoint(screen.traces.primal, plain)
 
 
 @dataclass(frozen=True)

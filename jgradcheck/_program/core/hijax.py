@@ -77,6 +77,11 @@ def has_written_derivative(instance: Any) -> bool:
     return bool(written_methods(instance, BACKWARD_METHODS + TANGENT_METHODS))
 
 
+def has_remat_rule(instance: Any) -> bool:
+    """Whether an object has another derivative under `jax.checkpoint`, as `defremat` gives it."""
+    return bool(getattr(instance, "remat_rules", None) or written_methods(instance, ["remat"]))
+
+
 def stored_body(instance: Any) -> Any:
     """The body, if the object holds it ready. Finding it runs none of the user's code."""
     if is_jax_class(instance, CHECKPOINT):

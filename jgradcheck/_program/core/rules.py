@@ -25,11 +25,7 @@ def rule_kind(site_or_eqn: Site | core.JaxprEqn) -> str | None:
     eqn = site_or_eqn.eqn if isinstance(site_or_eqn, Site) else site_or_eqn
     if hijax.body(eqn) is None:
         return _KINDS.get(eqn.primitive.name)
-    return kind_of_object(hijax.original(hijax.hijax_object(eqn)))
-
-
-def kind_of_object(instance: Any) -> str | None:
-    """The kind of rule that a hijax object is, or None."""
+    instance = hijax.original(hijax.hijax_object(eqn))
     if hijax.is_jax_class(instance, hijax.CUSTOM_VJP):
         return "custom_vjp"
     if hijax.is_jax_class(instance, hijax.CUSTOM_JVP):
@@ -45,11 +41,8 @@ def has_forward_mode(eqn: core.JaxprEqn) -> bool:
 
 
 def has_remat_rule(eqn: core.JaxprEqn) -> bool:
-    """Whether a rule has another derivative under `jax.checkpoint`, as `defremat` gives it."""
-    instance = hijax.original(hijax.hijax_object(eqn))
-    return bool(
-        getattr(instance, "remat_rules", None) or hijax.written_methods(instance, ["remat"])
-    )
+    """Whether a rule has another derivative under `jax.checkpoint`."""
+    return hijax.has_remat_rule(hijax.original(hijax.hijax_object(eqn)))
 
 
 def rematerialised_by(site: Site) -> Site | None:
