@@ -14,6 +14,7 @@ import numpy as np
 
 from jgradcheck._program.analyses.authors import registered_by
 from jgradcheck._program.core.source import Line
+from jgradcheck._watch.hijax_rules import PrimitiveRule
 from jgradcheck._watch.identity import Identity
 from jgradcheck._watch.internals import is_tracer
 from jgradcheck._watch.limits import OBJECTS_SEARCHED
@@ -34,7 +35,8 @@ class KnownRule:
             self._signature = inspect.signature(rule.fun)
         jvp = getattr(getattr(rule, "jvp", None), "__code__", None)
         self.written_jvp = jvp if jvp and "defjvps" in jvp.co_qualname else None
-        codes = getattr(getattr(rule, "fwd", None), "__code__", None), self.written_jvp
+        codes = [getattr(getattr(rule, "fwd", None), "__code__", None), self.written_jvp]
+        codes += [getattr(fn, "__code__", None) for fn in _further_functions(rule)]
         self._own = [(code.co_filename, code.co_firstlineno) for code in codes if code]
         self._own += [identity.derivative.file_and_line] if identity.derivative else []
 
@@ -58,7 +60,14 @@ class KnownRule:
 
 
 def functions_of(rule: Any) -> list[Any]:
-    return [rule.fun, getattr(rule, "fwd", None), registered_by(rule)]
+    return [rule.fun, getattr(rule, "fwd", None), registered_by(rule), *_further_functions(rule)]
+
+
+def _further_functions(rule: Any) -> list[Any]:
+    """The methods of a hijax primitive, or the functions that were given to `defremat`."""
+    if isinstance(rule, PrimitiveRule):
+        return rule.methods
+    return list(filter(callable, getattr(rule, "remat_rules", None) or ()))
 
 
 def state_of(roots: Sequence[Any], scope: Scope) -> State:

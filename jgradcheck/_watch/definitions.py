@@ -14,6 +14,10 @@ _KINDS = {
     "fn_with_custom_grad": "custom_vjp",
 }
 _REGISTRARS = {"defvjp", "defjvp", "defjvps", "def_jvp", "def_fwd", "def_bwd"}
+_REGISTRARS |= {"defvjp_with_logs", "defvjp_with_accums", "defremat", "defremat_with_logs"}
+# A class with one of these bases is a hijax primitive. It is a rule if it writes a derivative.
+_HIJAX_BASES = {"HiPrim", "VJPHiPrimitive"}
+_HIJAX_DERIVATIVES = {"vjp_bwd", "vjp_bwd_retval", "jvp", "linearized"}
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -40,7 +44,7 @@ def definitions(file: str) -> list[Definition]:
     Raises `OSError`, `SyntaxError` or `ValueError` for a file that cannot be read.
     """
     source = Path(file).read_bytes()
-    if b"custom_" not in source:
+    if b"custom_" not in source and b"HiPrim" not in source:
         return []
     module = ast.parse(source, file)
     imports = (
@@ -71,6 +75,10 @@ def _in_scope(file: str, kinds: dict[str, str], scopes: list[ast.AST]) -> Iterat
                 name = targets.get(id(node)) or wraps or "<lambda>"
                 lines = {*_functions_in(node, scopes), *_registered(name, nodes, scopes)}
                 yield Definition(name, kind, file, node.lineno, frozenset(lines), wraps)
+        elif isinstance(node, ast.ClassDef) and _HIJAX_BASES & set(map(_last_name, node.bases)):
+            methods = {x.name: _first_line(x) for x in node.body if isinstance(x, _Function)}
+            if methods.keys() & _HIJAX_DERIVATIVES:
+                yield Definition(node.name, "hijax", file, node.lineno, frozenset(methods.values()))
         if isinstance(node, _Function | ast.ClassDef):
             yield from _in_scope(file, kinds, [node, *scopes])
 

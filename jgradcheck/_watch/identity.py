@@ -8,8 +8,13 @@ from typing import Any
 
 import jax
 
-from jgradcheck._program.analyses.authors import authors_of_object, registered_by
+from jgradcheck._program.analyses.authors import (
+    authors_of_object,
+    authors_of_primitive,
+    registered_by,
+)
 from jgradcheck._program.core.source import Line, defined_at
+from jgradcheck._watch.hijax_rules import PrimitiveRule
 
 
 @dataclass(frozen=True)
@@ -19,7 +24,7 @@ class Identity:
     Attributes:
         function: The decorated function, behind any library's wrapper.
         derivative: Likewise the backward or JVP function. None where JAX writes it.
-        given: The two functions that JAX was given, which may be a wrapper's.
+        given: The functions that JAX was given, which may be a wrapper's.
     """
 
     kind: str
@@ -29,6 +34,10 @@ class Identity:
 
     @staticmethod
     def of(rule: Any) -> "Identity":
+        if isinstance(rule, PrimitiveRule):
+            found = authors_of_primitive(rule.instance)
+            methods = tuple(map(defined_at, [rule.fun, *rule.methods]))
+            return Identity("hijax", found.function, found.derivative, methods)
         kind = "custom_vjp" if isinstance(rule, jax.custom_vjp) else "custom_jvp"
         given = defined_at(rule.fun), defined_at(registered_by(rule))
         return Identity(kind, *authors_of_object(rule), given)

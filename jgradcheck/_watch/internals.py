@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import wraps
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, Protocol
 
 import jax
-from jax._src import core, mesh, pjit, source_info_util, traceback_util
+from jax._src import config, core, mesh, pjit, source_info_util, traceback_util
 from jax._src.interpreters import ad
 
 # Neither a jaxpr's source lines nor a user's traceback should lead to this folder.
@@ -24,6 +26,8 @@ traceback_util.register_exclusion(os.path.dirname(__file__))
 _RUNNERS = {"cache_miss", "_python_pjit_helper", "jit_lower"}
 _FRAMES_TO_RUNNER = 4
 _BIND = "_true_bind" if hasattr(core.Primitive, "_true_bind") else "bind"
+# These switch JAX to its hijax implementations. Some rules, such as `defremat`, need them.
+_HIJAX_FLAGS = [x for x in ("custom_vjp3", "custom_jvp3", "remat3") if hasattr(config, x)]
 
 # The scope in which arrays are concrete, whatever is being traced around it.
 outside_traces = core.eval_context
@@ -35,7 +39,7 @@ class Listener(Protocol):
     """Each method is given the operation as `run`, calls that once, and returns its result."""
 
     def rule(self, rule: Any, args: Sequence[Any], kwargs: Mapping[str, Any], run: Run) -> Any:
-        """A `custom_vjp` or `custom_jvp` object is called."""
+        """A `custom_vjp`, a `custom_jvp` or a hijax primitive is called."""
 
     def primitive(self, primitive: Any, params: Any, operands: Sequence[Any], run: Run) -> Any:
         """A primitive that may hold jaxprs is bound."""
@@ -75,14 +79,39 @@ def listening(listener: Listener) -> Iterator[None]:
 
     with ExitStack() as stack:
         for owner, name, hook in [
-            (jax.custom_vjp, "__call__", call),
-            (jax.custom_jvp, "__call__", call),
+            *((kind, "__call__", call) for kind in _rule_classes()),
             (core.Primitive, _BIND, bind),
             (core, "eval_jaxpr", evaluate),
             (jax.core, "eval_jaxpr", evaluate),
             (pjit, "_infer_params", trace_for_jit),
         ]:
             stack.enter_context(_patched(owner, name, hook))
+        yield
+
+
+def _rule_classes() -> list[type]:
+    """The classes whose instances may be rules that a program calls."""
+    hijax = import_module("jax._src.hijax") if find_spec("jax._src.hijax") else None
+    names = ["HiPrim" if hasattr(hijax, "HiPrim") else "VJPHiPrimitive"]
+    # Where `jax.custom_vjp` does not return objects of this class, it calls them itself.
+    names += ["custom_vjp3"] if "__new__" in vars(jax.custom_vjp) else []
+    return [
+        jax.custom_vjp,
+        jax.custom_jvp,
+        *(getattr(hijax, x) for x in names if hasattr(hijax, x)),
+    ]
+
+
+def hijax_flags() -> dict[str, bool]:
+    """The present values of the flags that choose how JAX implements rules and `checkpoint`."""
+    return {name: getattr(config, name).value for name in _HIJAX_FLAGS}
+
+
+@contextmanager
+def with_hijax_flags(flags: Mapping[str, bool]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name, value in flags.items():
+            stack.enter_context(getattr(config, name)(value))
         yield
 
 

@@ -11,12 +11,12 @@ from weakref import WeakKeyDictionary
 import jax
 import numpy as np
 
-from jgradcheck._program.analyses.authors import registered_by
 from jgradcheck._program.core.walk import jaxprs_in
 from jgradcheck._runtime.x64 import x64_enabled
 from jgradcheck._watch import internals, limits
 from jgradcheck._watch.callers import KnownRule, calling_frame, functions_of, state_of, tracers_in
 from jgradcheck._watch.guard import Guard
+from jgradcheck._watch.hijax_rules import as_rule, derivative_of
 from jgradcheck._watch.identity import Identity
 from jgradcheck._watch.internals import Run, Source, Unrecordable, is_tracer, source_of
 from jgradcheck._watch.recording import Capture, Recording, RuleRecord
@@ -38,10 +38,11 @@ class Recorder:
         self._known: WeakKeyDictionary[Any, tuple[int, KnownRule | None]] = WeakKeyDictionary()
         self._thread = threading.local()
 
-    def rule(self, rule: Any, args: Sequence[Any], kwargs: Mapping[str, Any], run: Run) -> Any:
+    def rule(self, called: Any, args: Sequence[Any], kwargs: Mapping[str, Any], run: Run) -> Any:
         call = record = None
         with Guard("record a call of a rule") as guard:
-            known = self._if_watched(rule)
+            rule = as_rule(called)
+            known = rule and self._if_watched(rule)
             if known and (record := self._count(known)):
                 call = self._call(rule, known, record, known.positional(args, kwargs))
         if guard.error:
@@ -58,7 +59,7 @@ class Recorder:
 
     def _if_watched(self, rule: Any) -> KnownRule | None:
         """What is known of a rule, or None if it is defined outside the watched code."""
-        derivative = registered_by(rule)
+        derivative = derivative_of(rule)
         if derivative is None:  # JAX is about to raise its own error for this.
             return None
         # A derivative can be registered again, which makes the object another rule.

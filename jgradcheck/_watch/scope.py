@@ -1,9 +1,9 @@
 """Which code is watched, and which of its rules differ on purpose. No package is imported."""
 
 import os
+import reprlib
 import sys
 import sysconfig
-import reprlib
 import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from jgradcheck._explore import reproduce
+from jgradcheck._explore.checkpoint import checkpointed
 from jgradcheck._explore.trial import Trial
 from jgradcheck._options import Options
 from jgradcheck._problem import pose
@@ -31,6 +32,7 @@ class RuleSubject:
     Attributes:
         paths: The floating-point operands, without those that the rule declares as settings.
         differentiated: Those that the user's autodiff followed.
+        is_direct: Whether `fn` only calls the rule, so that the rule's name can stand for it.
     """
 
     sample: Sample
@@ -38,6 +40,7 @@ class RuleSubject:
     args: tuple[Any, ...]
     paths: dict[str, Any]
     differentiated: list[str]
+    is_direct: bool = True
 
     @staticmethod
     def of(sample: Sample) -> "RuleSubject":
@@ -111,6 +114,10 @@ class RuleSubject:
 
         return replace(self, fn=rest)
 
+    def under_checkpoint(self) -> "RuleSubject":
+        """The same call under `jax.checkpoint`, where a `defremat` rule takes over."""
+        return replace(self, fn=checkpointed(self.fn), is_direct=False)
+
     def passes_if_symmetric(self, options: Options) -> bool:
         """Whether some operands are symmetric matrices, and the rule passes if they stay so."""
 
@@ -127,7 +134,7 @@ class RuleSubject:
         call = self.sample.call
         if report.witness is not None:
             return report
-        if call.identity.is_wrapped or call.closure:
+        if call.identity.is_wrapped or call.closure or not self.is_direct:
             return report
         is_default = options.wrt == Arguments.split(self.fn, self.args).paths
         plain = replace(options, wrt=None if is_default else options.wrt)

@@ -15,14 +15,14 @@ Take `jit(lambda xs: scan(body, 0, xs))(xs)`, where `body` calls a rule:
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from jgradcheck._program.core.walk import bodies, opened
 from jgradcheck._watch.identity import Identity
-from jgradcheck._watch.internals import Source
+from jgradcheck._watch.internals import Source, hijax_flags
 from jgradcheck._watch.state import State
 
 # Beyond this many anchors, the oldest are forgotten. One trace of a model has a few hundred calls.
@@ -52,6 +52,7 @@ class Call:
         state: The Python variables that they read.
         signature: The shapes and dtypes of the arrays.
         settings: The flags, numbers, words and functions among the other leaves and the state.
+        flags: Whether JAX built rules and `checkpoint` on hijax.
         serial: A number that increases with each call, to tell which calls are older.
     """
 
@@ -63,6 +64,7 @@ class Call:
     state: State
     signature: str
     settings: Hashable
+    flags: Mapping[str, bool] = field(default_factory=hijax_flags)
     serial: int = field(default_factory=lambda: next(serials))
 
     @property

@@ -19,6 +19,7 @@ from jgradcheck._runtime.x64 import enable_x64
 from jgradcheck._watch import internals
 from jgradcheck._watch.findings import Outcome
 from jgradcheck._watch.guard import Guard
+from jgradcheck._watch.hijax_rules import has_remat_rule
 from jgradcheck._watch.identity import Identity
 from jgradcheck._watch.policy import verdict_of_call
 from jgradcheck._watch.recording import Capture, Recording
@@ -27,6 +28,7 @@ from jgradcheck._watch.subject import RuleSubject
 
 # At such a point there is no derivative for a rule to get wrong.
 _NO_DERIVATIVE = (Cause.KINK, Cause.JUMP, Cause.UNDEFINED)
+_REMAT_NOTE = "This was under `jax.checkpoint`, where the rule for rematerialisation runs."
 
 
 class Verifier:
@@ -101,6 +103,10 @@ class Verifier:
         ):
             options, left_out = replace(options, wrt=rest), [*left_out, *not_asked_for]
             report = subject.check(options)
+        if report.verdict is not Verdict.FAIL and has_remat_rule(subject.sample.call.rule):
+            rematerialised = subject.under_checkpoint()
+            if not (again := rematerialised.check(options)).ok:
+                subject, report = rematerialised, replace(again, notes=(*again.notes, _REMAT_NOTE))
         if self._explore and report.verdict is not Verdict.FAIL:
             report = self._searched(subject, options, report)
         if report.verdict is Verdict.FAIL:
@@ -183,6 +189,7 @@ def _as_recorded(capture: Capture, sample: Sample) -> Iterator[None]:
     with checking(), no_warnings(), enable_x64(capture.x64), ExitStack() as stack:
         if capture.mesh is not None:
             stack.enter_context(jax.set_mesh(capture.mesh))
+        stack.enter_context(internals.with_hijax_flags(sample.call.flags))
         stack.enter_context(sample.call.state.restored())
         stack.enter_context(internals.substituting_tracers(sample.closure))
         yield
