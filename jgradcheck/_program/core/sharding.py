@@ -45,7 +45,14 @@ def typed_as(x: Any, aval: Any) -> Any:
 
 def replicated(x: Any) -> Any:
     """`x`, held whole on every device. From there it can go to the host without an XLA warning."""
-    return _with_spec(x, jax.P(*[None] * x.ndim)) if _explicit(jax.typeof(x)) else x
+    aval = jax.typeof(x)
+    if _explicit(aval):
+        x = _with_spec(x, jax.P(*[None] * x.ndim))
+    mesh = aval.sharding.mesh if isinstance(aval, jax.core.ShapedArray) else None
+    # Along automatic axes the compiler chooses the layout, which the type does not show.
+    if mesh and mesh.auto_axes and not mesh.manual_axes:
+        return jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, jax.P()))
+    return x
 
 
 def placed_as(values: np.ndarray, aval: Any, others: Sequence[Any]) -> jax.Array:
