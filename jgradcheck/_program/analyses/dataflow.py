@@ -26,6 +26,7 @@ from jgradcheck._program.core.features import expanded_sites
 from jgradcheck._program.core.rules import rule_kind
 from jgradcheck._program.core.trace import Flat, Program
 from jgradcheck._program.core.walk import (
+    WIDENED_KERNELS,
     Site,
     in_kernel,
     is_float,
@@ -215,7 +216,7 @@ def _traits(site: Site) -> Iterator[_Trait]:
     """The traits of one equation."""
     eqn = site.eqn
     is_opaque = _is_opaque_on_floats(eqn)
-    if is_opaque and site.name != "pallas_call":  # We can see the equations inside a kernel.
+    if is_opaque and site.name not in WIDENED_KERNELS:  # We can see the equations inside those.
         if site.name == "bitcast_convert_type" or in_kernel(site):
             yield _Trait.BITS
         else:  # Code that we cannot see may have kinks.

@@ -13,7 +13,9 @@ from jgradcheck._program.core import hijax
 from jgradcheck._program.core.control_flow import CondParts, ScanParts, WhileParts
 from jgradcheck._program.core.known import CALLS, belongs_to_jax
 
-_KERNELS = {"pallas_call", "core_map", "mpmd_map"}
+# The kernels whose bodies can be widened. `pl.kernel` and `plgpu.kernel` make an `mpmd_map`.
+WIDENED_KERNELS = {"pallas_call", "mpmd_map"}
+_KERNELS = WIDENED_KERNELS | {"core_map"}
 
 
 @dataclass(frozen=True)

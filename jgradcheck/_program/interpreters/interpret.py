@@ -16,7 +16,7 @@ from jax.extend import core
 
 from jgradcheck._program.core import primitives
 from jgradcheck._program.core.control_flow import WhileParts
-from jgradcheck._program.core.isolate import run_equation
+from jgradcheck._program.core.isolate import run_equation, with_constants_as_inputs
 from jgradcheck._program.core.trace import with_refs
 from jgradcheck._program.core.walk import (
     Site,
@@ -90,6 +90,8 @@ class Interpreter:
             return []  # Hundreds of evaluations should not print hundreds of times.
         if site.name == "shard_map":
             return self._shard_map(site, operands)
+        if site.name == "run_scoped":
+            return self._run_scoped(site, operands)
         if site.name == "while":
             return self.loop(site, operands)[1]
         if is_call(eqn):
@@ -152,6 +154,14 @@ class Interpreter:
             axis_names=manual_axes(site.eqn),
             check_vma=params["check_vma"],
         )(*operands)
+
+    def _run_scoped(self, site: Site, operands: list[Any]) -> Sequence[Any]:
+        """Pallas's `run_scoped`. Its body takes new `Ref`s, and closes over the operands."""
+        jaxpr = site.eqn.params["jaxpr"]
+        explicit = with_constants_as_inputs(jaxpr)
+        avals = [self.aval(var.aval) for var in jaxpr.invars]
+        closed = jax.make_jaxpr(lambda *refs: self.run(explicit, [*operands, *refs], site))(*avals)
+        return _bind(site.eqn, list(closed.consts), site.eqn.params | {"jaxpr": closed.jaxpr})
 
     def _opaque(self, site: Site, operands: list[Any]) -> Sequence[Any]:
         """Run an opaque operation in its original dtypes, and cast its results to ours."""

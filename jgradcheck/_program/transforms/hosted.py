@@ -13,7 +13,7 @@ import numpy as np
 
 from jgradcheck._program.core.control_flow import CondParts, platform_branch
 from jgradcheck._program.core.trace import Program
-from jgradcheck._program.core.walk import Site
+from jgradcheck._program.core.walk import WIDENED_KERNELS, Site
 from jgradcheck._program.interpreters.unsharded import NO_MESH, Unsharded
 from jgradcheck._runtime.x64 import enable_x64
 
@@ -53,7 +53,7 @@ class _Rewriter(Unsharded):
         eqn = site.eqn
         if (branch := platform_branch(eqn, self._backend)) is not None:
             return self.run(branch, CondParts.of(eqn, operands).operands, site)
-        if site.name == "pallas_call":  # A CPU compiles no kernels.
+        if site.name in WIDENED_KERNELS:  # A CPU compiles no kernels.
             interpreted = eqn.params | {"interpret": eqn.params["interpret"] or True}
             with jax.sharding.use_abstract_mesh(NO_MESH):
                 return eqn.primitive.bind(*operands, **interpreted)
