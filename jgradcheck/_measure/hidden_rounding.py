@@ -23,7 +23,7 @@ from jgradcheck._problem.vectors import from_vector, place, to_vector
 from jgradcheck._program.analyses.suspects import operand_watcher, reached
 from jgradcheck._program.core.primitives import is_opaque
 from jgradcheck._program.core.trace import Flat, Program
-from jgradcheck._program.core.walk import in_kernel
+from jgradcheck._program.core.walk import WIDENED_KERNELS, in_kernel
 from jgradcheck._runtime.errors import Attempt
 
 _LONG_STEP = 2.0**-5  # Eight roundings of bfloat16, so that even that responds.
@@ -59,7 +59,9 @@ def _foreign_calls(program: Program, args: Sequence[Any]) -> Iterator[tuple[Flat
     found = reached(
         program,
         range(len(args)),
-        lambda site: is_opaque(site.eqn) and site.name != "pallas_call" and not in_kernel(site),
+        lambda site: (
+            is_opaque(site.eqn) and site.name not in WIDENED_KERNELS and not in_kernel(site)
+        ),
     )
     with Attempt("record the operands of opaque operations"):
         calls = operand_watcher(program, [suspect for suspect in found if suspect.moving])(args)

@@ -18,6 +18,7 @@ from jgradcheck._numerics.dataflow import FLOAT64
 from jgradcheck._program.core import primitives
 from jgradcheck._program.core.dtypes import roundoff
 from jgradcheck._program.core.walk import (
+    WIDENED_KERNELS,
     Site,
     bodies,
     dtype_of,
@@ -28,6 +29,7 @@ from jgradcheck._program.core.walk import (
     opened,
 )
 from jgradcheck._program.interpreters.interpret import Interpreter
+from jgradcheck._program.interpreters.mesh_kernels import core_index, run_mesh_kernel
 
 # Real hardware does not round every result correctly: XLA's elementary functions and long sums err
 # by a few units in the last place. `Rounded` allows for that by keeping this many fewer bits of the
@@ -59,8 +61,12 @@ class Widened(Interpreter):
         self.kernels = kernels
 
     def apply(self, site: Site, operands: list[Any]) -> Sequence[Any]:
-        if not (self.kernels and site.name == "pallas_call"):
+        if site.name == "axis_index" and (index := core_index(site)) is not None:
+            return [index]
+        if not (self.kernels and site.name in WIDENED_KERNELS):
             return super().apply(site, operands)
+        if site.name == "mpmd_map":
+            return run_mesh_kernel(self, site, operands)
         params = site.eqn.params
         grid = params["grid_mapping"]
         grid = replace(grid, block_mappings=tuple(map(self._block, grid.block_mappings)))
@@ -129,7 +135,7 @@ class Dithered(Perturbed):
     """
 
     def apply(self, site: Site, operands: list[Any]) -> Sequence[Any]:
-        opened_kernel = self.kernels and site.name == "pallas_call"
+        opened_kernel = self.kernels and site.name in WIDENED_KERNELS
         is_opened = opened_kernel or primitives.expansion(site.eqn, self.x64) is not None
         is_opaque = primitives.is_opaque(site.eqn) and not is_opened
         # A constant that is compared with stays as it is, so that no branch changes.
@@ -178,7 +184,7 @@ class Rounded(Widened):
     def apply(self, site: Site, operands: list[Any]) -> Sequence[Any]:
         results = super().apply(site, operands)
         # What a kernel stores is rounded only here, once, because it may be a running sum.
-        return self._rounded(site, results) if site.name == "pallas_call" else results
+        return self._rounded(site, results) if site.name in WIDENED_KERNELS else results
 
     def bind(self, site: Site, operands: list[Any]) -> Sequence[Any]:
         eqn = site.eqn
