@@ -38,7 +38,7 @@ def as_rule(called: Any) -> Any:
     """The rule that a call of an object stands for. None if it is a primitive that is no rule."""
     if isinstance(called, jax.custom_vjp | jax.custom_jvp):
         return called
-    if isinstance(called, hijax.base_class()):
+    if hasattr(called, "in_avals_flat"):
         return PrimitiveRule(called) if hijax.has_written_derivative(called) else None
     # Before JAX 0.12, `jax.custom_vjp` returns an object of another class under `jax_custom_vjp3`.
     rule = object.__new__(jax.custom_vjp)

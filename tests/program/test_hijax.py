@@ -84,8 +84,7 @@ def rows(report):
 CASES = pytest.mark.parametrize(
     ("make", "around", "kind"),
     [
-        (with_vjp, jax.vmap, "custom_vjp"),
-        (with_vjp, jax.checkpoint, "custom_vjp"),
+        (with_vjp, lambda fn: jax.checkpoint(jax.vmap(fn)), "custom_vjp"),
         (as_primitive, in_scan, "hijax"),
     ],
 )

@@ -15,8 +15,6 @@ from jgradcheck._program.core.features import is_batchable
 from jgradcheck._program.core.primitives import product_dtype
 from jgradcheck._program.core.trace import Program
 
-TWINS = pytest.mark.parametrize(("factor", "verdict"), [(1.0, "pass"), (1.5, "fail")])
-
 
 def noisy(x, key):
     return x * jax.random.normal(key, x.shape)
@@ -26,21 +24,33 @@ def in_branch(x, key):
     return lax.cond(x.sum() < 100, noisy, lambda x, key: x, x, key)
 
 
+def in_loop(x, key):
+    return lax.while_loop(lambda x: abs(x).sum() < 100, lambda x: 9 * noisy(x, key), x)
+
+
 def with_key_from_data(x, key):
     return noisy(x, jax.random.fold_in(key, x.argmax()))
 
 
-@TWINS
-@pytest.mark.parametrize(("draw", "impl"), [(in_branch, "rbg"), (with_key_from_data, "unsafe_rbg")])
-def test_rbg_draws_that_vmap_would_change(draw, impl, factor, verdict):
-    key, rule = jax.random.key(0, impl=impl), sine(factor)
-    assert check(lambda x: draw(rule(x), key), normal(4)).verdict == verdict
+@pytest.mark.parametrize(("factor", "verdict"), [(1.0, "pass"), (1.5, "fail")])
+def test_an_rbg_draw_under_control_flow_is_measured(factor, verdict):
+    key, rule = jax.random.key(0, impl="rbg"), sine(factor)
+    assert check(lambda x: in_branch(rule(x), key), normal(4)).verdict == verdict
 
 
-@pytest.mark.parametrize(("draw", "impl"), [(noisy, "rbg"), (in_branch, "threefry2x32")])
-def test_other_draws_are_still_batched(draw, impl):
+@pytest.mark.parametrize(
+    ("draw", "impl", "is_safe"),
+    [
+        (noisy, "rbg", True),
+        (in_branch, "threefry2x32", True),
+        (in_branch, "rbg", False),
+        (in_loop, "rbg", False),
+        (with_key_from_data, "unsafe_rbg", False),
+    ],
+)
+def test_only_draws_that_vmap_would_change_are_not_batched(draw, impl, is_safe):
     key = jax.random.key(0, impl=impl)
-    assert is_batchable(Program.trace(lambda x: [draw(x, key)], [normal(4)]))
+    assert is_batchable(Program.trace(lambda x: [draw(x, key)], [normal(4)])) == is_safe
 
 
 def test_the_three_pass_float8_product_is_not_exact():

@@ -70,8 +70,8 @@ def _edited_rule_class() -> Any:
 
         def jvp(self, operands: Any, tangents: Any) -> Any:
             moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, Zero)]
-            chosen = ([side[i] for i in moving] for side in (operands, tangents))
-            return jax.jvp(self._function(operands, moving), *chosen)
+            xs, moves = ([side[i] for i in moving] for side in (operands, tangents))
+            return jax.jvp(self._function(operands, moving), xs, moves)
 
         def vjp_fwd(self, is_moving: Any, *operands: Any) -> Any:
             moving = [i for i, flag in enumerate(is_moving) if flag]
