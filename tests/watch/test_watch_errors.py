@@ -71,7 +71,7 @@ def test_a_bug_of_ours_is_named_and_costs_only_its_rule(monkeypatch, caplog, own
     assert "NameError" in caplog.text
 
 
-@pytest.mark.parametrize(("owner", "name"), [(recorder, "registered_by"), (taps, "_defined_in")])
+@pytest.mark.parametrize(("owner", "name"), [(recorder, "derivative_of"), (taps, "_defined_in")])
 def test_a_bug_of_ours_that_may_hide_a_call_prevents_a_pass(monkeypatch, owner, name):
     plant_own_bug(monkeypatch, owner, name, calls=1)
     report, rows = watched(wrong, sound)
