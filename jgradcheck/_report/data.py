@@ -71,13 +71,21 @@ class LeafResult:
             diagnosis ran out of its budget.
         extent: How much of the leaf is affected: `"one entry"`, `"row 3"`, `"the whole leaf"`.
         output: The output entry whose derivative is quoted, such as `output['loss']`.
-        analytic: Autodiff's derivative of that output in that entry.
-        numeric: The same from differences. In `FORWARD_DIFFERS` the two are values of the output.
+        analytic: The derivative under test, of that output in that entry. It is computed in your
+            dtypes, and with a cotangent of 1 unless `cotangent` says otherwise.
+        numeric: The same from differences, or from what it is `compared_with`. In
+            `FORWARD_DIFFERS` the two are values of the output.
         uncertainty: The error bound of `numeric`.
         slopes: The slopes from the left and from the right.
         error_by_step: (relative step, relative gap) for each step tried, coarse to fine.
         wrong_entries: (flat index, relative gap) for each entry that was measured alone and is
             wrong. It is a sample when the leaf is large.
+        cotangent: The cotangent, or in forward mode the tangent, that gives `analytic` and
+            `numeric`. It is 1 unless the entry is right for 1 and wrong for this one.
+        entry_shows_fault: False if a leaf is wrong, but `analytic` and `numeric` are too close to
+            show it. The text then leaves them out.
+        supplied_by: The function that supplied the derivative under test. Empty for autodiff.
+        compared_with: `"reference"` or `"surrogate"`, if that gave `numeric`. Otherwise empty.
     """
 
     path: str
@@ -101,6 +109,10 @@ class LeafResult:
     slopes: tuple[Number, Number] | None = None
     error_by_step: tuple[tuple[float, float], ...] = ()
     wrong_entries: tuple[tuple[int, float], ...] = ()
+    cotangent: float = 1.0
+    entry_shows_fault: bool = True
+    supplied_by: str = ""
+    compared_with: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

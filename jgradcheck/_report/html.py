@@ -68,12 +68,11 @@ def _report(report: ReportData) -> str:
     if report.kind == "watch":
         return _watch(report)
     leaves = phrases.worst_first(report.leaves)
-    troubled = [leaf for leaf in leaves if leaf.verdict is not Verdict.PASS]
     sentences = [*phrases.findings(report), *phrases.unreached(report), *phrases.assurance(report)]
     parts = [
         f"<p>{_badge(report.verdict)} <strong>{_prose(phrases.headline(report))}</strong></p>",
         *(f"<p>{_prose(sentence)}</p>" for sentence in sentences),
-        *map(_leaf, troubled[:_IN_FULL]),
+        *map(_leaf, phrases.troubles(report)[:_IN_FULL]),
         *map(_culprit, report.culprits),
         f"<p>To reproduce:</p><pre>{escape(report.witness.code)}</pre>" if report.witness else "",
         *(f"<p>Note: {_prose(note)}</p>" for note in report.notes),
@@ -113,7 +112,7 @@ def _leaf(leaf: LeafResult) -> str:
         for label, value in phrases.evidence(leaf)
     )
     return (
-        f'<div class="jgc-card"><p><code>{escape(phrases.entry(leaf))}</code>: '
+        f'<div class="jgc-card"><p><code>{escape(phrases.title(leaf))}</code>: '
         f"<strong>{escape(phrases.finding(leaf))}</strong></p>"
         f"<table><tbody>{rows}</tbody></table><p>{_prose(leaf.detail)}</p></div>"
     )

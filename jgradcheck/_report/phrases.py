@@ -18,6 +18,8 @@ from jgradcheck._report.data import (
 SEVERITY = (Verdict.FAIL, Verdict.INCONCLUSIVE, Verdict.PASS)
 _MODES = {"rev": "reverse mode", "fwd": "forward mode", "lin": "linearized"}
 _NAMES_LISTED = 3
+# A larger relative error mostly shows how near to zero the true value is, so we do not quote it.
+MAX_QUOTED_ERROR = 10
 
 
 def worst_first(leaves: Iterable[LeafResult]) -> list[LeafResult]:
@@ -87,6 +89,10 @@ def headline(report: ReportData) -> str:
     alike = worst_first(leaf for leaf in report.leaves if leaf.verdict is report.verdict)
     if not alike:
         return f"{subject} {state}."
+    if (first := alike[0]).cause is Cause.FORWARD_DIFFERS:
+        return _headline_of_values(report, first)
+    if report.verdict is Verdict.FAIL and first.compared_with:
+        state = f"does not match the {first.compared_with}"
     affected = _paths(alike)
     tally = f"{len(affected):,} of {leaves}"
     if report.verdict is Verdict.INCONCLUSIVE:
@@ -96,7 +102,33 @@ def headline(report: ReportData) -> str:
         undecided = _paths(x for x in report.leaves if x.verdict is Verdict.INCONCLUSIVE)
         if others := set(undecided) - set(affected):
             tally += f", {len(others):,} undecided"
-    return f"{subject} {state} at {entry(alike[0])} ({tally})."
+    return f"{subject} {state} at {entry(first)} ({tally})."
+
+
+def _headline_of_values(report: ReportData, leaf: LeafResult) -> str:
+    where = f" at {leaf.output}" if leaf.output and leaf.output != "output" else ""
+    if leaf.compared_with == "reference":
+        return f"Value of `{report.function}` does not match the reference{where}."
+    return f"Value of `{report.function}` changes{where} when its derivative is taken."
+
+
+def troubles(report: ReportData) -> list[LeafResult]:
+    """The results that did not pass, worst first. A wrong value is listed once for all leaves."""
+    found: dict[object, LeafResult] = {}
+    for position, leaf in enumerate(worst_first(report.leaves)):
+        is_shared = leaf.cause is Cause.FORWARD_DIFFERS and report.kind != "audit"
+        if leaf.verdict is not Verdict.PASS:
+            found.setdefault(leaf.detail if is_shared else position, leaf)
+    return list(found.values())
+
+
+def title(leaf: LeafResult) -> str:
+    """What a result that did not pass is about: an entry of the leaf, or else of an output."""
+    return leaf.output if is_reference_value(leaf) and leaf.output else entry(leaf)
+
+
+def is_reference_value(leaf: LeafResult) -> bool:
+    return leaf.cause is Cause.FORWARD_DIFFERS and leaf.compared_with == "reference"
 
 
 def assurance(report: ReportData) -> list[str]:
@@ -175,26 +207,55 @@ def finding(leaf: LeafResult) -> str:
     """What is the matter with a leaf that did not pass, in a few words."""
     if leaf.verdict is Verdict.INCONCLUSIVE:
         return f"undecided, {leaf.cause}" if leaf.cause else "undecided"
-    error = leaf.error
-    if leaf.index is not None and leaf.analytic is not None and leaf.numeric:
-        # The report names one entry, so we quote the error of that entry and not of the whole leaf.
-        error = abs(leaf.analytic / leaf.numeric - 1)
-    size = f"off by {ratio(error)}" if math.isfinite(error) else ""
-    return ", ".join(filter(None, [leaf.cause, size])) or "wrong"
+    cause = "value differs" if is_reference_value(leaf) else leaf.cause
+    words = ", ".join(filter(None, [cause, _size_of_fault(leaf)])) or "wrong"
+    return words if leaf.cotangent == 1 else f"{words} for a {_seed(leaf)} of {leaf.cotangent:g}"
+
+
+def _size_of_fault(leaf: LeafResult) -> str:
+    """The error of the two numbers that are quoted, or of the whole leaf if there are none."""
+    claimed, true = leaf.analytic, leaf.numeric
+    if claimed is None or true is None or not leaf.entry_shows_fault:
+        return off_by(leaf.error) if math.isfinite(leaf.error) else ""
+    if not (cmath.isfinite(claimed) and cmath.isfinite(true)):
+        return ""
+    if true == 0 or _size(true) <= (leaf.uncertainty or 0.0):
+        return f"{_number(claimed, 3)} in place of zero"
+    if (error := _size(claimed - true) / _size(true)) < MAX_QUOTED_ERROR:
+        return off_by(error)
+    if leaf.cause is Cause.CONSTANT_FACTOR:
+        return f"{_size(claimed) / _size(true):.4g} times too large"
+    return f"{_number(claimed, 3)} in place of {_number(true, 3)}"
+
+
+def _size(value: Number) -> float:
+    return math.hypot(value.real, value.imag)  # `abs` raises if a complex number's size overflows.
+
+
+def off_by(error: float) -> str:
+    """A finite relative error in words."""
+    return f"off by {ratio(error)}" if error < MAX_QUOTED_ERROR else "many times too large"
+
+
+def _seed(leaf: LeafResult) -> str:
+    return "cotangent" if leaf.mode == "rev" else "tangent"
 
 
 def evidence(leaf: LeafResult) -> list[tuple[str, str]]:
     """The labelled figures behind a leaf that did not pass."""
-    labels = [derivative(leaf), "finite differences"]
+    labels = [derivative(leaf), leaf.compared_with or "finite differences"]
     if leaf.cause is Cause.FORWARD_DIFFERS:
-        labels = ["value", "expected value"]
+        labels = ["value", leaf.compared_with or "expected value"]
     digits = _digits_that_differ(leaf.analytic, leaf.numeric)
     rows = []
-    if leaf.analytic is not None:
+    if leaf.analytic is not None and leaf.entry_shows_fault:
         rows.append((labels[0], _number(leaf.analytic, digits)))
-    if leaf.numeric is not None:
-        error_bound = "" if leaf.uncertainty is None else f" ± {leaf.uncertainty:.2g}"
+    if leaf.numeric is not None and leaf.entry_shows_fault:
+        is_estimate = leaf.uncertainty is not None and leaf.compared_with != "reference"
+        error_bound = f" ± {leaf.uncertainty:.2g}" if is_estimate else ""
         rows.append((labels[1], _number(leaf.numeric, digits) + error_bound))
+    if is_reference_value(leaf):  # No leaf and no derivative has a part in that.
+        return rows
     if leaf.slopes is not None and leaf.verdict is Verdict.INCONCLUSIVE:
         digits = _digits_that_differ(*leaf.slopes)
         rows.append(("slope from the left", _number(leaf.slopes[0], digits)))
@@ -210,17 +271,18 @@ def evidence(leaf: LeafResult) -> list[tuple[str, str]]:
 
 def location(source: Culprit | RuleData) -> str:
     """Where a rule or line is, in the `file:line` form that terminals and editors link."""
-    call = f", called at {source.call_site}" if source.call_site else ""
-    return f"{source.file}:{source.line}{call}"
+    place = f"{source.file}:{source.line}"
+    return place if source.call_site in (None, place) else f"{place}, called at {source.call_site}"
 
 
 def footer(report: ReportData) -> str:
     """How the check was made, and how to make it again."""
     route = f"; differences: {report.route}" if report.route else ""
-    return (
-        f"Autodiff on {report.backend}{route}; {count(report.evaluations, 'evaluation')}. "
-        f"Replay with seed={report.seed}."
-    )
+    author = next((leaf.supplied_by for leaf in report.leaves if leaf.supplied_by), "")
+    claim = f"Derivative from `{author}`" if author else "Autodiff"
+    # `check_vjp` and `check_jvp` take no seed. They always use the default, which needs no mention.
+    replay = "" if author and not report.seed else f" Replay with seed={report.seed}."
+    return f"{claim} on {report.backend}{route}; {count(report.evaluations, 'evaluation')}.{replay}"
 
 
 def missing(test: str) -> str:
@@ -258,6 +320,12 @@ def _coverage(report: ReportData) -> str:
 def _listing(names: Sequence[str]) -> str:
     rest = len(names) - _NAMES_LISTED
     return ", ".join(names[:_NAMES_LISTED]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def pair(a: Number, b: Number) -> tuple[str, str]:
+    """Format two numbers, with enough digits to tell them apart."""
+    digits = _digits_that_differ(a, b)
+    return _number(a, digits), _number(b, digits)
 
 
 def _number(value: Number, digits: int) -> str:

@@ -63,7 +63,8 @@ def _draw_steps(axes: Axes, leaf: LeafResult) -> None:
         axes.legend(frameon=False)
     # A flat line must look flat, not be stretched until its rounding fills the axes.
     low, high = axes.get_ylim()
-    axes.set(xlabel="relative step", ylabel="relative gap to autodiff", ylim=(low / 3, high * 3))
+    claim = f"`{leaf.supplied_by}`" if leaf.supplied_by else "autodiff"
+    axes.set(xlabel="relative step", ylabel=f"relative gap to {claim}", ylim=(low / 3, high * 3))
 
 
 def _wrong_entries(leaf: LeafResult) -> list[tuple[int, float]]:

@@ -16,7 +16,7 @@ def render(report: ReportData) -> str:
     """The text of `report`."""
     if report.kind == "watch":
         return _watch(report)
-    troubled = [x for x in phrases.worst_first(report.leaves) if x.verdict is not Verdict.PASS]
+    troubled = phrases.troubles(report)
     sections = [
         [phrases.headline(report), *_search(report), *phrases.assurance(report)],
         *_worst_leaves(troubled[:_IN_FULL]),
@@ -77,8 +77,9 @@ def _other_leaves(leaves: Sequence[LeafResult]) -> Iterator[str]:
 
 
 def _one_line(leaf: LeafResult, *, name_mode: bool) -> str:
-    mode = f" ({phrases.derivative(leaf)})" if name_mode else ""
-    return f"{phrases.entry(leaf)}: {phrases.finding(leaf)}{mode}"
+    has_mode = name_mode and not phrases.is_reference_value(leaf)
+    mode = f" ({phrases.derivative(leaf)})" if has_mode else ""
+    return f"{phrases.title(leaf)}: {phrases.finding(leaf)}{mode}"
 
 
 def _culprits(report: ReportData) -> Iterator[str]:
