@@ -51,7 +51,8 @@ class Tolerances:
             return False
         # JAX compares one number in reverse mode, and else scales `atol` by the output's size.
         entries = 1 if leaf.mode == "rev" else max(map(np.size, self._outputs))
-        allowed = self.atol * entries + (self.rtol or 0.0) * abs(leaf.numeric)
+        # The two figures are multiples of the cotangent that they are quoted for.
+        allowed = self.atol * entries * abs(leaf.cotangent) + (self.rtol or 0.0) * abs(leaf.numeric)
         gap = leaf.analytic - leaf.numeric
         return cmath.isfinite(gap) and abs(gap) <= allowed
 
