@@ -1,1 +1,1 @@
-"""Say where a leaf is wrong, how, and because of what. A verdict is only copied here."""
+"""Say where a gradient is wrong, how, and which code did it. Nothing here changes a verdict."""

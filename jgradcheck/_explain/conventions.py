@@ -1,4 +1,4 @@
-"""Where a rule is wrong by a convention: a conjugate, or the phase of an eigenvector."""
+"""Recognise a complex rule that is wrong only by a conjugate, or by the phase of an eigenvector."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -33,7 +33,7 @@ def convention(found: Inspection, inspector: Inspector) -> str:
     is_complex = has_complex_results or any(map(jnp.iscomplexobj, problem.xs))
     if not is_complex or judged.finding.reason not in GAPS:
         return ""
-    with Attempt("test a rule for a convention"):  # It is at fault, whatever this shows.
+    with Attempt("test a rule for a convention"):  # The rule is at fault even if this fails.
         if _pattern(judged) is Cause.MISSING_CONJUGATE:
             return _CONJUGATE
         if has_complex_results and _decomposes(found):
@@ -53,6 +53,7 @@ def _decomposes(found: Inspection) -> bool:
 
 
 def _passes_on_reals(judged: Judged, inspector: Inspector) -> bool:
+    """Whether the rule is right when its operands are real, where a conjugate changes nothing."""
     subcheck, base = judged.subcheck, judged.subcheck.base
     if subcheck.options.order > 1 or not any(map(jnp.iscomplexobj, base.xs)):
         return False

@@ -1,18 +1,33 @@
-"""Who did it? Suspects are tried in turn, and each is named only on evidence of its own."""
+"""Find the rule or line that made a gradient wrong.
+
+There are several kinds of cause: a faulty rule, a NaN, a `stop_gradient`, a tie, and one of JAX's
+own operations. This module tries them in turn, the likeliest first, until every failed leaf has a
+culprit. A culprit is named only on evidence: it fails when it is checked alone (`alone.py`), the
+function passes without it (`experiments.py`), or a NaN is traced back to it (`origins.py`).
+"""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 import jax
 
-from jgradcheck._explain import rules
-from jgradcheck._explain.losses import imprecise_rules, out_of_range
+from jgradcheck._explain import origins, rules
+from jgradcheck._explain.alone import RuleSearch
+from jgradcheck._explain.experiments import Experiments
+from jgradcheck._explain.losses import imprecise_rules
 from jgradcheck._judge.findings import GAPS, LOSSES, Fault
 from jgradcheck._measure.judged import Judged
-from jgradcheck._measure.rules import Inspection, Inspector, by_definition, innermost, outermost
+from jgradcheck._measure.rules import (
+    Inspection,
+    Inspector,
+    by_definition,
+    innermost,
+    outermost,
+    worst_of,
+)
 from jgradcheck._measure.subcheck import Subcheck
 from jgradcheck._problem.intended import Departure
 from jgradcheck._program.analyses import forensics
@@ -29,16 +44,19 @@ from jgradcheck._runtime.errors import Attempt
 
 T = TypeVar("T")
 
-_TIE_BREAK = 16  # Unit roundoffs: a move that survives the rounding of a few operations.
-_MOST_SUSPECTS = 128  # Are checked alone. Each takes up to a second, for its traces.
-_BUDGETS = 4  # A culprit is worth more than an entry, so it gets this many times their budget.
-_EVALUATIONS_PER_TRIAL = 32  # About what a check of the function without a stop or a rule takes.
+# To break ties we move the point by this many unit roundoffs, so that the move survives the
+# rounding of a few operations.
+_TIE_BREAK = 16
 
 _NAN_ORIGIN = "The NaN or infinity that reaches the gradient is born in this line, at {}."
+_WHERE_DOES_NOT_HELP = " Masking its result with `where` does not help: make its input safe."
+_NAN_IN_RULE = "The NaN or infinity that reaches the gradient is born in its {} rule, {}."
 _UNDERFLOW = "The derivative of this line underflows or stalls, at {}."
 _STOP = "The path is cut here, at {}. Without it, the gradient is right."
 _HELD_STOP = "The path is cut here, at {}. If its result is taken as constant, the rest is right."
 _IN_PLACE = "Without its {} rule the gradient is right, though the rule did not fail alone."
+_WRONG_IN_JAX = "Checked alone, JAX's own derivative of {} is wrong for the operands of this call."
+_LOST_BY_JAX = "Checked alone, JAX's own derivative of {} is lost in the dtype of this call."
 _SUPPLIED = "The derivative under test comes from `{}` at {}."
 _TIE = (
     "This line is exactly at a tie, at {}. The function is smooth, but the slopes that autodiff "
@@ -51,15 +69,15 @@ def find(
 ) -> list[Culprit]:
     """The culprits of the leaves that failed.
 
-    If the search breaks down, `notes` says so. `deliberate` gains the names by which `intended`
-    would trust those that may well be meant.
+    If the search is cut short, a sentence about that is appended to `notes`. If a culprit looks
+    deliberate, the name that `intended` takes for it is appended to `deliberate`.
     """
     subcheck, failed = leaves[0].subcheck, dict[int, Judged]()
     count = len(subcheck.base.xs)
     for judged in leaves:
         reason = judged.finding.reason
         if isinstance(reason, Fault) and reason is not Fault.REFERENCE_DIFFERS:
-            # Trouble with a higher order's seed casts suspicion on all of the user's leaves.
+            # A higher order's seed is checked as an extra leaf. If it fails, any leaf may be why.
             failed |= dict.fromkeys([judged.leaf] if judged.leaf < count else range(count), judged)
     found: list[Culprit] = []
     if failed and (author := subcheck.base.claim.author) is not None:
@@ -71,13 +89,13 @@ def find(
         failed = by_autodiff
     if not failed or subcheck.base.program is None:
         return found
-    inquiry = _Inquiry(subcheck, failed, inspector)
+    search = _CulpritSearch(subcheck, failed, inspector)
     with Attempt("find a culprit") as attempt:  # The verdicts stand without one.
-        found.extend(inquiry.culprits())
+        found.extend(search.culprits())
     if attempt.error:
         notes.append(f"The search for a culprit stopped at {attempt.error!r:.200}.")
-    deliberate += inquiry.deliberate
-    if not inquiry.complete:
+    deliberate += search.deliberate
+    if search.out_of_budget:
         notes.append(
             "The search for culprits ran out of its budget, so some suspects were not tried. "
             "Check a smaller part of the function, or run `audit` for every rule."
@@ -88,7 +106,10 @@ def find(
 def _failures_of_autodiff(
     subcheck: Subcheck, leaves: Iterable[int], inspector: Inspector
 ) -> tuple[Subcheck, dict[int, Judged]]:
-    """A supplied derivative may be wrong because it calls autodiff on a wrong rule."""
+    """The check of the function's own autodiff, and those of `leaves` that fail it too.
+
+    A supplied derivative may be wrong only because it calls autodiff on a wrong rule.
+    """
     if subcheck.base.program is not None:
         with Attempt("check autodiff of the function"):
             autodiff = subcheck.of_copy(subcheck.base.program)
@@ -97,128 +118,131 @@ def _failures_of_autodiff(
     return subcheck, {}
 
 
-class _Inquiry:
-    """Holds the failed leaves that no culprit accounts for yet: the open ones."""
+class _CulpritSearch:
+    """The search for the culprits of one order and mode.
+
+    Attributes:
+        unexplained: The failed leaves that no culprit accounts for yet.
+        deliberate: The culprits that look deliberate, by the names that `intended` takes.
+    """
 
     def __init__(self, subcheck: Subcheck, failed: dict[int, Judged], inspector: Inspector) -> None:
         assert subcheck.base.program is not None
         self.subcheck, self.program, self.inspector = subcheck, subcheck.base.program, inspector
-        self.open = failed
-        self.complete, self._out_of_evaluations = True, False
+        self.unexplained = failed
         self.deliberate: list[str] = []
-        self._last_suspect = len(inspector.done) + _MOST_SUSPECTS
-        self._last_evaluation = subcheck.meter.evaluations + _BUDGETS * subcheck.affordable
+        self._alone = RuleSearch(inspector)
+        # For losses, rounding is judged too. The usual inspector judges formulas only.
+        options = replace(inspector.options, max_rounding=subcheck.options.max_rounding)
+        self._strict = Inspector(inspector.problem, options, inspector.meter, inspector.decide)
+        self._with_rounding = RuleSearch(self._strict)
+        self._experiments = Experiments(subcheck, inspector.decide)
 
-    def _open_for(self, *reasons: Fault) -> list[int]:
-        return [i for i, judged in self.open.items() if judged.finding.reason in reasons]
-
-    def _close(self, mask: int) -> None:
-        self.open = {i: judged for i, judged in self.open.items() if not mask >> i & 1}
+    @property
+    def out_of_budget(self) -> bool:
+        return any(x.out_of_budget for x in (self._alone, self._with_rounding, self._experiments))
 
     def culprits(self) -> Iterator[Culprit]:
         yield from self._imprecise_rules()
         # The user's own rules and opaque kernels come first, since libraries' are rarely at fault.
-        on_path = [s for s in self.inspector.rules if union(s.masks) & _mask(self._wrong())]
+        on_path = self._rules_on_path(self._wrong_formulas())
         likely = [s for s in on_path if not s.definition.installed or s.irreplaceable]
-        faulty = self._faulty(likely, on_path)
-        base = self.subcheck.base
-        if base.values.is_surrogate:
+        faulty = self._alone.faulty(likely, on_path, _mask(self.unexplained))
+        values = self.subcheck.base.values
+        if values.is_surrogate:
             faulty = [found for found in faulty if not found.suspect.quantises] or faulty
-            if (
-                not base.values.is_linear
-            ):  # Some rule or stop is meant to differ: a second is a guess.
-                named = innermost(faulty)
-                yield from rules.culprits(named[0], self.inspector) if len(named) == 1 else []
-                return
-        plainly_wrong, gaps = [x for x in faulty if x.plainly_wrong], self._open_for(*GAPS)
-        yield from self._convict(plainly_wrong)
-        convicted = [leaf for leaf in gaps if leaf not in self.open]
-        yield from self._name(*self._out_of_range(finite=False), _NAN_ORIGIN)
-        yield from self._name(*self._out_of_range(finite=True), _UNDERFLOW)
-        yield from self._name(*self._stops(), _STOP)
-        unexplained = [*convicted, *self._open_for(*GAPS)]
-        yield from self._name(*self._held_stops(plainly_wrong, unexplained), _HELD_STOP)
-        yield from self._name(*self._ties(), _TIE)
-        yield from self._convict(faulty)
+        if values.is_surrogate and not values.is_linear:
+            # With a surrogate, some rule or stop is meant to differ from its function. If several
+            # rules fail alone, we cannot tell which of them is the mistake.
+            if len(candidates := innermost(faulty)) == 1:
+                yield from rules.culprits(candidates[0], self.inspector)
+            return
+        plainly_wrong, gaps = [x for x in faulty if x.plainly_wrong], self._failing_by(*GAPS)
+        yield from self._blame_rules(plainly_wrong)
+        # A leaf that passes through a faulty rule may be cut off by a stop as well.
+        behind_rules = [leaf for leaf in gaps if leaf not in self.unexplained]
+        yield from self._nan_origins()
+        lost = self._failing_by(Fault.LOST_IN_DTYPE)
+        underflows = origins.out_of_range(self.subcheck, lost, finite=True)
+        yield from self._blame_lines(underflows, lost, _UNDERFLOW)
+        yield from self._blame_lines(*self._stops(), _STOP)
+        maybe_cut = [*behind_rules, *self._failing_by(*GAPS)]
+        yield from self._blame_lines(*self._held_stops(plainly_wrong, maybe_cut), _HELD_STOP)
+        yield from self._blame_lines(*self._ties(), _TIE)
+        yield from self._blame_rules(faulty)
         yield from self._wrong_in_place(likely)
-        if leaves := self._wrong():
+        if leaves := self._wrong_formulas():
             others = reached(self.program, leaves, lambda site: is_rule(site) or is_composite(site))
             tried = {suspect.site for suspect in likely}
             untried = [suspect for suspect in others if suspect.site not in tried]
-            yield from self._convict(self._faulty(untried, others))
+            yield from self._blame_rules(
+                self._alone.faulty(untried, others, _mask(self.unexplained))
+            )
+        # A function may differ from a reference though each of its operations is right.
+        if not values.is_surrogate:
+            yield from self._operations(self._alone, self._failing_by(*GAPS))
+        yield from self._operations(self._with_rounding, self._failing_by(Fault.LOST_IN_DTYPE))
 
-    def _wrong(self) -> list[int]:
-        """The open leaves that are wrong in exact arithmetic too."""
-        return sorted(self.open.keys() - set(self._open_for(*LOSSES)))
+    # Which leaves are left.
 
-    def _imprecise_rules(self) -> Iterator[Culprit]:
-        lossy = self._open_for(*LOSSES)
-        for leaf in lossy:
-            found = imprecise_rules(self.open[leaf], self.inspector) if leaf in self.open else ()
-            for suspect, why in found:
-                yield rules.named(suspect, why)
-                self._close(union(suspect.masks) & _mask(lossy))
+    def _failing_by(self, *reasons: Fault) -> list[int]:
+        return [i for i, judged in self.unexplained.items() if judged.finding.reason in reasons]
 
-    def _faulty(self, suspects: Sequence[Suspect], others: Sequence[Suspect]) -> list[Inspection]:
-        """The faulty suspects, and the faulty `others` inside them. A sound rule hides its own."""
-        found: list[Inspection] = []
-        pending = outermost(suspects)
-        while pending:
-            wrong: list[Inspection] = []
-            for inspection in self.inspector.each(self._worth_trying(pending, wrong), pending):
-                wrong += [inspection] if inspection.verdict is Verdict.FAIL else []
-            found += wrong
-            pending = outermost([s for s in others if any(x.suspect.contains(s) for x in wrong)])
-        return found
+    def _wrong_formulas(self) -> list[int]:
+        """The unexplained leaves that are wrong in exact arithmetic too."""
+        return sorted(self.unexplained.keys() - set(self._failing_by(*LOSSES)))
 
-    def _worth_trying(
-        self, suspects: Sequence[Suspect], wrong: Sequence[Inspection]
-    ) -> Iterator[Suspect]:
-        """One call of each rule and then the others, while `wrong` grows with the findings.
+    def _mark_explained(self, mask: int) -> None:
+        self.unexplained = {i: j for i, j in self.unexplained.items() if not mask >> i & 1}
 
-        A call is passed over if its rule is already convicted for all the leaves behind it.
-        """
-        for suspect in dict.fromkeys([*self.inspector.likeliest(suspects), *suspects]):
-            alike = [x for x in wrong if x.suspect.definition == suspect.definition]
-            explained = union([x.affected for x in alike if x.plainly_wrong])
-            if suspect in self.inspector.done:
-                yield suspect
-            elif explained and not union(suspect.masks) & _mask(self.open) & ~explained:
-                continue
-            elif len(self.inspector.done) < self._last_suspect:
-                yield suspect
-            else:
-                self.complete = False
+    def _rules_on_path(self, leaves: Sequence[int]) -> list[Suspect]:
+        return [s for s in self.inspector.rules if union(s.masks) & _mask(leaves)]
 
-    def _convict(self, faulty: Sequence[Inspection]) -> Iterator[Culprit]:
-        """Name the innermost of the faulty rules that bear on an open leaf."""
-        guilty = [found for found in faulty if found.affected & _mask(self.open)]
-        inside = [x for x in faulty if any(y.suspect.contains(x.suspect) for y in guilty)]
-        for found in innermost([*guilty, *inside]):
+    # Naming what was found.
+
+    def _blame_rules(self, faulty: Sequence[Inspection]) -> Iterator[Culprit]:
+        """Name the innermost of the faulty rules that affect an unexplained leaf."""
+        relevant = [found for found in faulty if found.affected & _mask(self.unexplained)]
+        inside = [x for x in faulty if any(y.suspect.contains(x.suspect) for y in relevant)]
+        for found in innermost([*relevant, *inside]):
             yield from rules.culprits(found, self.inspector)
             self.deliberate += rules.declarable([found.suspect])
-        self._close(union([found.affected for found in guilty]))
+        self._mark_explained(union([found.affected for found in relevant]))
 
-    def _name(self, places: Sequence[Place], leaves: Sequence[int], why: str) -> Iterator[Culprit]:
+    def _blame_lines(
+        self, places: Sequence[Place], leaves: Sequence[int], why: str
+    ) -> Iterator[Culprit]:
+        """Name the lines that explain `leaves`. `why` has a placeholder for the operation."""
         for place in (place for place in places if place.line.line):  # Some have no source.
-            line, caller = place.line, str(place.caller) if place.caller else None
-            yield Culprit(
-                name=line.name,
-                file=line.file,
-                line=line.line,
-                call_site=caller,
-                why=why.format(place.operation),
-            )
-            self._close(_mask(leaves))
+            yield rules.at_line(place, why.format(place.operation))
+            self._mark_explained(_mask(leaves))
 
-    def _out_of_range(self, *, finite: bool) -> tuple[list[Place], list[int]]:
-        errors = {leaf: judged.finding.error for leaf, judged in self.open.items()}
-        infinite = [leaf for leaf, error in errors.items() if math.isinf(error)]
-        leaves = self._open_for(Fault.LOST_IN_DTYPE) if finite else infinite
-        return out_of_range(self.subcheck, leaves, finite=finite), leaves
+    # The kinds of cause.
+
+    def _imprecise_rules(self) -> Iterator[Culprit]:
+        lossy = self._failing_by(*LOSSES)
+        for leaf in lossy:
+            if judged := self.unexplained.get(leaf):
+                for suspect, why in imprecise_rules(judged, self._strict):
+                    yield rules.named(suspect, why)
+                    self._mark_explained(union(suspect.masks) & _mask(lossy))
+
+    def _nan_origins(self) -> Iterator[Culprit]:
+        """A NaN is blamed on the rule in which it is born, or else on the line."""
+        leaves = [i for i, judged in self.unexplained.items() if math.isinf(judged.finding.error)]
+        places = origins.out_of_range(self.subcheck, leaves, finite=False)
+        for suspect, own in origins.in_rules(places, self._rules_on_path(leaves)):
+            where = origins.within_rule(own[0], suspect)
+            yield rules.named(suspect, _NAN_IN_RULE.format(suspect.kind, where))
+            self._mark_explained(union(suspect.masks) & _mask(leaves))
+            places = [place for place in places if place not in own]
+        may_be_masked = places and forensics.calls_where(self.program)
+        why = _NAN_ORIGIN + _WHERE_DOES_NOT_HELP if may_be_masked else _NAN_ORIGIN
+        yield from self._blame_lines(places, leaves, why)
 
     def _stops(self) -> tuple[list[Place], list[int]]:
-        stops = forensics.stops(self.program, self._open_for(*GAPS))
+        """The stops without which some leaves pass, and those leaves."""
+        stops = forensics.stops(self.program, self._failing_by(*GAPS))
         # The user's own stops first: a library's may be needed for the gradient to exist at all.
         own = {place: sites for place, sites in stops.items() if "(in " not in place.operation}
         places, mended = self._mended_by_removing(own)
@@ -230,7 +254,11 @@ class _Inquiry:
     def _held_stops(
         self, faulty: Sequence[Inspection], leaves: Sequence[int]
     ) -> tuple[list[Place], list[int]]:
-        """Removing a stop proves nothing beside a faulty rule, or after a loop with no gradient."""
+        """The stops that make some leaves pass when differences too take them as constant.
+
+        Removing a stop does not mend the gradient if a `faulty` rule is on the path too, or if the
+        stop follows a loop that has no gradient. So here we keep it, and trust the faulty rules.
+        """
         found = forensics.stops(self.program, leaves).items()
         stops = {place: set(filter(Departure.at, sites)) for place, sites in found}
         stops = {place: sites for place, sites in stops.items() if sites}
@@ -242,67 +270,48 @@ class _Inquiry:
             return variants.trusting(self.program, self.subcheck.base.xs, trusted | sites)
 
         if stops and trusted:
-            explained = self._passing(holding(set()), leaves)
+            explained = self._experiments.passing(holding(set()), leaves)
             leaves = [leaf for leaf in leaves if leaf not in explained]
-        places, mended = self._mended_by(holding, stops, leaves)
+        places, mended = self._experiments.needed_edits(holding, stops, leaves)
         self.deliberate += rules.names_for_intended(site for p in places for site in stops[p])
         return places, mended
 
-    def _wrong_in_place(self, suspects: Sequence[Suspect]) -> Iterator[Culprit]:
-        """A rule that clips is right alone, and wrong for the cotangent that it really gets."""
-        calls = by_definition(
-            [suspect for suspect in outermost(suspects) if not suspect.irreplaceable]
-        )
-        groups = {group[0]: {suspect.site for suspect in group} for group in calls}
-        needed, mended = self._mended_by_removing(groups)
-        yield from (rules.named(suspect, _IN_PLACE.format(suspect.kind)) for suspect in needed)
-        self.deliberate += rules.declarable(needed)
-        self._close(_mask(mended))
-
-    def _mended_by_removing(self, groups: Mapping[T, set[Site]]) -> tuple[list[T], list[int]]:
-        return self._mended_by(partial(variants.plain, self.program), groups, self._open_for(*GAPS))
-
-    def _mended_by(
-        self,
-        edit: Callable[[set[Site]], Flat],
-        groups: Mapping[T, set[Site]],
-        leaves: Sequence[int],
-    ) -> tuple[list[T], list[int]]:
-        """The groups of equations that must be edited for some leaves to pass, and those leaves."""
-
-        def passing(edited: Sequence[T], leaves: Sequence[int]) -> list[int]:
-            return self._passing(edit(set().union(*(groups[key] for key in edited))), leaves)
-
-        def is_needed(key: T) -> bool:
-            rest = [other for other in groups if other != key]
-            return not rest or passing(rest, mended) != mended
-
-        mended = passing(list(groups), leaves) if groups and leaves else []
-        needed = list(filter(is_needed, groups)) if mended else []
-        # A trial that was not made shows nothing, so nothing is named on the strength of it.
-        return ([], []) if self._out_of_evaluations else (needed, mended)
-
-    def _passing(self, variant: Flat, leaves: Sequence[int]) -> list[int]:
-        """Those of some leaves that pass in an edited copy of the function."""
-        if self.subcheck.meter.evaluations >= self._last_evaluation:
-            self._out_of_evaluations, self.complete = True, False
-            return []
-        self.subcheck.meter.expect(_EVALUATIONS_PER_TRIAL + 2 * len(leaves))
-        options = replace(self.subcheck.options, exhaustive=False, max_rounding=math.inf)
-        # What was taken out may have guarded something that has no derivative.
-        with Attempt("check an edited copy of the function"):
-            copy = self.subcheck.of_copy(variant, options)
-            return [i for i in leaves if self.inspector.decide(copy, i).verdict is Verdict.PASS]
-        return []
-
     def _ties(self) -> tuple[list[Place], list[int]]:
-        groups = {i: self.open[i].group for i in self._open_for(*GAPS)}
+        """The ties that the point lies on, and the leaves whose gradient jumps next to it."""
+        groups = {i: self.unexplained[i].group for i in self._failing_by(*GAPS)}
         leaves = [i for i, group in groups.items() if group and i in group.evaluator.discontinuous]
         if not leaves:
             return [], []
         own, xs = self.subcheck.evaluators.own, self.subcheck.base.xs
         *_, near = own.neighbours(_TIE_BREAK * own.working_roundoff, 3)
         return forensics.ties(self.program, leaves, xs, near[: len(xs)]), leaves
+
+    def _wrong_in_place(self, suspects: Sequence[Suspect]) -> Iterator[Culprit]:
+        """The rules without which the function passes, though they did not fail alone.
+
+        A rule that clips at 10 is right for our cotangents, and wrong for a real one of 100.
+        """
+        calls = by_definition([s for s in outermost(suspects) if not s.irreplaceable])
+        groups = {group[0]: {suspect.site for suspect in group} for group in calls}
+        needed, mended = self._mended_by_removing(groups)
+        yield from (rules.named(suspect, _IN_PLACE.format(suspect.kind)) for suspect in needed)
+        self.deliberate += rules.declarable(needed)
+        self._mark_explained(_mask(mended))
+
+    def _mended_by_removing(self, groups: Mapping[T, set[Site]]) -> tuple[list[T], list[int]]:
+        remove = partial(variants.plain, self.program)
+        return self._experiments.needed_edits(remove, groups, self._failing_by(*GAPS))
+
+    def _operations(self, search: RuleSearch, leaves: Sequence[int]) -> Iterator[Culprit]:
+        """The lines that call one of JAX's elementary operations where its derivative is wrong."""
+        while leaves and (found := search.faulty_operation(self.program, leaves)):
+            place = Place.as_written(found.suspect.site)
+            why = (
+                _LOST_BY_JAX if worst_of(found.operands).finding.reason in LOSSES else _WRONG_IN_JAX
+            )
+            yield rules.at_line(place, why.format(place.operation))
+            self._mark_explained(found.affected)
+            leaves = [leaf for leaf in leaves if leaf in self.unexplained and found.affected]
 
 
 def _mask(leaves: Iterable[int]) -> int:

@@ -1,4 +1,4 @@
-"""How much of a leaf is wrong."""
+"""Find how much of a leaf is wrong: one entry, some rows, a block, or all of it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,9 +11,11 @@ from jgradcheck._numerics.comparison import Comparison
 
 Box = list[range]
 
-_MEASURED = 32  # All the entries of a leaf this small are measured alone.
-_SAMPLE = 16  # Of a larger leaf, this many are: enough to tell most of them from some.
-_NEARLY_ALL = 0.9  # A wrong rule is right by chance in a few entries.
+_MEASURED = 32  # In a leaf with no more entries than this, we measure each one alone.
+# In a larger leaf we measure this many, which is enough to tell "nearly all" from "some".
+_SAMPLE = 16
+# We call a region wrong if this share of it is, since a few entries may be right by chance.
+_NEARLY_ALL = 0.9
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,10 @@ class Extent:
 
 
 def find(search: EntrySearch, first: int | None) -> Extent:
-    """`first` is a position that is known to be wrong, if any."""
+    """The extent of a fault. `first` is a position that is known to be wrong, if there is one.
+
+    In a large leaf we bisect each axis, to find the smallest box outside which all is right.
+    """
     group, direction = search.group, search.direction
     shape = group.x.shape
 
@@ -40,7 +45,7 @@ def find(search: EntrySearch, first: int | None) -> Extent:
     box = [range(n) for n in shape]
 
     def is_wrong(mask: np.ndarray) -> bool:
-        # Along one direction the errors may cancel by chance, so a second must agree.
+        # The errors may cancel by chance along one direction, so we try a second one too.
         moves = (v * np.repeat(mask, group.width) for v in (direction, search.redrawn()))
         return any(search.is_wrong(search.compare(move)) for move in moves)
 
@@ -55,7 +60,7 @@ def find(search: EntrySearch, first: int | None) -> Extent:
         measured |= {int(i): alone(i) for i in np.unique(sample) if direction[i]}
 
     wrong = {i: c for i, c in measured.items() if search.is_wrong(c) or i == first}
-    if not wrong:  # Only their sum is clear of the noise.
+    if not wrong:  # Each entry's error is within the noise, and only their sum is beyond it.
         worst = max(measured, key=lambda i: measured[i].gap)
         return Extent({worst: measured[worst]}, "spread over the leaf")
     # An entry too small to show a relative error says nothing about the extent.
@@ -87,7 +92,7 @@ def _bounds(
 
     def last_wrong(positions: np.ndarray, known: int) -> int:
         low, high = known, shape[axis] - 1
-        middle = high  # The far end first: it is the usual answer.
+        middle = high  # We try the far end first, because a fault usually spans the whole axis.
         while low < high:
             if is_wrong(np.broadcast_to(positions >= middle, shape).reshape(-1)):
                 low = middle

@@ -1,5 +1,6 @@
-"""From a decision to a leaf's result: where, by how much, and what to try."""
+"""Turn the judge's decision on a leaf into its result: where, by how much, and what to try."""
 
+import cmath
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,9 +10,9 @@ import numpy as np
 
 from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evaluate.leafwise import LARGE
-from jgradcheck._explain import extent, patterns, rules
-from jgradcheck._explain.entry import describe
-from jgradcheck._explain.sentences import MOVE, SENTENCES
+from jgradcheck._explain import extent, patterns, rules, steps
+from jgradcheck._explain.entry import quote
+from jgradcheck._explain.wording import Wording
 from jgradcheck._judge.differences import Location
 from jgradcheck._judge.evidence import Mismatch
 from jgradcheck._judge.findings import GAPS, LOSSES, Doubt, Fault
@@ -23,20 +24,38 @@ from jgradcheck._measure.rules import Inspector
 from jgradcheck._measure.search import EntrySearch
 from jgradcheck._numerics.arrays import only
 from jgradcheck._numerics.bisection import largest_share
-from jgradcheck._report.phrases import count, ratio
+from jgradcheck._report.phrases import count, pair
 from jgradcheck._report.results import Cause, LeafResult, Verdict
 from jgradcheck._runtime.errors import Attempt
 
 _ENTRIES_LISTED = 64  # Enough for a plot to show the shape of the trouble.
-_EVALUATIONS_EACH = 120  # About what an explanation takes, until one has shown it.
+_EVALUATIONS_EACH = (
+    120  # The progress bar's guess at the cost of an explanation, until one is done.
+)
+_SLACK_OF_SLOPES = 1e-3  # One-sided slopes are accurate to about this share of their distance.
+
+_REFERENCE_DIFFERS = (
+    "The value of {output} is {found}, but the reference gives {expected}. Gradients are compared "
+    "only once the values match."
+)
+_FORWARD_DIFFERS = (
+    "The value of {output} is {found} in {source}, but the function itself gives {expected}. Make "
+    "the two compute the same thing."
+)
+_SHOULD_BE_ZERO = "{Claim} gives a slope here, though {truth} is zero."
 
 _NO_DERIVATIVE = (Doubt.KINK, Doubt.JUMP, Doubt.UNDEFINED, Doubt.TOO_FAST)
+_TINY_STEPS = (Doubt.STAIRCASE, Fault.MISSES_SLOPE)
 
 
 def leaf_results(
     leaves: Sequence[Judged], inspector: Inspector, notes: list[str]
 ) -> list[LeafResult]:
-    """A result for each leaf. The worst are explained while the budget lasts, as `notes` says."""
+    """A result for each leaf.
+
+    Explanations take further evaluations, so the worst leaves are explained first. If the budget
+    runs out before the rest, a sentence about that is appended to `notes`.
+    """
     results = {judged: _listed(judged) for judged in leaves}
     waiting = sorted(filter(_has_particulars, leaves), key=_priority)
     if not waiting:
@@ -61,7 +80,8 @@ def _out_of_budget(left: Sequence[Judged]) -> str:
         f"Diagnosis ran out of its budget of {subcheck.affordable:,} evaluations, so the worst "
         f"entry was not sought in {count(len(left), 'leaf', 'leaves')}."
     )
-    if not subcheck.whole or leaf >= len(subcheck.base.xs):  # It is no argument of the user's.
+    is_argument = subcheck.whole and leaf < len(subcheck.base.xs)
+    if not is_argument or subcheck.base.claim.author:  # Then `wrt` cannot select it.
         return note
     return f"{note} To have one explained, check it alone: wrt={subcheck.base.paths[leaf]!r}."
 
@@ -74,17 +94,22 @@ def _priority(judged: Judged) -> tuple[bool, bool, float]:
 
 
 def _has_particulars(judged: Judged) -> bool:
+    """Whether further measurements can add to what the judge's reason says."""
     reason = judged.finding.reason
-    return reason in _NO_DERIVATIVE or (
-        isinstance(reason, Fault) and reason is not Fault.MISSES_SLOPE
-    )
+    return reason in (*_NO_DERIVATIVE, *_TINY_STEPS) or isinstance(reason, Fault)
 
 
 def _listed(judged: Judged) -> LeafResult:
-    """What is known without a further measurement."""
+    """The result as far as it is known without further measurements."""
     subcheck, finding = judged.subcheck, judged.finding
     x = subcheck.problem.xs[judged.leaf]
-    cause, sentence = SENTENCES.get(finding.reason, (None, ""))
+    wording = Wording.of(subcheck.base)
+    cause, detail = wording.summary(finding)
+    compared_with = wording.compared_with
+    if finding.reason in (Fault.REFERENCE_DIFFERS, Fault.FORWARD_DIFFERS):
+        # Values are compared with the reference's, or else with the function's own.
+        cause = Cause.FORWARD_DIFFERS
+        compared_with = "reference" if finding.reason is Fault.REFERENCE_DIFFERS else ""
     return LeafResult(
         path=subcheck.problem.paths[judged.leaf],
         order=subcheck.options.order,
@@ -94,24 +119,26 @@ def _listed(judged: Judged) -> LeafResult:
         sensitivity=float(finding.sensitivity),
         rounding=float(finding.rounding),
         cause=cause,
-        detail=sentence.format(error=ratio(finding.error)),
+        detail=detail,
         shape=tuple(x.shape),
         dtype=x.dtype.name,
         error_by_step=judged.error_by_step,
+        supplied_by=wording.supplied_by,
+        compared_with=compared_with,
     )
 
 
 def _explained(result: LeafResult, judged: Judged, inspector: Inspector) -> LeafResult:
     # The verdict stands, even if the function fails at a step that only the explanation takes.
     with Attempt("find the worst entry") as attempt:
-        return replace(result, **_particulars(judged, inspector))
+        return replace(result, **_particulars(judged, result.detail, inspector))
     detail = f"{result.detail} No entry could be named: {attempt.error!r}"
     return replace(result, detail=detail.strip())
 
 
 def skipped_result(name: str, mode: str) -> LeafResult:
-    """Stands for the operands of a rule that could not be checked."""
-    cause, detail = SENTENCES[SKIPPED.finding.reason]
+    """The one result that an audit lists for a rule that could not be checked."""
+    cause, detail = Wording().summary(SKIPPED.finding)
     figures: dict[str, Any] = {"error": math.nan, "sensitivity": math.inf}
     return LeafResult(
         path=name,
@@ -124,74 +151,90 @@ def skipped_result(name: str, mode: str) -> LeafResult:
     )
 
 
-def _particulars(judged: Judged, inspector: Inspector) -> dict[str, Any]:
-    """The fields of a result that take further measurements."""
+def _particulars(judged: Judged, detail: str, inspector: Inspector) -> dict[str, Any]:
+    """The fields of a result that take further measurements. `detail` is its sentence so far."""
     subcheck, reason = judged.subcheck, judged.finding.reason
+    wording = Wording.of(subcheck.base)
     if reason is Fault.REFERENCE_DIFFERS:
-        return _values(subcheck.values.reference_mismatch, "but the reference gives")
+        return _values(subcheck.values.reference_mismatch, _REFERENCE_DIFFERS)
     if reason is Fault.FORWARD_DIFFERS:
-        return _values(
-            subcheck.values.forward_mismatch, "in the forward rule, but the function itself gives"
-        )
+        source = f"`{wording.supplied_by}`" if wording.supplied_by else "the forward rule"
+        return _values(subcheck.values.forward_mismatch, _FORWARD_DIFFERS, source=source)
     if reason is Fault.WRONG_RULE:
         wrong = [found for found in inspector.done.values() if found.affected]
         found = next((x for x in wrong if x.affected >> judged.leaf & 1), wrong[0])
         name = found.suspect.definition.name
         return {"detail": f"It depends on `{name}`, whose rule {rules.fault(found)}."}
-    return _worst_entry(judged, judged.locate()) if judged.locate else {}
+    if reason in _TINY_STEPS:
+        return {"detail": steps.sentence(judged, wording) or detail}
+    return _worst_entry(judged, judged.locate(), detail) if judged.locate else {}
 
 
-def _values(mismatch: Mismatch | None, versus: str) -> dict[str, Any]:
+def _values(mismatch: Mismatch | None, sentence: str, **words: str) -> dict[str, Any]:
+    """The fields for an output whose value is wrong."""
     assert mismatch is not None
+    found, expected = pair(mismatch.found, mismatch.expected)
     return {
-        "cause": Cause.FORWARD_DIFFERS,
         "output": mismatch.output,
         "analytic": mismatch.found,
         "numeric": mismatch.expected,
-        "detail": f"The value of {mismatch.output} is {mismatch.found:.6g} {versus} "
-        f"{mismatch.expected:.6g}. Make the two compute the same thing.",
+        "detail": sentence.format(output=mismatch.output, found=found, expected=expected, **words),
     }
 
 
-def _worst_entry(judged: Judged, at: Location) -> dict[str, Any]:
-    subcheck, finding = judged.subcheck, judged.finding
-    group = judged.group
+def _worst_entry(judged: Judged, at: Location, detail: str) -> dict[str, Any]:
+    """The fields that name the entry that is most wrong, or one that has no derivative."""
+    subcheck, reason, group = judged.subcheck, judged.finding.reason, judged.group
     assert group is not None
-    # Where only the rounding is at fault, we quote the gradient that the user really gets.
-    tested = subcheck.evaluators.own if finding.reason in LOSSES else group.evaluator
-    is_argument = subcheck.whole and judged.leaf < len(subcheck.base.xs)
-    path = subcheck.base.paths[judged.leaf] if is_argument else None
-    if finding.reason in GAPS:
-        entry, facts = _mismatch(group, at, path)
+    wording = Wording.of(subcheck.base)
+    if reason in GAPS:
+        entry, facts = _mismatch(judged, at)
     else:
+        tested = subcheck.evaluators.own if reason in LOSSES else group.evaluator
         entry = _entry_behind_output(group, tested, at) if at.entry is None else at.entry
-        facts = _extent_of(group, at)
-    output, found = describe(
-        group, tested, entry, float(at.direction[entry]), at.weights, at.output
-    )
-    facts |= found
-    if finding.reason in GAPS and facts["cause"] is None and len(group.evaluator.outputs.spans) > 1:
-        # The other outputs' sound gradients may have blurred a pattern.
-        span = next(span for span in group.evaluator.outputs.spans if output < span.stop)
-        alone = replace(at, weights=only(at.weights, span), entry=entry)
-        narrowed = _mismatch(group, alone, path)[1]
+        facts = _extent_of(group, at) | {"detail": detail}
+    quotation, spans = quote(judged, at, entry), group.evaluator.outputs.spans
+    facts |= quotation.fields
+    if reason in GAPS and facts["cause"] is None and len(spans) > 1:
+        # The right gradients of the other outputs may have hidden a pattern in this one's.
+        span = next(span for span in spans if quotation.output < span.stop)
+        narrowed = _mismatch(judged, replace(at, weights=only(at.weights, span), entry=entry))[1]
         facts |= {name: narrowed[name] for name in ("cause", "detail")}
-    if finding.reason is Doubt.KINK:
-        facts["detail"] = _kink_sentence(facts)
-    return facts
+    if facts["detail"] == patterns.NO_PATTERN and abs(facts["numeric"]) <= facts["uncertainty"]:
+        is_clear = facts.get("entry_shows_fault", True)
+        facts["detail"] = wording.fill(_SHOULD_BE_ZERO) if is_clear else patterns.NO_PATTERN
+    elif reason is Doubt.KINK:
+        facts["detail"] = f"{wording.fill(_kink_sentence(facts))} {wording.advice_to_move}"
+    elif reason is Doubt.UNDEFINED and all(
+        map(cmath.isfinite, [facts["analytic"], *facts["slopes"]])
+    ):
+        facts["detail"] += (
+            " The figures are for this entry moving alone, which stays in the domain."
+        )
+    return facts | {"detail": f"{facts['detail']} {quotation.remark}".strip()}
 
 
-def _mismatch(group: Group, at: Location, path: str | None) -> tuple[int, dict[str, Any]]:
+def _mismatch(judged: Judged, at: Location) -> tuple[int, dict[str, Any]]:
+    """For a wrong formula: the position that is most wrong, and the extent and pattern."""
+    group, facts = judged.group, dict[str, Any]()
+    assert group is not None
     search = EntrySearch(group, at)
+    is_linear = patterns.is_linear(search)
+    if not is_linear and group.evaluator.reverse and at.weights.size == 1:
+        # The error depends on the cotangent. We describe that of `jax.grad`, if it has one.
+        of_grad = EntrySearch(group, replace(at, weights=np.ones(1)))
+        if search.is_wrong(of_grad.whole):
+            search, at, facts = of_grad, replace(at, entry=None), {"error": of_grad.whole.error}
     found = extent.find(search, at.entry)
-    cause, detail = patterns.recognise(search, found.wrong, path)
+    cause, detail = patterns.recognise(judged, search, found.wrong, linear=is_linear)
     worst = max(found.wrong, key=lambda i: found.wrong[i].gap / abs(at.direction[i]))
     gaps = {i // group.width: float(c.error) for i, c in sorted(found.wrong.items())}
-    facts = {"cause": cause, "detail": detail, "extent": found.words}
+    facts |= {"cause": cause, "detail": detail, "extent": found.words}
     return worst, facts | {"wrong_entries": tuple(gaps.items())}
 
 
 def _extent_of(group: Group, at: Location) -> dict[str, Any]:
+    """The fields for the extent, where the judge already has the error of every entry."""
     if at.errors is None:
         return {}
     errors = at.errors.reshape(-1, group.width).max(axis=1)
@@ -222,11 +265,11 @@ def _kink_sentence(facts: dict[str, Any]) -> str:
     if left == right:
         return (
             "The slope depends on the direction, as at a tie among several entries or a cusp, so "
-            f"there is no derivative. {MOVE}"
+            "there is no derivative."
         )
-    analytic, slack = facts["analytic"], abs(right - left) / 1000
+    analytic, slack = facts["analytic"], _SLACK_OF_SLOPES * abs(right - left)
     between = abs(analytic - left) + abs(analytic - right) <= abs(right - left) + slack
     return (
-        "The one-sided slopes differ, so there is no derivative. Autodiff's value "
-        f"{'lies' if between else 'does not lie'} between them. {MOVE}"
+        "The one-sided slopes differ, so there is no derivative. {Claim}'s value "
+        f"{'lies' if between else 'does not lie'} between them."
     )

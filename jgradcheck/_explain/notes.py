@@ -1,4 +1,4 @@
-"""What else is worth knowing about a check. A note never changes a verdict."""
+"""The notes at the end of a report. A note never changes a verdict."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -34,7 +34,7 @@ def skipped_rules(inspections: Sequence[Inspection]) -> Iterator[str]:
 
 
 def gaps_within_tolerance(leaves: Sequence[Judged], prefix: str = "") -> Iterator[str]:
-    """One note, for the largest gap that is real and yet passes."""
+    """A note on the largest error that was measured beyond doubt, but is within the tolerance."""
     gaps = [
         (finding.failing_rtol, judged.subcheck.problem.paths[judged.leaf])
         for judged in leaves

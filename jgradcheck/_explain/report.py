@@ -18,11 +18,11 @@ from jgradcheck._runtime.progress import Meter
 
 @dataclass
 class ReportBuilder:
-    """The parts of a report, as they come in.
+    """Collects the parts of a report while a check runs.
 
     Attributes:
         fn: The user's function.
-        deliberate: The names, for `intended`, of the culprits that may well be meant.
+        deliberate: The culprits that look deliberate, by the names that `intended` takes.
         precisions: Words for each precision at which differences were taken.
     """
 
@@ -38,7 +38,7 @@ class ReportBuilder:
     precisions: list[str] = field(default_factory=list)
 
     def add_leaves(self, leaves: Sequence[Judged], inspector: Inspector) -> None:
-        """The leaves of one order and mode of the whole function."""
+        """Explain and add the leaves of one order and mode of the whole function."""
         evaluators = leaves[0].subcheck.evaluators
         self.culprits += culprits.find(leaves, inspector, self.notes, self.deliberate)
         self.leaves += leaf_results(leaves, inspector, self.notes)
@@ -48,7 +48,7 @@ class ReportBuilder:
         self.precisions += map(evaluators.describe, used or [evaluators.widened or evaluators.own])
 
     def add_audit(self, inspections: Sequence[Inspection], inspector: Inspector) -> None:
-        """Rules that were checked alone, whose operands take the place of the leaves."""
+        """Add rules that were checked alone. Their operands are listed in place of leaves."""
         self.precisions.append("each rule alone")
         for found in inspections:
             name = found.suspect.definition.name
@@ -76,7 +76,9 @@ class ReportBuilder:
         if verdict is Verdict.FAIL and not found and kind not in ("compare", "audit"):
             found = culprits.untraced_culprit(self.fn)
         first_of_each = {(c.name, c.file, c.line): c for c in reversed(found)}
-        to_paste = notes.line_to_paste(self.options.intended, self.deliberate)
+        takes_intended = self.problem.claim.author is None  # `check_vjp` and `check_jvp` do not.
+        deliberate = self.deliberate if takes_intended else []
+        to_paste = notes.line_to_paste(self.options.intended, deliberate)
         return Report(
             kind=kind,
             function=defined_at(self.fn).name,

@@ -4,15 +4,22 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
+from jgradcheck._evaluate.leafwise import LARGE
+from jgradcheck._explain import origins, patterns
 from jgradcheck._explain.conventions import convention
-from jgradcheck._judge.findings import LOSSES, Fault
+from jgradcheck._judge.findings import GAPS, LOSSES, Fault
+from jgradcheck._measure.judged import Judged
 from jgradcheck._measure.rules import Inspection, Inspector, innermost, worst_of
+from jgradcheck._measure.search import EntrySearch
 from jgradcheck._problem.intended import Departure
 from jgradcheck._program.analyses.authors import batching_rules
+from jgradcheck._program.analyses.forensics import Place, kernel_of
 from jgradcheck._program.analyses.suspects import Suspect
+from jgradcheck._program.core.source import Line
 from jgradcheck._program.core.walk import Site
-from jgradcheck._report.phrases import ratio
+from jgradcheck._report.phrases import off_by
 from jgradcheck._report.results import Culprit, RuleResult, Verdict
+from jgradcheck._runtime.errors import Attempt
 
 
 def rule_result(found: Inspection) -> RuleResult:
@@ -39,25 +46,53 @@ def fault(found: Inspection) -> str:
     if finding.reason is Fault.FORWARD_DIFFERS:
         return "returns a value that differs from the function's own"
     derivative = "derivative" if order == 1 else f"derivative of order {order}"
-    size = f"off by {ratio(finding.error)}" if math.isfinite(finding.error) else "not finite"
+    size = _size_of_error(judged)
     rounded = finding.reason in LOSSES
     path = judged.subcheck.problem.paths[judged.leaf]
     return f"gives a {derivative} for {path} that is {size}" + " in its own dtype" * rounded
 
 
+def _size_of_error(judged: Judged) -> str:
+    """A relative error, unless it depends on our choice of cotangent or has no true size."""
+    error, group = judged.finding.error, judged.group
+    if not math.isfinite(error):
+        return "not finite"
+    if judged.finding.reason in GAPS and group and judged.locate and group.x.size <= LARGE:
+        with Attempt("measure the error of a rule again"):
+            search = EntrySearch(group, judged.locate())
+            if not patterns.is_linear(search):
+                seed = "cotangent" if group.evaluator.reverse else "tangent"
+                return f"not proportional to the {seed}"
+            if abs(search.whole.numeric) <= search.whole.bound < search.whole.gap:
+                return "not zero where it should be"
+    return off_by(error)
+
+
 def culprits(found: Inspection, inspector: Inspector) -> list[Culprit]:
-    """A faulty rule, or the rules that its derivative calls if the fault is theirs."""
+    """The culprit for a faulty rule, or for the rules that its derivative calls if they fail."""
     inner = _rules_of_derivative(found, inspector)
     return [named(each.suspect, evidence(each, inspector)) for each in inner or [found]]
 
 
 def evidence(found: Inspection, inspector: Inspector) -> str:
+    """The sentences that say how a rule fails when it is checked alone."""
     suspect = found.suspect
     operation = suspect.definition.name.lstrip("_")
     rule = f"the built-in rule of `{operation}`"
     if suspect.is_custom:
         rule = f"its {suspect.kind or 'derivative'} rule"
-    return f"Checked alone, {rule} {fault(found)}. {convention(found, inspector)}".strip()
+    more = convention(found, inspector) or _nan_origin(found)
+    return f"Checked alone, {rule} {fault(found)}. {more}".strip()
+
+
+def _nan_origin(found: Inspection) -> str:
+    """A sentence on where in a custom rule its NaN is born. Empty if it has none."""
+    judged, suspect = worst_of(found.operands), found.suspect
+    if suspect.kind and not suspect.definition.in_jax and math.isinf(judged.finding.error):
+        with Attempt("find where the NaN of a rule is born"):
+            for place in origins.out_of_range(judged.subcheck, [judged.leaf], finite=False):
+                return f"The NaN or infinity is born {origins.within_rule(place, suspect)}."
+    return ""
 
 
 def _rules_of_derivative(found: Inspection, inspector: Inspector) -> list[Inspection]:
@@ -73,7 +108,7 @@ def _rules_of_derivative(found: Inspection, inspector: Inspector) -> list[Inspec
 
 
 def named(suspect: Suspect, why: str) -> Culprit:
-    """A custom rule by its definition, and a built-in one by the user's line that calls it."""
+    """A culprit at the definition of a custom rule, or at the line that calls a built-in one."""
     call = suspect.call
     line = suspect.definition if suspect.is_custom else call or suspect.definition
     if (derivative := suspect.derivative) is not None:
@@ -81,8 +116,27 @@ def named(suspect: Suspect, why: str) -> Culprit:
         why += f" Its {role} function is `{derivative.name}` at {derivative}."
         for rule in batching_rules(suspect.site):
             why += f" Here it runs under vmap, through the batching rule `{rule.name}` at {rule}."
+    for kernel in _kernels_of_derivative(suspect):
+        if f"`{kernel.name}` at {kernel}" not in why:
+            why += f" Its derivative runs the kernel `{kernel.name}` at {kernel}."
     call_site = str(call) if call else None
     return Culprit(name=line.name, file=line.file, line=line.line, call_site=call_site, why=why)
+
+
+def _kernels_of_derivative(suspect: Suspect) -> list[Line]:
+    """The Pallas kernels that a custom rule's derivative runs, and its function does not."""
+    if suspect.kind and not suspect.definition.in_jax:
+        with Attempt("trace the derivative of a rule"):
+            of_function = set(map(kernel_of, suspect.inner))
+            kernels = dict.fromkeys(map(kernel_of, suspect.derivative_sites()))
+            return [kernel for kernel in kernels if kernel and kernel not in of_function]
+    return []
+
+
+def at_line(place: Place, why: str) -> Culprit:
+    """A culprit that is one line of the user's code."""
+    line, caller = place.line, str(place.caller) if place.caller else None
+    return Culprit(name=line.name, file=line.file, line=line.line, call_site=caller, why=why)
 
 
 def declarable(suspects: Iterable[Suspect]) -> list[str]:

@@ -5,7 +5,8 @@ from jgradcheck._report.results import Cause
 
 MOVE = "Check at a point a little way off, or leave this leaf out with `wrt`."
 
-# A sentence may quote the leaf's `{error}`. Other reasons are explained from measurements.
+# A sentence may quote the leaf's `{error}`, and use the placeholders of `wording.py`. Reasons that
+# are not listed here are explained from further measurements.
 SENTENCES: dict[Reason, tuple[Cause | None, str]] = {
     Agreement.STATIONARY_POINT: (
         None,
@@ -22,13 +23,12 @@ SENTENCES: dict[Reason, tuple[Cause | None, str]] = {
     ),
     Fault.NON_FINITE: (
         Cause.NON_FINITE,
-        "The function has a finite derivative here, but autodiff does not. Look for a root, log or "
-        "division at zero. A `where` after it does not help: make its input safe.",
+        "{Claim} gives a NaN or an infinity here, though {truth} is finite.",
     ),
     Fault.MISSES_SLOPE: (
         None,
         "The function moves in tiny steps, as a search or a truncated series does. Over a few of "
-        "them it follows a steady slope, and autodiff is off from that by {error}.",
+        "them it follows a steady slope, and {claim} is off from that by {error}.",
     ),
     Fault.LOST_IN_DTYPE: (
         Cause.LOST_IN_DTYPE,
@@ -84,7 +84,7 @@ SENTENCES: dict[Reason, tuple[Cause | None, str]] = {
     ),
     Doubt.LOOSE_SOLVER: (
         Cause.UNRESOLVED,
-        "Autodiff is off by {error} of the gradient, which a loop that stops at a tolerance can "
+        "{Claim} is off by {error} of the gradient, which a loop that stops at a tolerance can "
         "explain. Tighten the solver's tolerance, or allow the gap with `rtol`.",
     ),
     Doubt.SAMPLER: (
@@ -101,9 +101,9 @@ SENTENCES: dict[Reason, tuple[Cause | None, str]] = {
     ),
     Doubt.STAIRCASE: (
         Cause.UNRESOLVED,
-        "Autodiff is right between the function's tiny steps, but over a few of them the function "
-        "follows another slope, as a bisection or a fine quantiser does. To get that slope, give "
-        "it a rule, such as with `jax.lax.custom_root`.",
+        "{Claim} is right between the function's tiny steps, but over a few of them the function "
+        "follows another slope, as a bisection does. To get that slope, give it a rule, such as "
+        "with `jax.lax.custom_root`.",
     ),
     Doubt.VALUE_OVERFLOWS: (
         Cause.UNDEFINED,

@@ -1,15 +1,23 @@
-"""Recognise a function that reads one triangle of a matrix, while its rule speaks for both."""
+"""Recognise a function that reads one triangle of a matrix, while its gradient fills both.
+
+A Cholesky factorisation does that. Its rule assumes that the matrix stays symmetric, so it is wrong
+for a step that moves one triangle alone, and right under a constraint.
+"""
 
 import numpy as np
 
+from jgradcheck._explain.wording import Wording
 from jgradcheck._measure.search import EntrySearch
 
-_CONFIRMATIONS = 3  # Fresh directions, all of which must agree.
-_FIT = 1 / 1024  # Of the gap. A constraint that is the answer leaves nothing of it but noise.
+_CONFIRMATIONS = 3  # A constraint must make the derivative right along this many new directions.
+_FIT = 1 / 1024  # The share of the gap that may remain. The right constraint leaves only noise.
 
 
-def unread_triangle(search: EntrySearch, path: str | None) -> str:
-    """A sentence that suggests the constraint under which autodiff is right. Empty if none is."""
+def unread_triangle(search: EntrySearch, path: str | None, wording: Wording) -> str:
+    """A sentence about the constraint under which the derivative is right. Empty if there is none.
+
+    `path` is the leaf's, if it is one of the user's arguments.
+    """
     group = search.group
     shape = group.x.shape
     if len(shape) < 2 or not shape[-1] == shape[-2] > 1:
@@ -28,7 +36,7 @@ def unread_triangle(search: EntrySearch, path: str | None) -> str:
         found = search.compare(direction.ravel())
         return found.gap <= found.bound + _FIT * search.whole.gap
 
-    triangles = {"lower": below.swapaxes(0, 1), "upper": below}  # What each leaves unread.
+    triangles = {"lower": below.swapaxes(0, 1), "upper": below}  # The part that is not read.
     read = next((name for name, other in triangles.items() if is_unread(other)), None)
     if read is None:
         return ""
@@ -39,14 +47,17 @@ def unread_triangle(search: EntrySearch, path: str | None) -> str:
     }
     for kind, project in projections.items():
         if all(agrees(project(drawn())) for _ in range(_CONFIRMATIONS)):
-            return _sentence(read, kind, path)
+            return _sentence(read, kind, path, wording)
     return ""
 
 
-def _sentence(read: str, kind: str, path: str | None) -> str:
+def _sentence(read: str, kind: str, path: str | None, wording: Wording) -> str:
     matrix = f"{kind} triangular" if kind == read else kind
-    mend = f"pass constrain={ {path: kind} }" if path else "use `check` with `constrain`"
-    return (
-        f"The function reads only the {read} triangle, while autodiff gives the other a gradient "
-        f"too. It is right for a matrix that stays {matrix}. If yours does, {mend}."
+    facts = wording.fill(
+        f"Only the {read} triangle affects {{function}}, while {{claim}} gives the other a "
+        f"gradient too. It is right for a matrix that stays {matrix}."
     )
+    if wording.supplied_by:  # `check_vjp` and `check_jvp` take no constraints.
+        return facts
+    mend = f"pass constrain={ {path: kind} }" if path else "use `check` with `constrain`"
+    return f"{facts} If yours does, {mend}."

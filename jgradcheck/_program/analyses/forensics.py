@@ -4,18 +4,22 @@ There are four kinds: a `stop_gradient`, a tie in an operation such as `max`, an
 makes a NaN or an infinity, and an operation that loses most of its result in a narrow dtype.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, field
+from functools import partial, reduce
+from itertools import islice
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jgradcheck._numerics.dataflow import FLOAT32
 from jgradcheck._program.core import primitives, source
 from jgradcheck._program.core.control_flow import CONTROL_FLOW
 from jgradcheck._program.core.dtypes import narrowest
+from jgradcheck._program.core.record import record
 from jgradcheck._program.core.rules import rule_kind
 from jgradcheck._program.core.source import Line
 from jgradcheck._program.core.trace import Program
@@ -23,14 +27,17 @@ from jgradcheck._program.core.walk import (
     Site,
     Transfer,
     bodies,
+    in_combiner,
+    in_kernel,
     is_call,
     is_float,
     is_ref,
     propagate,
+    sites,
     union,
 )
-from jgradcheck._program.interpreters.tap import watcher
-from jgradcheck._program.interpreters.widen import AtLeastSingle
+from jgradcheck._program.interpreters.tap import recorded, watcher
+from jgradcheck._program.interpreters.widen import AtLeastSingle, Widened
 
 # In a narrow dtype these can underflow, or lose the small terms of a sum.
 _MAY_LOSE = {"mul", "div", "reduce_sum", "cumsum", "scatter-add", "scan", *primitives.PRODUCTS}
@@ -38,21 +45,71 @@ _MAY_LOSE = {"mul", "div", "reduce_sum", "cumsum", "scatter-add", "scan", *primi
 
 @dataclass(frozen=True)
 class Place:
-    """A line of the user's code, its caller, and the operation there."""
+    """A line of the user's code, its caller, and words for the operation there."""
 
     line: Line
     caller: Line | None
     operation: str
+    site: Site = field(compare=False)
 
     @staticmethod
     def of(site: Site) -> "Place":
+        """The place of an equation of the function itself."""
+        function = source.jax_function(site)
+        if function is None and site.name in primitives.COMPARISONS:  # `x > 0`, and not `gt`.
+            return Place.as_written(site)
+        called = f"`{function}`, by its " if function and function != site.name else ""
+        return Place._named(site, f"{called}`{site.name}`")
+
+    @staticmethod
+    def as_written(site: Site) -> "Place":
+        """The place of an equation, named for the operation that the user wrote.
+
+        That suits an equation of a derivative: the user called `arccos`, and has never seen the
+        `rsqrt` in its derivative.
+        """
+        return Place._named(site, f"`{source.written_operation(site) or site.name}`")
+
+    @staticmethod
+    def _named(site: Site, operation: str) -> "Place":
         lines = source.user_stack(site) or [source.jax_line(site)]
         caller = next((line for line in lines if line != lines[0]), None)
         inner = next(iter(source.stack(site)), lines[0])
         inside = f" (in {inner.name}, {inner})" if inner != lines[0] else ""
-        function = source.jax_function(site)
-        called = f"`{function}`, by its " if function and function != site.name else ""
-        return Place(lines[0], caller, f"{called}`{site.name}`{inside}")
+        if kernel := kernel_of(site):
+            inside += f", in the kernel `{kernel.name}` at {kernel}"
+        return Place(lines[0], caller, operation + inside, site)
+
+
+def kernel_of(site: Site) -> Line | None:
+    """The function of the Pallas kernel that an equation runs or lies in. None if there is none."""
+    call = next((up for up in (site, *site.ancestors()) if _runs_kernel(up)), None)
+    return source.definition(call) if call else None
+
+
+def _runs_kernel(site: Site) -> bool:
+    inner = (first for body in bodies(site.eqn) for first in islice(sites(body, site), 1))
+    return not in_kernel(site) and any(map(in_kernel, inner))
+
+
+def calls_where(program: Program) -> bool:
+    """Whether the code that was traced, as opposed to JAX's own, selects with `where`."""
+    selections = (site for site in sites(program.jaxpr) if site.name == "select_n")
+    return any(source.written_operation(site) in ("where", "select") for site in selections)
+
+
+def lengths_of_sums(program: Program) -> set[int]:
+    """The numbers of terms in a program's sums: over axes, in products, and across devices."""
+    lengths = set[int]()
+    for site in sites(program.jaxpr):
+        params = site.eqn.params
+        if site.name in ("reduce_sum", "dot_general"):
+            axes = params["axes"] if "axes" in params else params["dimension_numbers"][0][0]
+            operand: Any = site.eqn.invars[0].aval
+            lengths.add(math.prod(operand.shape[axis] for axis in axes))
+        elif site.name == "shard_map":
+            lengths |= {*params["mesh"].shape.values(), params["mesh"].size}
+    return lengths
 
 
 def stops(program: Program, leaves: Sequence[int]) -> dict[Place, set[Site]]:
@@ -165,7 +222,47 @@ def nan_origins(
         return [mask] * len(site.eqn.outvars)
 
     arriving = _arriving(derivative, seeds, outputs, transfer)
-    return [Place.of(site) for site, bit in origins.items() if bit & arriving]
+    return [Place.as_written(site) for site, bit in origins.items() if bit & arriving]
+
+
+def first_nan_in_kernel(derivative: Program, args: Sequence[Any], call: Site) -> Site | None:
+    """The first equation of a kernel that makes a NaN or, if none does, an infinity.
+
+    Values pass through a kernel's `Ref`s, so we cannot tell which of them reach its results.
+    """
+    tap = _KernelTap(derivative.x64, call)
+    run = jax.jit(partial(tap, derivative.jaxpr))
+    seen = recorded(run, [*derivative.consts, *args], tap.seen)
+    made = [(-int(after), position) for position, (before, after) in seen if after > before]
+    return tap.sites[min(made)[1]] if made else None
+
+
+class _KernelTap(Widened):
+    """Runs one kernel on Pallas's interpreter, and records the `_severity` of its equations.
+
+    We use `Widened` for its way into a kernel, and keep every dtype as it is.
+    """
+
+    def __init__(self, x64: bool, call: Site) -> None:
+        super().__init__(x64, trip_limit=None)
+        self._call = call
+        self.sites: list[Site] = []
+        self.seen: list[tuple[int, Any]] = []
+
+    def dtype(self, dtype: Any) -> Any:
+        return dtype
+
+    def apply(self, site: Site, operands: list[Any]) -> Sequence[Any]:
+        self.kernels = site == self._call
+        results = super().apply(site, operands)
+        eqn, position = site.eqn, len(self.sites)
+        # Reading a `Ref` makes nothing, though the interpreter fills an unwritten one with NaN.
+        computes = not (bodies(eqn) or in_combiner(site) or any(is_ref(v.aval) for v in eqn.invars))
+        if computes and self._call in site.ancestors():
+            levels = _severity(eqn.invars, operands), _severity(eqn.outvars, results)
+            record(lambda found: self.seen.append((position, found)), levels)
+            self.sites.append(site)
+        return results
 
 
 def _severity(atoms: Sequence[Any], values: Sequence[Any]) -> Any:
@@ -228,7 +325,7 @@ def lossy_operations(
         return None
 
     arriving = _arriving(derivative, seeds, outputs, transfer)
-    return [Place.of(site) for site, bit in bits.items() if bit & arriving]
+    return [Place.as_written(site) for site, bit in bits.items() if bit & arriving]
 
 
 def _is_narrow(site: Site) -> bool:

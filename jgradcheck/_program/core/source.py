@@ -3,7 +3,9 @@
 `labelled` goes the other way: it makes one of our own wrappers look like the user's function.
 """
 
+import ast
 import itertools
+import linecache
 import os
 import re
 import sysconfig
@@ -27,8 +29,12 @@ _JAX_LIBRARIES = re.compile(r"_src.(numpy|scipy|nn|ops).")
 _OPERATOR_FILES = re.compile(r"_src.numpy.(array_methods|ufunc_api)")
 _COMPARING_FUNCTIONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
 _COMPARING_FUNCTIONS |= {"maximum", "minimum", "clip", "isclose", "allclose"}
-# The files of those libraries' public functions, without the operators, and of linear algebra.
-_JAX_FUNCTIONS = re.compile(r"_src.((numpy|scipy|nn|ops).(?!array_methods|ufunc_api)|lax.linalg)")
+# The files of those libraries' public functions and of linear algebra. Those of the operators and
+# of indexing are left out, because their functions have names that the user never wrote.
+_JAX_FUNCTIONS = re.compile(
+    r"_src.((numpy|scipy|nn|ops).(?!array_methods|ufunc_api|indexing)|lax.linalg)"
+)
+_MAX_QUOTED_EXPRESSION = 60  # Characters. A longer expression would swamp its sentence.
 
 
 @dataclass(frozen=True)
@@ -129,6 +135,44 @@ def jax_function(site: Site) -> str | None:
     inside = itertools.takewhile(lambda line: line.in_jax, frames)
     named = [x.name for x in inside if _JAX_FUNCTIONS.search(x.file) and x.name[0] not in "_<"]
     return named[-1] if named else None
+
+
+def expression(site: Site) -> ast.expr | None:
+    """The innermost expression outside JAX that led to an equation, if its source can be read.
+
+    The traceback alone does not name `jnp.arccos`, because JAX inlines that function. But Python
+    records which columns of the caller's line were running.
+    """
+    if not (lines := stack(site)):
+        return None
+    tracebacks: list[Any] = [up.eqn.source_info.traceback for up in (site, *site.ancestors())]
+    for traceback in (each for each in tracebacks if each is not None):
+        for code, instruction in zip(*traceback.raw_frames(), strict=True):
+            first, start, last, end = traceback.code_addr2location(code, instruction)
+            if (code.co_filename, first) == lines[0].file_and_line:
+                return _parsed(linecache.getlines(code.co_filename)[first - 1 : last], start, end)
+    return None
+
+
+def _parsed(lines: list[str], start: int, end: int) -> ast.expr | None:
+    """The expression from a column of the first line to one of the last. Columns count bytes."""
+    text = "".join(lines).encode()
+    after = len(lines[-1].encode()) - end if lines else 0
+    try:
+        return ast.parse(b"(" + text[start : len(text) - after] + b")", mode="eval").body
+    except (SyntaxError, ValueError):  # It is a statement such as `x /= y`, or the file changed.
+        return None
+
+
+def written_operation(site: Site) -> str | None:
+    """The operation behind an equation as its caller knows it, such as `arccos` or `x / y`."""
+    if function := jax_function(site):
+        return function
+    node = expression(site)
+    if isinstance(node, ast.Call):
+        return getattr(node.func, "attr", None) or getattr(node.func, "id", None)
+    text = ast.unparse(node) if isinstance(node, ast.BinOp | ast.Compare | ast.Subscript) else ""
+    return text if 0 < len(text) <= _MAX_QUOTED_EXPRESSION else None
 
 
 def is_users_own(site: Site) -> bool:

@@ -1,0 +1,44 @@
+"""Say why a function follows one slope at tiny steps, and another at steps of about 0.1%.
+
+A bisection and a fine quantiser both do that at every point. A narrow branch, such as
+`where(abs(x - 1) < 1e-6, 1, x)`, does it at one point only. Each has its own remedy.
+"""
+
+from jgradcheck._explain.wording import Wording
+from jgradcheck._judge.findings import Doubt
+from jgradcheck._judge.thresholds import NOISE_SAFETY_FACTOR, STAIRCASE_STEPS
+from jgradcheck._measure.group import Group
+from jgradcheck._measure.judged import Judged
+from jgradcheck._numerics.arrays import norm
+from jgradcheck._report.phrases import ratio
+
+_NARROW_BRANCH = (
+    "The point lies in a narrow branch, such as a guard. {Claim} gives the slope inside that "
+    "branch, which is {error} off the slope on both sides of it. Give the branch that slope too."
+)
+_QUANTISER = (
+    "{Claim} is right between the tiny steps of a quantiser, but over a few of them the function "
+    "follows another slope. To get that slope, pass the gradient straight through the rounding."
+)
+
+
+def sentence(judged: Judged, wording: Wording) -> str:
+    """What to say in place of the usual sentence, which is about a search. Empty if that fits."""
+    group, finding = judged.group, judged.finding
+    assert group is not None
+    if _changes_nearby(group, finding.error):
+        return wording.fill(_NARROW_BRANCH, error=ratio(finding.error))
+    if finding.reason is Doubt.STAIRCASE and group.flow.quantised:
+        return wording.fill(_QUANTISER)
+    return ""
+
+
+def _changes_nearby(group: Group, error: float) -> bool:
+    """Whether the claimed derivative moves by about `error` on both sides of the point.
+
+    It does so when it leaves a narrow branch. On a staircase it is the same on every step.
+    """
+    evaluator, leaf = group.evaluator, group.leaf
+    here = evaluator.derivative(leaf)
+    nearby = (evaluator.derivative(leaf, p) for p in evaluator.neighbours(STAIRCASE_STEPS[-1], 2))
+    return all(NOISE_SAFETY_FACTOR * norm(d - here) > error * norm(d) for d in nearby)
