@@ -163,7 +163,7 @@ def potentials(second):
 
 def test_a_choice_of_gauge_does_not_fail():
     report = audit(lambda c: jnp.exp(sum(potentials(0.5)(c))), X)
-    assert report.verdict == "inconclusive" and "gauge" in report.leaves[0].detail
+    assert report.verdict == "inconclusive" and "arbitrary choice" in report.leaves[0].detail
     assert audit(lambda c: jnp.exp(sum(potentials(0.4)(c))), X).verdict == "fail"
     assert audit(lambda c: jnp.subtract(*potentials(0.5)(c)), X).verdict == "fail"
 
