@@ -54,6 +54,7 @@ class Mismatch:
     found: float
     expected: float
     error: float
+    position: int | None = None  # Among the floating-point outputs, if it is one of them.
 
 
 @dataclass(frozen=True)

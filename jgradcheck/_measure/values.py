@@ -113,7 +113,7 @@ def _mismatch(
     if excess[worst] <= 1:
         return None
     error = float(gap[worst] / (size[worst] or gap[worst]))
-    return Mismatch(layout.name(worst), float(found[worst]), float(expected[worst]), error)
+    return Mismatch(layout.name(worst), float(found[worst]), float(expected[worst]), error, worst)
 
 
 def _typical(values: np.ndarray, layout: Layout) -> np.ndarray:
