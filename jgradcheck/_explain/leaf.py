@@ -4,6 +4,7 @@ import cmath
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,9 @@ from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evaluate.leafwise import LARGE
 from jgradcheck._explain import extent, patterns, rules, steps
 from jgradcheck._explain.entry import quote
+from jgradcheck._explain.values import wrong_value
 from jgradcheck._explain.wording import Wording
 from jgradcheck._judge.differences import Location
-from jgradcheck._judge.evidence import Mismatch
 from jgradcheck._judge.findings import GAPS, LOSSES, Doubt, Fault
 from jgradcheck._judge.verdict import SKIPPED
 from jgradcheck._measure.group import Group
@@ -24,7 +25,7 @@ from jgradcheck._measure.rules import Inspector
 from jgradcheck._measure.search import EntrySearch
 from jgradcheck._numerics.arrays import only
 from jgradcheck._numerics.bisection import largest_share
-from jgradcheck._report.phrases import count, pair
+from jgradcheck._report.phrases import count
 from jgradcheck._report.results import Cause, LeafResult, Verdict
 from jgradcheck._runtime.errors import Attempt
 
@@ -34,17 +35,10 @@ _EVALUATIONS_EACH = (
 )
 _SLACK_OF_SLOPES = 1e-3  # One-sided slopes are accurate to about this share of their distance.
 
-_REFERENCE_DIFFERS = (
-    "The value of {output} is {found}, but the reference gives {expected}. Gradients are compared "
-    "only once the values match."
-)
-_FORWARD_DIFFERS = (
-    "The value of {output} is {found} in {source}, but the function itself gives {expected}. Make "
-    "the two compute the same thing."
-)
 _SHOULD_BE_ZERO = "{Claim} gives a slope here, though {truth} is zero."
 
 _NO_DERIVATIVE = (Doubt.KINK, Doubt.JUMP, Doubt.UNDEFINED, Doubt.TOO_FAST)
+_WRONG_VALUES = (Fault.REFERENCE_DIFFERS, Fault.FORWARD_DIFFERS)
 _TINY_STEPS = (Doubt.STAIRCASE, Fault.MISSES_SLOPE)
 
 
@@ -57,6 +51,10 @@ def leaf_results(
     runs out before the rest, a sentence about that is appended to `notes`.
     """
     results = {judged: _listed(judged) for judged in leaves}
+    value_fields = cache(wrong_value)  # All the leaves of a subcheck share its values.
+    for judged in (judged for judged in leaves if judged.finding.reason in _WRONG_VALUES):
+        fields = value_fields(judged.subcheck, judged.finding.reason)
+        results[judged] = replace(results[judged], **fields)
     waiting = sorted(filter(_has_particulars, leaves), key=_priority)
     if not waiting:
         return list(results.values())
@@ -96,7 +94,8 @@ def _priority(judged: Judged) -> tuple[bool, bool, float]:
 def _has_particulars(judged: Judged) -> bool:
     """Whether further measurements can add to what the judge's reason says."""
     reason = judged.finding.reason
-    return reason in (*_NO_DERIVATIVE, *_TINY_STEPS) or isinstance(reason, Fault)
+    is_wrong_derivative = isinstance(reason, Fault) and reason not in _WRONG_VALUES
+    return is_wrong_derivative or reason in (*_NO_DERIVATIVE, *_TINY_STEPS)
 
 
 def _listed(judged: Judged) -> LeafResult:
@@ -106,7 +105,7 @@ def _listed(judged: Judged) -> LeafResult:
     wording = Wording.of(subcheck.base)
     cause, detail = wording.summary(finding)
     compared_with = wording.compared_with
-    if finding.reason in (Fault.REFERENCE_DIFFERS, Fault.FORWARD_DIFFERS):
+    if finding.reason in _WRONG_VALUES:
         # Values are compared with the reference's, or else with the function's own.
         cause = Cause.FORWARD_DIFFERS
         compared_with = "reference" if finding.reason is Fault.REFERENCE_DIFFERS else ""
@@ -155,11 +154,6 @@ def _particulars(judged: Judged, detail: str, inspector: Inspector) -> dict[str,
     """The fields of a result that take further measurements. `detail` is its sentence so far."""
     subcheck, reason = judged.subcheck, judged.finding.reason
     wording = Wording.of(subcheck.base)
-    if reason is Fault.REFERENCE_DIFFERS:
-        return _values(subcheck.values.reference_mismatch, _REFERENCE_DIFFERS)
-    if reason is Fault.FORWARD_DIFFERS:
-        source = f"`{wording.supplied_by}`" if wording.supplied_by else "the forward rule"
-        return _values(subcheck.values.forward_mismatch, _FORWARD_DIFFERS, source=source)
     if reason is Fault.WRONG_RULE:
         wrong = [found for found in inspector.done.values() if found.affected]
         found = next((x for x in wrong if x.affected >> judged.leaf & 1), wrong[0])
@@ -168,18 +162,6 @@ def _particulars(judged: Judged, detail: str, inspector: Inspector) -> dict[str,
     if reason in _TINY_STEPS:
         return {"detail": steps.sentence(judged, wording) or detail}
     return _worst_entry(judged, judged.locate(), detail) if judged.locate else {}
-
-
-def _values(mismatch: Mismatch | None, sentence: str, **words: str) -> dict[str, Any]:
-    """The fields for an output whose value is wrong."""
-    assert mismatch is not None
-    found, expected = pair(mismatch.found, mismatch.expected)
-    return {
-        "output": mismatch.output,
-        "analytic": mismatch.found,
-        "numeric": mismatch.expected,
-        "detail": sentence.format(output=mismatch.output, found=found, expected=expected, **words),
-    }
 
 
 def _worst_entry(judged: Judged, at: Location, detail: str) -> dict[str, Any]:

@@ -6,6 +6,7 @@ and if the program contains the thing to look for.
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -64,10 +65,12 @@ def recognise(
         linear: The result of `is_linear`.
     """
     subcheck, flow = judged.subcheck, search.group.flow
+    if subcheck.evaluators.traces is None:  # We cannot see what the function holds.
+        flow = replace(flow, rule=True, stop=True)
     wording = Wording.of(subcheck.base)
 
     def named(cause: Cause) -> tuple[Cause, str]:
-        sentences = _SENTENCES if _may_have_rule(flow) else _SENTENCES | _WITHOUT_A_RULE
+        sentences = _SENTENCES if flow.rule else _SENTENCES | _WITHOUT_A_RULE
         return cause, wording.fill(sentences[cause])
 
     if not linear:
@@ -91,7 +94,7 @@ def recognise(
 
     if not analytic.any():
         return Cause.ZERO, wording.fill(_zero_sentence(flow, wording))
-    if not wording.compared_with and _is_straight_through(search):
+    if not wording.compared_with and _is_straight_through(search, flow):
         advice = "" if wording.supplied_by else _DECLARE_IT
         return Cause.STRAIGHT_THROUGH, wording.fill(_STRAIGHT_THROUGH + advice)
     if (np.abs(numeric) <= bound).all() and (gap > bound).all():
@@ -102,25 +105,20 @@ def recognise(
     # Any one entry is off by some factor, so it takes two entries to make that a pattern.
     if len({i // search.group.width for i in wrong}) > 1 and factor and fits(factor * numeric):
         digits = 3 + max(0, int(-np.log10(abs(factor - 1) or 1)))
-        sentence = f"{{Claim}} is {factor:.{digits}g} times {{truth}}."
-        if _may_have_rule(flow):
+        sentence = f"{{Claim}} is {float(f'{factor:.{digits}g}'):.15g} times {{truth}}."
+        if flow.rule:
             sentence += " " + _hint_for_factor(judged, fits, numeric, factor)
         return Cause.CONSTANT_FACTOR, wording.fill(sentence)
     return None, NO_PATTERN
-
-
-def _may_have_rule(flow: Dataflow) -> bool:
-    """Whether part of the derivative may be written by hand. Foreign code can hide a rule."""
-    return flow.rule or flow.foreign
 
 
 def _zero_sentence(flow: Dataflow, wording: Wording) -> str:
     """For a claimed derivative of zero. It lists those causes that the program could have."""
     is_autodiff = not wording.supplied_by
     causes = {
-        "a stop_gradient": is_autodiff and (flow.stop or flow.foreign),
+        "a stop_gradient": is_autodiff and flow.stop,
         "a mask or a branch that returns a constant": is_autodiff and flow.stepped,
-        "a term that {rule} leaves out": _may_have_rule(flow),
+        "a term that {rule} leaves out": flow.rule,
     }
     hint = ", or for ".join(cause for cause, is_possible in causes.items() if is_possible)
     return "{Claim} gives zero here, though {truth} is not zero." + (
@@ -143,13 +141,13 @@ def _hint_for_factor(
     return "Look for a missing or extra scale."
 
 
-def _is_straight_through(search: EntrySearch) -> bool:
+def _is_straight_through(search: EntrySearch, flow: Dataflow) -> bool:
     """Whether the function is constant around the point, and a rule or a stop gives it a slope.
 
     A slope of zero is not enough. `x * abs(x)` has one at zero, but is not constant there.
     """
-    group, flow = search.group, search.group.flow
-    is_overridden = _may_have_rule(flow) or flow.stop
+    group = search.group
+    is_overridden = flow.rule or flow.stop
     if not (flow.stepped and is_overridden and abs(search.whole.numeric) <= search.whole.bound):
         return False
     probe = Probe.along(group, search.direction, search.weights)

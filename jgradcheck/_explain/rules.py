@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
-from jgradcheck._evaluate.leafwise import LARGE
-from jgradcheck._explain import origins, patterns
+from jgradcheck._explain import origins
 from jgradcheck._explain.conventions import convention
+from jgradcheck._explain.entry import quote
 from jgradcheck._judge.findings import GAPS, LOSSES, Fault
+from jgradcheck._measure.group import Group
 from jgradcheck._measure.judged import Judged
 from jgradcheck._measure.rules import Inspection, Inspector, innermost, worst_of
 from jgradcheck._measure.search import EntrySearch
@@ -17,9 +19,16 @@ from jgradcheck._program.analyses.forensics import Place, kernel_of
 from jgradcheck._program.analyses.suspects import Suspect
 from jgradcheck._program.core.source import Line
 from jgradcheck._program.core.walk import Site
-from jgradcheck._report.phrases import off_by
+from jgradcheck._report import phrases
 from jgradcheck._report.results import Culprit, RuleResult, Verdict
 from jgradcheck._runtime.errors import Attempt
+
+# The search for a rule's worst entry holds its results at every step on the host. Up to this many
+# entries, in an operand or in the results, it adds only a fraction of a second.
+_MAX_ENTRIES_SEARCHED = 2**16
+
+# A faulty rule is described once for each leaf that depends on it, and need be searched only once.
+_worst_errors: WeakKeyDictionary[Judged, tuple[str, str]] = WeakKeyDictionary()
 
 
 def rule_result(found: Inspection) -> RuleResult:
@@ -46,26 +55,40 @@ def fault(found: Inspection) -> str:
     if finding.reason is Fault.FORWARD_DIFFERS:
         return "returns a value that differs from the function's own"
     derivative = "derivative" if order == 1 else f"derivative of order {order}"
-    size = _size_of_error(judged)
+    if judged not in _worst_errors:
+        _worst_errors[judged] = _worst_error(judged)
+    path, size = _worst_errors[judged]
     rounded = finding.reason in LOSSES
-    path = judged.subcheck.problem.paths[judged.leaf]
     return f"gives a {derivative} for {path} that is {size}" + " in its own dtype" * rounded
 
 
-def _size_of_error(judged: Judged) -> str:
-    """A relative error, unless it depends on our choice of cotangent or has no true size."""
-    error, group = judged.finding.error, judged.group
+def _worst_error(judged: Judged) -> tuple[str, str]:
+    """The entry of a rule's operand that is most wrong, and its error in words.
+
+    The judge's own figure is for random directions and cotangents, so the user cannot reproduce it.
+    We quote it only where no entry can be named, or where the search would take too long.
+    """
+    path, error, group = (
+        judged.subcheck.problem.paths[judged.leaf],
+        judged.finding.error,
+        judged.group,
+    )
     if not math.isfinite(error):
-        return "not finite"
-    if judged.finding.reason in GAPS and group and judged.locate and group.x.size <= LARGE:
-        with Attempt("measure the error of a rule again"):
-            search = EntrySearch(group, judged.locate())
-            if not patterns.is_linear(search):
-                seed = "cotangent" if group.evaluator.reverse else "tangent"
-                return f"not proportional to the {seed}"
-            if abs(search.whole.numeric) <= search.whole.bound < search.whole.gap:
-                return "not zero where it should be"
-    return off_by(error)
+        return path, "not finite"
+    if judged.finding.reason in GAPS and group and judged.locate and _is_small(group):
+        with Attempt("find the worst entry of a rule's operand"):
+            at = judged.locate()
+            position = EntrySearch(group, at).widest_gap() if at.entry is None else at.entry
+            found = quote(judged, at, position or 0).fields
+            size = phrases.error_of(found["analytic"], found["numeric"], found["uncertainty"])
+            if size and found.get("entry_shows_fault", True):
+                seed = phrases.for_cotangent(found.get("cotangent", 1), judged.subcheck.mode)
+                return phrases.indexed(path, found["index"]), size + seed
+    return path, phrases.off_by(error)
+
+
+def _is_small(group: Group) -> bool:
+    return max(group.x.size, group.evaluator.outputs.size) <= _MAX_ENTRIES_SEARCHED
 
 
 def culprits(found: Inspection, inspector: Inspector) -> list[Culprit]:

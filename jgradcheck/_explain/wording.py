@@ -21,6 +21,10 @@ from jgradcheck._report.phrases import ratio
 from jgradcheck._report.results import Cause
 
 _MOVE_IF_SUPPLIED = "Check at a point a little way off."
+_NOTHING_TO_COMPARE = (
+    "The reference's value or its own derivative is NaN or infinite here, so there is nothing to "
+    "compare with. Check at another point, or use `check`, which needs no reference."
+)
 
 # `check_vjp` and `check_jvp` take no options but tolerances, and what they check need not have any
 # rules. These sentences replace the ones in `SENTENCES` that assume otherwise.
@@ -81,4 +85,6 @@ class Wording:
         cause, sentence = SENTENCES.get(finding.reason, (None, ""))
         if self.supplied_by:
             sentence = _IF_SUPPLIED.get(finding.reason, sentence).replace(MOVE, _MOVE_IF_SUPPLIED)
+        if self.compared_with == "reference" and finding.reason is Doubt.UNDEFINED:
+            sentence = _NOTHING_TO_COMPARE
         return cause, self.fill(sentence, error=ratio(finding.error))

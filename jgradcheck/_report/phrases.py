@@ -19,7 +19,7 @@ SEVERITY = (Verdict.FAIL, Verdict.INCONCLUSIVE, Verdict.PASS)
 _MODES = {"rev": "reverse mode", "fwd": "forward mode", "lin": "linearized"}
 _NAMES_LISTED = 3
 # A larger relative error mostly shows how near to zero the true value is, so we do not quote it.
-MAX_QUOTED_ERROR = 10
+_MAX_QUOTED_ERROR = 10
 
 
 def worst_first(leaves: Iterable[LeafResult]) -> list[LeafResult]:
@@ -89,7 +89,7 @@ def headline(report: ReportData) -> str:
     alike = worst_first(leaf for leaf in report.leaves if leaf.verdict is report.verdict)
     if not alike:
         return f"{subject} {state}."
-    if (first := alike[0]).cause is Cause.FORWARD_DIFFERS:
+    if (first := alike[0]).cause is Cause.FORWARD_DIFFERS and report.kind != "audit":
         return _headline_of_values(report, first)
     if report.verdict is Verdict.FAIL and first.compared_with:
         state = f"does not match the {first.compared_with}"
@@ -109,6 +109,8 @@ def _headline_of_values(report: ReportData, leaf: LeafResult) -> str:
     where = f" at {leaf.output}" if leaf.output and leaf.output != "output" else ""
     if leaf.compared_with == "reference":
         return f"Value of `{report.function}` does not match the reference{where}."
+    if leaf.supplied_by:
+        return f"Value of `{report.function}` does not match that from `{leaf.supplied_by}`{where}."
     return f"Value of `{report.function}` changes{where} when its derivative is taken."
 
 
@@ -190,7 +192,11 @@ def has_zero_gradient(leaf: LeafResult) -> bool:
 
 def entry(leaf: LeafResult) -> str:
     """The leaf's worst entry, as the user would index it."""
-    return f"{leaf.path}[{', '.join(map(str, leaf.index))}]" if leaf.index else leaf.path
+    return indexed(leaf.path, leaf.index if leaf.entry_shows_fault else None)
+
+
+def indexed(path: str, index: Sequence[int] | None) -> str:
+    return f"{path}[{', '.join(map(str, index))}]" if index else path
 
 
 def array_type(leaf: LeafResult) -> str:
@@ -209,7 +215,7 @@ def finding(leaf: LeafResult) -> str:
         return f"undecided, {leaf.cause}" if leaf.cause else "undecided"
     cause = "value differs" if is_reference_value(leaf) else leaf.cause
     words = ", ".join(filter(None, [cause, _size_of_fault(leaf)])) or "wrong"
-    return words if leaf.cotangent == 1 else f"{words} for a {_seed(leaf)} of {leaf.cotangent:g}"
+    return words + for_cotangent(leaf.cotangent, leaf.mode)
 
 
 def _size_of_fault(leaf: LeafResult) -> str:
@@ -217,14 +223,20 @@ def _size_of_fault(leaf: LeafResult) -> str:
     claimed, true = leaf.analytic, leaf.numeric
     if claimed is None or true is None or not leaf.entry_shows_fault:
         return off_by(leaf.error) if math.isfinite(leaf.error) else ""
+    is_large = true and _size(claimed - true) >= _MAX_QUOTED_ERROR * _size(true)
+    if leaf.cause is Cause.CONSTANT_FACTOR and is_large:
+        return f"{_size(claimed) / _size(true):.4g} times too large"
+    return error_of(claimed, true, leaf.uncertainty or 0.0)
+
+
+def error_of(claimed: Number, true: Number, uncertainty: float) -> str:
+    """How far one number is from another, in words. Empty if either is not finite."""
     if not (cmath.isfinite(claimed) and cmath.isfinite(true)):
         return ""
-    if true == 0 or _size(true) <= (leaf.uncertainty or 0.0):
+    if true == 0 or _size(true) <= uncertainty:
         return f"{_number(claimed, 3)} in place of zero"
-    if (error := _size(claimed - true) / _size(true)) < MAX_QUOTED_ERROR:
+    if (error := _size(claimed - true) / _size(true)) < _MAX_QUOTED_ERROR:
         return off_by(error)
-    if leaf.cause is Cause.CONSTANT_FACTOR:
-        return f"{_size(claimed) / _size(true):.4g} times too large"
     return f"{_number(claimed, 3)} in place of {_number(true, 3)}"
 
 
@@ -234,11 +246,12 @@ def _size(value: Number) -> float:
 
 def off_by(error: float) -> str:
     """A finite relative error in words."""
-    return f"off by {ratio(error)}" if error < MAX_QUOTED_ERROR else "many times too large"
+    return f"off by {ratio(error)}" if error < _MAX_QUOTED_ERROR else "many times too large"
 
 
-def _seed(leaf: LeafResult) -> str:
-    return "cotangent" if leaf.mode == "rev" else "tangent"
+def for_cotangent(size: float, mode: str) -> str:
+    """A clause for figures that are not for the usual cotangent or tangent of 1."""
+    return "" if size == 1 else f" for a {'cotangent' if mode == 'rev' else 'tangent'} of {size:g}"
 
 
 def evidence(leaf: LeafResult) -> list[tuple[str, str]]:
@@ -256,11 +269,12 @@ def evidence(leaf: LeafResult) -> list[tuple[str, str]]:
         rows.append((labels[1], _number(leaf.numeric, digits) + error_bound))
     if is_reference_value(leaf):  # No leaf and no derivative has a part in that.
         return rows
-    if leaf.slopes is not None and leaf.verdict is Verdict.INCONCLUSIVE:
+    has_sides = leaf.verdict is Verdict.INCONCLUSIVE and leaf.compared_with != "reference"
+    if leaf.slopes is not None and has_sides:
         digits = _digits_that_differ(*leaf.slopes)
         rows.append(("slope from the left", _number(leaf.slopes[0], digits)))
         rows.append(("slope from the right", _number(leaf.slopes[1], digits)))
-    if leaf.output and leaf.output != "output":
+    if leaf.output and leaf.output != "output" and leaf.entry_shows_fault:
         rows.append(("measured on", leaf.output))
     if leaf.dtype:
         rows.append(("leaf", array_type(leaf)))

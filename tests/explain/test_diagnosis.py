@@ -25,6 +25,7 @@ def test_the_worst_entry_has_both_values():
     assert leaf.uncertainty < 1e-8
     assert leaf.analytic == pytest.approx(1.5 * leaf.numeric)
     assert "x[2, 1]: off by 50%" in str(report)
+    assert "[2, 1] that is off by 50%" in report.culprits[0].why
 
 
 def test_a_pass_names_no_entry():

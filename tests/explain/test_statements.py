@@ -80,6 +80,17 @@ def test_compare_leads_with_what_differs():
     assert "finite differences" not in values + gradients
 
 
+def test_values_are_quoted_in_their_own_dtype():
+    x = jnp.array(1, jnp.bfloat16)
+    (leaf,) = compare(jnp.sin, jnp.tanh, x).leaves
+    assert (leaf.analytic, leaf.numeric) == (float(jnp.sin(x)), float(jnp.tanh(x)))
+
+
+def test_a_nan_of_the_reference_is_called_the_references():
+    (leaf,) = compare(jnp.square, lambda x: jnp.sqrt(x * x) ** 2, 0.0).leaves
+    assert leaf.detail.startswith("The reference's")
+
+
 def test_a_supplied_derivative_is_not_called_autodiff():
     def rounded(x):
         return jnp.round(x), lambda g: (g,)
@@ -184,8 +195,8 @@ def test_an_operation_of_jax_is_named_by_the_line_that_calls_it():
 
 def test_an_operation_of_jax_that_overflows_is_named():
     def squash(x):
-        return jnp.arcsinh(x)
+        return jnp.arctan2(x, 2e25)
 
-    assert check(squash, 1e15)
+    assert check(lambda x: jnp.arctan2(x, 2e15), 1e15)
     (culprit,) = check(squash, 1e25).culprits
-    assert culprit.name == "squash" and "`arcsinh` is lost" in culprit.why
+    assert culprit.name == "squash" and "`arctan2` is lost" in culprit.why
