@@ -193,10 +193,10 @@ def test_an_operation_of_jax_is_named_by_the_line_that_calls_it():
     assert "return y[i]" in source_of(culprit) and "`y[i]`" in culprit.why
 
 
-def test_an_operation_of_jax_that_overflows_is_named():
+def test_an_operation_of_jax_that_underflows_is_named():
     def squash(x):
-        return jnp.arctan2(x, 2e25)
+        return jax.lax.rsqrt(x) * 1e30
 
-    assert check(lambda x: jnp.arctan2(x, 2e15), 1e15)
-    (culprit,) = check(squash, 1e25).culprits
-    assert culprit.name == "squash" and "`arctan2` is lost" in culprit.why
+    assert check(squash, 1e15)
+    (culprit,) = check(squash, 1e30).culprits
+    assert culprit.name == "squash" and "`rsqrt` is lost" in culprit.why
