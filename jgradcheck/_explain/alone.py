@@ -83,7 +83,7 @@ class RuleSearch:
         ranked = sorted(
             calls.values(), key=lambda s: (s.site.name in primitives.ELEMENTARY, lines[s.site.name])
         )
-        chosen = ranked[:_MAX_OPERATIONS]
+        chosen = ranked[: min(_MAX_OPERATIONS, max(self._limit - len(self._inspector.done), 0))]
         for inspection in self._inspector.each(chosen, chosen):
             if inspection.verdict is Verdict.FAIL:
                 return inspection

@@ -84,7 +84,7 @@ def _worst_error(judged: Judged) -> tuple[str, str]:
             if size and found.get("entry_shows_fault", True):
                 seed = phrases.for_cotangent(found.get("cotangent", 1), judged.subcheck.mode)
                 return phrases.indexed(path, found["index"]), size + seed
-    return path, phrases.off_by(error)
+    return path, f"{phrases.off_by(error)} overall"
 
 
 def _is_small(group: Group) -> bool:

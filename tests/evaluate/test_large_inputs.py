@@ -11,7 +11,6 @@ from twins import names, normal, scaled, sine
 
 from jgradcheck import check
 from jgradcheck._evaluate import leafwise
-from jgradcheck._explain import culprits
 from jgradcheck._measure.output_survey import OutputSurvey
 from jgradcheck._problem import vectors
 from jgradcheck._runtime.x64 import enable_x64
@@ -163,12 +162,12 @@ def test_a_stop_is_found_without_any_rule(all_large):
 
 @pytest.mark.parametrize(
     ("limit", "activation"),
-    [("_BUDGETS", cut), ("_MOST_SUSPECTS", sine(1.1))],
+    [("experiments._BUDGET_FACTOR", cut), ("alone._MAX_SUSPECTS", sine(1.1))],
     ids=["stop", "rule"],
 )
 def test_the_search_for_a_culprit_says_when_its_budget_runs_out(limit, activation, monkeypatch):
-    monkeypatch.setattr(culprits, limit, 0)
-    monkeypatch.setattr(culprits, "_BUDGETS", 0)
+    monkeypatch.setattr(f"jgradcheck._explain.{limit}", 0)
+    monkeypatch.setattr("jgradcheck._explain.experiments._BUDGET_FACTOR", 0)
     report = check(chain(activation, normal(2, 4)), [normal(4, 4)])
     assert (report.verdict, report.culprits) == ("fail", ())
     assert "ran out of its budget" in report.notes[0]

@@ -108,7 +108,7 @@ def test_a_failure_to_explain_leaves_the_verdict(monkeypatch):
     def broken(*args):
         raise RuntimeError("out of order")
 
-    monkeypatch.setattr("jgradcheck._explain.leaf.describe", broken)
+    monkeypatch.setattr("jgradcheck._explain.leaf.quote", broken)
     monkeypatch.setattr("jgradcheck._explain.rules.culprits", broken)
     report = check(lambda x: sine(-1)(x), normal(3))
     assert report.verdict == "fail"
