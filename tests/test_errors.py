@@ -5,9 +5,10 @@ import logging
 import jax.numpy as jnp
 import pytest
 from own_bugs import plant_own_bug
-from twins import normal
+from twins import normal, sine
 
 from jgradcheck import check
+from jgradcheck._explain import extent
 from jgradcheck._numerics.arrays import distance
 from jgradcheck._problem import problem
 from jgradcheck._problem.arguments import Arguments
@@ -51,3 +52,9 @@ def test_the_log_has_what_was_swallowed_and_the_precision(caplog):
     assert "Could not trace the function" in caplog.text
     assert "TracerBoolConversionError" in caplog.text
     assert "x: Agreement.MEASURED, at retraced precision" in caplog.text
+
+
+def test_a_bug_in_an_explanation_keeps_the_verdict_and_is_called_ours(monkeypatch):
+    plant_own_bug(monkeypatch, extent, "find")
+    report = check(sine(2.0), X)
+    assert report.verdict == "fail" and "a bug in jgradcheck" in report.leaves[0].detail

@@ -48,9 +48,9 @@ T = TypeVar("T")
 # rounding of a few operations.
 _TIE_BREAK = 16
 
-_NAN_ORIGIN = "The NaN or infinity that reaches the gradient is born in this line, at {}."
+_NAN_ORIGIN = "The NaN or infinity that reaches the gradient originates in this line, at {}."
 _WHERE_DOES_NOT_HELP = " Masking its result with `where` does not help: make its input safe."
-_NAN_IN_RULE = "The NaN or infinity that reaches the gradient is born in its {} rule, {}."
+_NAN_IN_RULE = "The NaN or infinity that reaches the gradient originates in its {} rule, {}."
 _UNDERFLOW = "The derivative of this line underflows or stalls, at {}."
 _STOP = "The path is cut here, at {}. Without it, the gradient is right."
 _HELD_STOP = "The path is cut here, at {}. If its result is taken as constant, the rest is right."
@@ -90,10 +90,10 @@ def find(
     if not failed or subcheck.base.program is None:
         return found
     search = _CulpritSearch(subcheck, failed, inspector)
-    with Attempt("find a culprit") as attempt:  # The verdicts stand without one.
+    with Attempt("find a culprit", survives_own_bugs=True) as attempt:
         found.extend(search.culprits())
     if attempt.error:
-        notes.append(f"The search for a culprit stopped at {attempt.error!r:.200}.")
+        notes.append(f"The search for a culprit stopped at {attempt.describe()}.")
     deliberate += search.deliberate
     if search.out_of_budget:
         notes.append(
@@ -228,7 +228,7 @@ class _CulpritSearch:
                     self._mark_explained(union(suspect.masks) & _mask(lossy))
 
     def _nan_origins(self) -> Iterator[Culprit]:
-        """A NaN is blamed on the rule in which it is born, or else on the line."""
+        """A NaN is blamed on the rule in which it originates, or else on the line."""
         leaves = [i for i, judged in self.unexplained.items() if math.isinf(judged.finding.error)]
         places = origins.out_of_range(self.subcheck, leaves, finite=False)
         for suspect, own in origins.in_rules(places, self._rules_on_path(leaves)):

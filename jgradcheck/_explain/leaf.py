@@ -30,9 +30,7 @@ from jgradcheck._report.results import Cause, LeafResult, Verdict
 from jgradcheck._runtime.errors import Attempt
 
 _ENTRIES_LISTED = 64  # Enough for a plot to show the shape of the trouble.
-_EVALUATIONS_EACH = (
-    120  # The progress bar's guess at the cost of an explanation, until one is done.
-)
+_EVALUATIONS_EACH = 120  # The progress bar's first guess at the cost of an explanation.
 _SLACK_OF_SLOPES = 1e-3  # One-sided slopes are accurate to about this share of their distance.
 
 _SHOULD_BE_ZERO = "{Claim} gives a slope here, though {truth} is zero."
@@ -129,9 +127,9 @@ def _listed(judged: Judged) -> LeafResult:
 
 def _explained(result: LeafResult, judged: Judged, inspector: Inspector) -> LeafResult:
     # The verdict stands, even if the function fails at a step that only the explanation takes.
-    with Attempt("find the worst entry") as attempt:
+    with Attempt("find the worst entry", survives_own_bugs=True) as attempt:
         return replace(result, **_particulars(judged, result.detail, inspector))
-    detail = f"{result.detail} No entry could be named: {attempt.error!r}"
+    detail = f"{result.detail} No entry could be named: {attempt.describe()}."
     return replace(result, detail=detail.strip())
 
 
@@ -182,7 +180,9 @@ def _worst_entry(judged: Judged, at: Location, detail: str) -> dict[str, Any]:
         span = next(span for span in spans if quotation.output < span.stop)
         narrowed = _mismatch(judged, replace(at, weights=only(at.weights, span), entry=entry))[1]
         facts |= {name: narrowed[name] for name in ("cause", "detail")}
-    if facts["detail"] == patterns.NO_PATTERN and abs(facts["numeric"]) <= facts["uncertainty"]:
+    if judged.finding.by_cancellation:  # Rounding errors follow no pattern, except by chance.
+        facts["cause"], facts["detail"] = wording.summary(judged.finding)
+    elif facts["detail"] == patterns.NO_PATTERN and abs(facts["numeric"]) <= facts["uncertainty"]:
         is_clear = facts.get("entry_shows_fault", True)
         facts["detail"] = wording.fill(_SHOULD_BE_ZERO) if is_clear else patterns.NO_PATTERN
     elif reason is Doubt.KINK:

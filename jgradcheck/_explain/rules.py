@@ -109,12 +109,12 @@ def evidence(found: Inspection, inspector: Inspector) -> str:
 
 
 def _nan_origin(found: Inspection) -> str:
-    """A sentence on where in a custom rule its NaN is born. Empty if it has none."""
+    """A sentence on where in a custom rule its NaN originates. Empty if it has none."""
     judged, suspect = worst_of(found.operands), found.suspect
     if suspect.kind and not suspect.definition.in_jax and math.isinf(judged.finding.error):
-        with Attempt("find where the NaN of a rule is born"):
+        with Attempt("find where the NaN of a rule originates"):
             for place in origins.out_of_range(judged.subcheck, [judged.leaf], finite=False):
-                return f"The NaN or infinity is born {origins.within_rule(place, suspect)}."
+                return f"The NaN or infinity originates {origins.within_rule(place, suspect)}."
     return ""
 
 

@@ -25,6 +25,10 @@ _NOTHING_TO_COMPARE = (
     "The reference's value or its own derivative is NaN or infinite here, so there is nothing to "
     "compare with. Check at another point, or use `check`, which needs no reference."
 )
+_CANCELLATION = (
+    "The gap is what rounding does to {claim} here, even in float64: large terms cancel. Rewrite "
+    "the function so that they do not, as with `expm1`, `log1p` or a series near the point."
+)
 
 # `check_vjp` and `check_jvp` take no options but tolerances, and what they check need not have any
 # rules. These sentences replace the ones in `SENTENCES` that assume otherwise.
@@ -85,6 +89,8 @@ class Wording:
         cause, sentence = SENTENCES.get(finding.reason, (None, ""))
         if self.supplied_by:
             sentence = _IF_SUPPLIED.get(finding.reason, sentence).replace(MOVE, _MOVE_IF_SUPPLIED)
+        if finding.by_cancellation:
+            cause, sentence = Cause.LOST_IN_DTYPE, _CANCELLATION
         if self.compared_with == "reference" and finding.reason is Doubt.UNDEFINED:
             sentence = _NOTHING_TO_COMPARE
         return cause, self.fill(sentence, error=ratio(finding.error))

@@ -41,13 +41,21 @@ class Attempt:
     Args:
         purpose: What the block tries to do, to follow "Could not" in the log.
         unless: Kinds of error that must come through.
+        survives_own_bugs: For work that only explains a verdict. That verdict should not be lost,
+            so a bug of ours is swallowed too, and `describe` says whose it is.
 
     Attributes:
         error: What was swallowed. None if the block ran to its end.
     """
 
-    def __init__(self, purpose: str, *, unless: tuple[type[Exception], ...] = ()) -> None:
-        self._purpose, self._unless = purpose, unless
+    def __init__(
+        self,
+        purpose: str,
+        *,
+        unless: tuple[type[Exception], ...] = (),
+        survives_own_bugs: bool = False,
+    ) -> None:
+        self._purpose, self._unless, self._survives_own_bugs = purpose, unless, survives_own_bugs
         self.error: Exception | None = None
 
     def __enter__(self) -> "Attempt":
@@ -56,11 +64,18 @@ class Attempt:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if not isinstance(error, Exception) or isinstance(error, self._unless):
             return False
-        if _mark_if_own_bug(error):
+        is_ours = _mark_if_own_bug(error)
+        if is_ours and not self._survives_own_bugs:
             return False
-        log.debug("Could not %s.", self._purpose, exc_info=error)
+        level = logging.ERROR if is_ours else logging.DEBUG
+        log.log(level, "Could not %s.", self._purpose, exc_info=error)
         self.error = error
         return True
+
+    def describe(self) -> str:
+        """The swallowed error, for a report."""
+        is_ours = self.error is not None and is_own_bug(self.error)
+        return f"{self.error!r:.200}" + (", which is a bug in jgradcheck" if is_ours else "")
 
 
 def call_user(fn: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:

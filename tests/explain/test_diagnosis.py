@@ -181,7 +181,7 @@ def test_only_the_stop_that_matters_is_named():
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, lambda f: lambda x: jax.lax.map(f, x)])
-def test_the_line_where_a_nan_is_born(wrap):
+def test_the_line_where_a_nan_originates(wrap):
     def masked_later(x):  # Its backward NaN is dropped by the inner `where`.
         return jnp.where(x > 0, jnp.sqrt(jnp.where(x > 0, x, -1)), 0)
 

@@ -145,7 +145,7 @@ def test_a_stop_is_suggested_if_there_is_one(fn, has_stop):
 
 
 @pytest.mark.parametrize("in_rule", [True, False])
-def test_a_nan_is_blamed_on_the_rule_only_if_it_is_born_there(in_rule):
+def test_a_nan_is_blamed_on_the_rule_only_if_it_originates_there(in_rule):
     magnitude = with_backward(abs, lambda g, x: (g * x / (abs(x) + (not in_rule)),))
 
     def loss(x):
@@ -155,7 +155,7 @@ def test_a_nan_is_blamed_on_the_rule_only_if_it_is_born_there(in_rule):
 
 
 @pytest.mark.parametrize("masked", [True, False])
-def test_a_nan_is_born_in_the_operation_that_the_user_wrote(masked):
+def test_a_nan_originates_in_the_operation_that_the_user_wrote(masked):
     def angle(x):
         y = jnp.arccos(jnp.cos(x)) ** 2
         return jnp.where(x > 1, y, 0) if masked else y
@@ -179,7 +179,7 @@ def test_the_kernel_of_a_backward_pass_is_named(x):
     first = backward_kernel.__code__.co_firstlineno
     assert culprit.why.count(f"kernel `backward_kernel` at {__file__}:{first}") == 1
     # Older versions of JAX keep the operation, but not its line.
-    where = "born at a `div`", f"born at `x * x / x` on {__file__}:{first + 2}"
+    where = "originates at a `div`", f"originates at `x * x / x` on {__file__}:{first + 2}"
     assert any(words in culprit.why for words in where) is (x == 0)
 
 

@@ -1,4 +1,4 @@
-"""Rounding that no dtype of the function shows: inside a callback, or behind a kernel."""
+"""Rounding that no dtype of the function shows: in a callback, in a kernel or in float64."""
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ from jax.experimental import pallas as pl
 from twins import normal, on_host, with_backward
 
 from jgradcheck import check, compare
+from jgradcheck._runtime.x64 import enable_x64
 
 BF16 = jnp.bfloat16
 TWINS = pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.25, "fail")])
@@ -104,3 +105,11 @@ def test_a_narrow_accumulator_in_a_kernel(accumulator, verdict):
     backward = call(accumulate, jax.ShapeDtypeStruct((8,), accumulator), [rows, rows], row)
     rule = with_backward(lambda w: forward(x, w), lambda g, w: (backward(x, g).astype(BF16),))
     assert check(rule, jnp.ones(8, BF16)).verdict == verdict
+
+
+def test_a_gradient_that_float64_loses_is_called_rounding_and_a_wrong_formula_is_not():
+    with enable_x64(True):
+        (lost,) = check(lambda x: (1 - jnp.cos(x)) / x**2, 1e-7).leaves
+        (wrong,) = check(with_backward(jnp.cos, lambda g, x: (g * jnp.sin(x),)), 1e-7).leaves
+    assert (lost.verdict, wrong.verdict) == ("fail", "fail")
+    assert "rounding" in lost.detail and "rounding" not in wrong.detail
