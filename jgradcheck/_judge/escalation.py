@@ -56,7 +56,9 @@ def _directions_needed(found: Differences) -> Effort:
         helps = may_hide_error and is_within_float32_constants(found)
     else:
         # More directions also average out narrow arithmetic's noise, and chance cancellation.
-        can_be_sharpened = not found.in_float64 or found.tolerance.is_rtol
+        relative = found.tolerance.relative
+        has_sharp_direction = any(c.bound < relative * c.size for c in found.comparisons.values())
+        can_be_sharpened = not found.in_float64 or found.tolerance.is_rtol or has_sharp_direction
         helps = may_hide_error or (can_be_sharpened and not found.is_resolved)
     return Effort.MORE_DIRECTIONS if helps else Effort.QUICK
 

@@ -266,6 +266,12 @@ case(
     dominant_entry=SLIGHTLY_OFF_ENTRY,
     expect={"effort": Effort.MORE_DIRECTIONS},
 )
+CANCELLED = replace(slope(analytic=1e-5), size=1.0)
+case(
+    "a slope that cancels by chance gets more directions",
+    PASS,
+    differences=with_effort(Effort.MORE_DIRECTIONS, AGREES, CANCELLED),
+)
 
 
 @pytest.mark.parametrize("name", CASES)
