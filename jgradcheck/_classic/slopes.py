@@ -42,7 +42,7 @@ def central_slopes(
         _sweep(evaluator, positions, delta, store)
     for leaf, x in enumerate(problem.xs):
         sizes = np.abs(to_vector(x)[positions[leaf]])
-        rounding = evaluator.noise(leaf) * sizes.max(initial=0.0, where=np.isfinite(sizes))
+        rounding = evaluator.value_roundoff(leaf) * sizes.max(initial=0.0, where=np.isfinite(sizes))
         if rounding > _MAX_ROUNDING_OF_STEP * delta:
             warnings.warn(
                 f"`delta` is {delta:g}, but the function rounds {problem.paths[leaf]} by up to "

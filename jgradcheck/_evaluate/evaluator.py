@@ -120,7 +120,7 @@ class Evaluator(ABC):
         """The same after each step."""
         return self.weighted_changes(self.along(direction, steps), weights)
 
-    def noise(self, leaf: int) -> float:
+    def value_roundoff(self, leaf: int) -> float:
         """The unit roundoff of the values that depend on a leaf."""
         return self.flows[leaf].opaque if self.widened else self.flows[leaf].working
 
@@ -128,7 +128,7 @@ class Evaluator(ABC):
         """The least noise in each output. A small one may be a difference of typical ones."""
         floor = np.zeros(self.outputs.size)
         for span in self.outputs.spans:
-            floor[span] = self.noise(leaf) * median(np.abs(self.base[span]), default=0.0)
+            floor[span] = self.value_roundoff(leaf) * median(np.abs(self.base[span]), default=0.0)
         return floor
 
     def independent_outputs(self, leaves: Sequence[int]) -> list[slice]:
@@ -143,7 +143,7 @@ class Evaluator(ABC):
 
     # The claimed derivative.
 
-    def derivative_noise(self, leaf: int) -> float:
+    def derivative_roundoff(self, leaf: int) -> float:
         flow = self.flows[leaf]
         return flow.opaque_in_derivative if self.widened else flow.working
 

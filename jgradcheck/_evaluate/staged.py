@@ -167,7 +167,7 @@ class Staged(Evaluator):
         return [span for span, mask in pairs if not mask & moving]
 
     def noise_floor(self, leaf: int) -> np.ndarray:
-        measured = self._intermediate_noise if self.noise(leaf) <= FLOAT64 else None
+        measured = self._intermediate_noise if self.value_roundoff(leaf) <= FLOAT64 else None
         return super().noise_floor(leaf) if measured is None else measured
 
     @cached_property

@@ -68,7 +68,7 @@ def is_within_float32_constants(found: Differences) -> bool:
 
     The leaves move with random signs, so the gaps that constants cause add up as a norm does.
     """
-    constants = limits.MAX_ROUNDINGS_PER_PASS * min(found.tolerance.of_curvature / 2, FLOAT32)
+    constants = limits.MAX_ROUNDINGS_PER_PASS * min(found.tolerance.constants, FLOAT32)
     comparisons = found.comparisons.values()
     explained = all(c.gap <= c.bound + c.negligible + constants * c.group_size for c in comparisons)
     # Along the relative direction the strong leaves dominate, and their constants could excuse an

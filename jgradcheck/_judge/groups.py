@@ -32,7 +32,7 @@ def judge_group(found: Differences) -> GroupOutcome:
         return GroupOutcome.UNRESOLVED
     if found.is_negligible or is_within_float32_constants(found):
         return GroupOutcome.AGREES
-    constants = limits.MAX_ROUNDINGS_PER_PASS * found.tolerance.of_curvature / 2
+    constants = limits.MAX_ROUNDINGS_PER_PASS * found.tolerance.constants
     explained = all(c.gap <= c.bound + constants * c.group_size for c in found.comparisons.values())
     return GroupOutcome.CONSTANTS_MAY_DIFFER if explained else GroupOutcome.DIFFERS
 

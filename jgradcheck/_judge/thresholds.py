@@ -2,7 +2,7 @@
 
 # A check that would have missed a larger error than this decides nothing.
 MAX_SENSITIVITY_FOR_PASS = 1 / 16
-# A sensitivity is the allowed gap, plus the observed gap, plus the error bound. With `rtol` each of
+# A sensitivity is the tolerance, plus the observed gap, plus the error bound. With `rtol` each of
 # the three may reach it, so a pass is also given at a sensitivity of this many times `rtol`.
 MAX_SENSITIVITY_IN_RTOLS = 3
 

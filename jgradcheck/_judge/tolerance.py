@@ -13,10 +13,15 @@ class Tolerance:
 
     relative: float  # A gap within this is agreement.
     small_gap_limit: float  # No rounded constant can explain a gap beyond this.
-    of_curvature: float = 0.0  # What rounded constants may cost, relative to the curvature.
+    constants: float = 0.0  # The unit roundoff of the narrowest constants.
     derivative_rounding: float = 0.0  # The derivative's own, which averages out over entries.
     max_smooth_bend: float = 0.0  # How far the slopes of two pieces of an approximation may differ.
     is_rtol: bool = False  # The user gave `relative`, so it is exact and there are no small gaps.
+
+    @property
+    def of_curvature(self) -> float:
+        """What a rounded constant in the function and one in its rule may cost, per curvature."""
+        return 2 * self.constants
 
     def negligible(self, entries: int) -> float:
         """The largest gap that needs no closer look, when `entries` move with random signs.
@@ -42,16 +47,16 @@ def allowance(u: float) -> float:
 
 
 def tolerance_for(
-    u: float, flow: Dataflow, derivative_noise: float, rtol: float | None
+    u: float, flow: Dataflow, derivative_roundoff: float, rtol: float | None
 ) -> Tolerance:
-    """For a leaf whose dtype has roundoff `u`, and whose derivative is computed with that noise."""
-    relative = allowance(max(u, flow.constants, derivative_noise))
+    """For a leaf whose dtype has roundoff `u`, and whose derivative has the other roundoff."""
+    relative = allowance(max(u, flow.constants, derivative_roundoff))
     relative = max(relative, limits.MIN_SOLVER_TOLERANCE) if flow.solver else relative
     return Tolerance(
         relative=rtol or relative,
         small_gap_limit=rtol or limits.MAX_SMALL_GAP_IN_TOLERANCES * relative,
-        of_curvature=2 * flow.constants,
-        derivative_rounding=limits.MAX_ROUNDINGS_PER_PASS * derivative_noise,
+        constants=flow.constants,
+        derivative_rounding=limits.MAX_ROUNDINGS_PER_PASS * derivative_roundoff,
         # Polynomials that were fitted for float32 meet at a slight angle that the function lacks.
         max_smooth_bend=allowance(FLOAT32) if flow.constants > FLOAT64 else 0.0,
         is_rtol=rtol is not None,

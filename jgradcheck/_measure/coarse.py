@@ -25,7 +25,10 @@ class CoarseScreen:
     """Finds the leaves of a probe whose slope at those steps is not the claimed one."""
 
     def __init__(self, probe: Probe) -> None:
-        self._probe, self._noise = probe, probe.group.noise * probe.group.size_of_sum(probe.weights)
+        self._probe, self._noise = (
+            probe,
+            probe.group.roundoff * probe.group.size_of_sum(probe.weights),
+        )
 
     def of(self, leaf: int) -> "CoarseSlope | None":
         return (

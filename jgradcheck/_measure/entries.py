@@ -84,7 +84,7 @@ class _EntrySlopes:
         up, down = self._changes(at, step * vector[at].astype(np.float64))
         claimed = self._gradient[at] * vector[at]
         allowed = group.tolerance.relative * np.abs(claimed) + self._floor * self._typical(vector)
-        allowed += 2 * group.noise * group.size_of_sum(self._weights) / step
+        allowed += 2 * group.roundoff * group.size_of_sum(self._weights) / step
         gaps = np.abs(claimed - (up - down) / (2 * step))
         uncleared = ~(gaps <= allowed)  # With the NaNs of steps that left the domain, sorted last.
         return at[uncleared][np.argsort(-(gaps / allowed)[uncleared], kind="stable")]

@@ -18,7 +18,7 @@ from jgradcheck._numerics.arrays import masked_product, norm
 from jgradcheck._numerics.dataflow import FLOAT64, Dataflow
 from jgradcheck._numerics.slopes import Conditions, Slopes, best_estimates, both_sides
 from jgradcheck._problem.vectors import width
-from jgradcheck._program.core.dtypes import roundoff
+from jgradcheck._program.core import dtypes
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,38 +65,38 @@ class Group:
         return self if self.careful else replace(self, careful=True)
 
     @cached_property
-    def noise(self) -> float:
+    def roundoff(self) -> float:
         """The unit roundoff of the values."""
-        return max(map(self.evaluator.noise, self.leaves))
+        return max(map(self.evaluator.value_roundoff, self.leaves))
 
     @property
     def in_float64(self) -> bool:
-        return self.noise <= FLOAT64
+        return self.roundoff <= FLOAT64
 
     @cached_property
     def tolerances(self) -> dict[int, Tolerance]:
         return {leaf: self._tolerance(leaf, self.rtol) for leaf in self.leaves}
 
     def _tolerance(self, leaf: int, rtol: float | None) -> Tolerance:
-        evaluator, u = self.evaluator, roundoff(self.evaluator.xs[leaf].dtype)
-        return tolerance_for(u, evaluator.flows[leaf], evaluator.derivative_noise(leaf), rtol)
+        evaluator, u = self.evaluator, dtypes.roundoff(self.evaluator.xs[leaf].dtype)
+        return tolerance_for(u, evaluator.flows[leaf], evaluator.derivative_roundoff(leaf), rtol)
 
     @cached_property
     def tolerance(self) -> Tolerance:
         """That of the strictest leaf, with the narrowest constants of any."""
         each = self.tolerances.values()
         strictest = min(each, key=lambda tolerance: tolerance.relative)
-        return replace(strictest, of_curvature=max(tolerance.of_curvature for tolerance in each))
+        return replace(strictest, constants=max(tolerance.constants for tolerance in each))
 
     @property
     def all_steps(self) -> np.ndarray:
-        return slopes.all_steps(self.noise)
+        return slopes.all_steps(self.roundoff)
 
     @cached_property
     def quick_steps(self) -> np.ndarray:
         """A generous `rtol` is no reason to measure less well, so it does not lengthen them."""
         by_default = min(self._tolerance(leaf, None).relative for leaf in self.leaves)
-        return slopes.quick_steps(self.noise, min(by_default, self.tolerance.relative))
+        return slopes.quick_steps(self.roundoff, min(by_default, self.tolerance.relative))
 
     def least_scale(self, leaf: int, kind: Kind) -> float:
         """No entry moves on a smaller scale than this, along a direction of that kind."""
@@ -164,7 +164,7 @@ class Group:
         flows = [self.evaluator.flows[leaf] for leaf in self.leaves]
         largest_entry = min(self.evaluator.leaves.sizes(leaf)[1] for leaf in self.leaves)
         return Conditions(
-            self.noise,
+            self.roundoff,
             MIN_BOUNDS_OF_REAL_DIFFERENCE,
             # A step may be rounded away in the inputs themselves, or in the 1 of log(1 + x).
             scale=max(1.0, largest_entry),

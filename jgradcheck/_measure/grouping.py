@@ -173,7 +173,7 @@ def _survey(
 def _in_float64(evaluator: Evaluator) -> list[int]:
     """The leaves that meet no opaque operation, whose noise would drown those that move along."""
     sized = (leaf for leaf, x in enumerate(evaluator.xs) if x.size and evaluator.outputs.size)
-    return [leaf for leaf in sized if evaluator.derivative_noise(leaf) <= FLOAT64]
+    return [leaf for leaf in sized if evaluator.derivative_roundoff(leaf) <= FLOAT64]
 
 
 def _at_kinks(evaluator: Evaluator) -> set[int]:

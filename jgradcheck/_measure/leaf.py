@@ -92,7 +92,7 @@ class LeafEvaluation:
         self.precision, self.group = precision, Group(evaluator, [leaf], subcheck.options.rtol)
         constants = evaluator.flows[leaf].constants
         self.roundoffs = Roundoffs(
-            evaluator.noise(leaf), evaluator.derivative_noise(leaf), constants
+            evaluator.value_roundoff(leaf), evaluator.derivative_roundoff(leaf), constants
         )
 
     def same_values(self) -> bool:
@@ -139,7 +139,7 @@ class LeafEvaluation:
     def rounding(self) -> Rounding:
         # The widened trace has the user's own constants, so only rounding sets it apart.
         evaluators, exact = self._subcheck.evaluators, self._subcheck.evaluators.widened
-        is_partly_narrow = exact is None or exact.derivative_noise(self._leaf) > FLOAT64
+        is_partly_narrow = exact is None or exact.derivative_roundoff(self._leaf) > FLOAT64
         if exact is None or (is_partly_narrow and self.precision is Precision.RETRACED):
             exact = self._evaluator
         return Rounding(evaluators, exact, self._leaf, self._rules.plain_autodiff)

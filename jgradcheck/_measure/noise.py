@@ -25,9 +25,9 @@ class DerivativeNoise:
 
     def __init__(self, evaluator: Evaluator, leaf: int, *, careful: bool = False) -> None:
         self._evaluator, self._leaf, self._careful = evaluator, leaf, careful
-        self.is_narrow = evaluator.derivative_noise(leaf) > FLOAT64
+        self.is_narrow = evaluator.derivative_roundoff(leaf) > FLOAT64
         # The smallest relative move that changes how the derivative is rounded.
-        self._nudge = 2 * evaluator.derivative_noise(leaf) if self.is_narrow else NUDGE
+        self._nudge = 2 * evaluator.derivative_roundoff(leaf) if self.is_narrow else NUDGE
         self._ranges: dict[float, tuple[np.ndarray, np.ndarray]] = {}
 
     @property

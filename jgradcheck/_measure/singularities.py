@@ -26,7 +26,7 @@ def is_nondifferentiable(survey: OutputSurvey) -> bool:
     reading = survey.nondifferentiable_reading()
     if reading is None:
         return _jumping_terms(survey) is not None
-    if survey.group.noise < FLOAT16 or reading.slopes.undefined.any():
+    if survey.group.roundoff < FLOAT16 or reading.slopes.undefined.any():
         return True
     return bool(reading.slopes.nondifferentiable.mean() > MAX_SHARE_OF_HALF_PRECISION_KINKS)
 

@@ -65,7 +65,7 @@ class Subcheck:
 
     @cached_property
     def settled(self) -> dict[int, Settlement]:
-        """The leaves that need not be measured alone. Beside a sweep, that would save nothing."""
+        """What groups showed about each leaf. Beside a sweep of every entry they save nothing."""
         if self.options.exhaustive:
             return {}
         return Grouping(self.evaluators, self.options.rtol, self.affordable).settle()

@@ -39,7 +39,7 @@ class WeightedSum:
     def _pilot(self, kind: Kind) -> Slopes:
         group, steps = self.group, self.group.quick_steps[:1]
         values = group.values(group.draw(kind, 0, self.weights), steps)
-        return one_step_estimates(steps.item(), values, group.evaluator.base, group.noise)
+        return one_step_estimates(steps.item(), values, group.evaluator.base, group.roundoff)
 
     def probe(self, kind: Kind, index: int = 0) -> Probe:
         """With every leaf moving as far as it would alone."""
@@ -53,7 +53,7 @@ class WeightedSum:
         """The expected noise in one value of the sum. The inputs round too, even if it cancels."""
         norms = [self.probe(Kind.ALIGNED).claimed(leaf).norm for leaf in self.group.leaves]
         of_inputs = norm(finite_sizes(np.array(norms)))
-        return self.group.noise * max(self.group.size_of_sum(self.weights), of_inputs)
+        return self.group.roundoff * max(self.group.size_of_sum(self.weights), of_inputs)
 
     def steps_to_resolve(self, gap: float) -> np.ndarray | None:
         """The quick steps, or longer ones if their noise would hide `gap`. None if none will do."""

@@ -4,6 +4,8 @@ No single step suits every function: a long one has truncation error, and a shor
 rounding. So we take central differences at a geometric sequence of steps, extrapolate neighbouring
 ones, and use the disagreement between neighbouring estimates as their error bound. The estimate
 with the smallest bound wins. The derivative under test plays no part in that choice.
+
+Throughout, `u` is the unit roundoff of the arithmetic that gave the values.
 """
 
 from dataclasses import dataclass, fields
@@ -14,6 +16,7 @@ from jgradcheck._numerics.arrays import changes, finite_sizes
 from jgradcheck._numerics.dataflow import FLOAT64
 
 # The difference of two estimates is only one sample of their error, so a bound is this multiple.
+# `Probe.compare` adds it once more, as truncation that adds up over the outputs.
 _BOUND_PER_RESIDUAL = 2.0
 # Coarse steps that agree to this share, above fine steps that disagree, mark a staircase.
 _MAX_PLATEAU_ERROR = 2.0**-10
@@ -27,22 +30,22 @@ MIN_STEPS = 4  # The fewest that give two estimates with error bounds.
 _OUTPUTS_AT_ONCE = 2**12  # So that the temporary arrays stay in the cache.
 
 
-def all_steps(noise: float) -> np.ndarray:
+def all_steps(u: float) -> np.ndarray:
     """Relative steps from a sizeable share of the input down to a few units in its last place.
 
     In float64 those are 2^-3, 2^-6, ..., 2^-48. Narrower arithmetic has them closer together.
     """
-    bits = round(-np.log2(noise))
-    stride = 3 if noise <= FLOAT64 else 2 if bits > 16 else 1
+    bits = round(-np.log2(u))
+    stride = 3 if u <= FLOAT64 else 2 if bits > 16 else 1
     return 2.0 ** -np.arange(stride, max(bits - stride, stride * MIN_STEPS + 1), stride)
 
 
-def quick_steps(noise: float, tolerance: float) -> np.ndarray:
+def quick_steps(u: float, tolerance: float) -> np.ndarray:
     """The few steps that settle an ordinary function in float64. Narrower arithmetic needs all."""
-    steps = all_steps(noise)
-    if noise > FLOAT64:
+    steps = all_steps(u)
+    if u > FLOAT64:
         return steps
-    finest = max(noise / (tolerance * _MAX_ROUNDING_SHARE), _MIN_QUICK_STEP)
+    finest = max(u / (tolerance * _MAX_ROUNDING_SHARE), _MIN_QUICK_STEP)
     return steps[: max(np.count_nonzero(steps >= finest), MIN_STEPS)][-MIN_STEPS:]
 
 
@@ -55,7 +58,7 @@ def both_sides(steps: np.ndarray) -> np.ndarray:
 class Conditions:
     """What is known about the function whose values are given."""
 
-    noise: float  # The unit roundoff of its evaluation.
+    roundoff: float  # The unit roundoff of its evaluation.
     significance: float  # A contradiction or a kink is real only beyond this many error bounds.
     scale: float = 1.0  # The size of the terms in which a tiny step may be rounded away.
     quantised: bool = False  # It rounds on purpose, so a staircase is its real shape.
@@ -95,7 +98,7 @@ def richardson(central: np.ndarray, steps: np.ndarray) -> np.ndarray:
     return (squared * central[1:] - central[:-1]) / (squared - 1)
 
 
-def one_step_estimates(step: float, values: np.ndarray, base: np.ndarray, noise: float) -> Slopes:
+def one_step_estimates(step: float, values: np.ndarray, base: np.ndarray, u: float) -> Slopes:
     """Slopes from a single central difference, with a bound that covers rounding alone.
 
     `values` are the outputs at `+step` and at `-step`. We overwrite them, to save memory where
@@ -105,7 +108,7 @@ def one_step_estimates(step: float, values: np.ndarray, base: np.ndarray, noise:
         row[:] = changes(row, base)
     up, down = values
     up[:], down[:] = (up - down) / (2 * step), np.abs(up + down) / step**2
-    bound, undefined = np.abs(base) * (_BOUND_PER_RESIDUAL * noise / step), ~np.isfinite(up)
+    bound, undefined = np.abs(base) * (_BOUND_PER_RESIDUAL * u / step), ~np.isfinite(up)
     for numbers in (up, down, bound):
         numbers[~np.isfinite(numbers)] = 0
     zero, never = np.broadcast_to(0.0, base.shape), np.broadcast_to(False, base.shape)
@@ -135,7 +138,7 @@ def _best_estimates(
 ) -> Slopes:
     # Below, rows are steps and columns are outputs. Row k of `slopes` uses steps k and k + 1, and
     # row k of `bounds` compares it with row k + 1, so an estimate rests on three steps.
-    noise, scale, size = known.noise, known.scale, finite_sizes(base)
+    u, scale, size = known.roundoff, known.scale, finite_sizes(base)
     h, ratio = steps[:, None], steps[0] / steps[1]
     up, down = np.split(changes(values, base), 2)
     moved = np.maximum(np.abs(up), np.abs(down))
@@ -147,8 +150,8 @@ def _best_estimates(
 
     # If the fine steps leave an output unchanged, they may have been rounded away in a larger term.
     responds = moved[-max(3, len(steps) // 3) :].any(axis=0)
-    rounding = np.maximum(floor, noise * (size + np.where(responds, 0.0, scale)))
-    value_noises = np.maximum(_observed_noise(residuals * h[2:]), rounding + noise * moved[1:-1])
+    rounding = np.maximum(floor, u * (size + np.where(responds, 0.0, scale)))
+    value_noises = np.maximum(_observed_noise(residuals * h[2:]), rounding + u * moved[1:-1])
     # Noise at the finest of a residual's three steps can hide that much truncation error from it.
     bounds = _BOUND_PER_RESIDUAL * residuals + value_noises / h[2:]
     bounds[np.isnan(bounds)] = np.inf
@@ -167,14 +170,14 @@ def _best_estimates(
     curvature = np.fmin(curvature, 2 * moved[0] / steps[0] ** 2)
 
     # A change in the last quarter of the digits may be rounding. Anything larger is real.
-    above_floor, rounding_limit = known.significance * floor, noise**0.75
+    above_floor, rounding_limit = known.significance * floor, u**0.75
     undefined = ~np.isfinite(bound)
-    smooth_bend = max(noise**0.5, known.max_smooth_bend) * np.abs(slope)
+    smooth_bend = max(u**0.5, known.max_smooth_bend) * np.abs(slope)
     kink = np.abs(bend) / 2 > known.significance * bound + smooth_bend
     kink |= _cusps(moved, h) & (moved[-1] > np.maximum(rounding_limit * size, above_floor))
     jump = _jumps(up, down, np.maximum(rounding_limit * np.maximum(size, scale), above_floor))
     # Noise that is as large as the change itself and reaches half the digits is not rounding.
-    half_the_digits = noise**0.5 * np.maximum(size, scale)
+    half_the_digits = u**0.5 * np.maximum(size, scale)
     erratic = np.maximum(half_the_digits, _MAX_CONVERGED_ERROR * np.fmax.reduce(moved))
     too_fast = value_noise > np.maximum(erratic, above_floor)
     too_fast &= bound > _MAX_CONVERGED_ERROR * np.abs(slope)
@@ -251,7 +254,7 @@ def _coarse_plateau(
     """
     best = np.argmin(np.where(refuted, bounds, np.inf), axis=0)[None]
     other, error, exists = (np.take_along_axis(x, best, 0)[0] for x in (slopes, bounds, refuted))
-    distance, is_flat = np.abs(other - slope), (known.noise <= FLOAT64) & (slope == 0)
+    distance, is_flat = np.abs(other - slope), (known.roundoff <= FLOAT64) & (slope == 0)
     max_error = np.where(is_flat, _MAX_CONVERGED_ERROR, _MAX_PLATEAU_ERROR) * np.abs(other)
     sharp = exists & (error < max_error) & (not known.quantised)
     loose = exists & ~sharp & (error < _MAX_CONVERGED_ERROR * np.minimum(distance, np.abs(other)))

@@ -53,8 +53,17 @@ def compare(fn: Function, reference: Function, args: Sequence[Any], options: Opt
 def supplied(
     fn: Function, args: Sequence[Any], options: Options, claim: Callable[[Arguments], Claim]
 ) -> Problem:
+    """`claim` makes the derivative under test, given the flattened arguments."""
+    # These options edit or replace the function, and a supplied derivative would not follow them.
+    if options.intended or options.surrogate or options.constrain or options.has_aux:
+        raise NotImplementedError(
+            "A supplied derivative takes no `intended`, `surrogate`, `constrain` or `has_aux`."
+        )
     call = _Call(fn, args, options)
-    return replace(call.problem, claim=claim(call.arguments))
+    problem = replace(call.problem, claim=claim(call.arguments))
+    if problem.claim.author is None:  # Edited copies would then silently fall back on autodiff.
+        raise TypeError(f"{type(problem.claim).__name__} must set `author`.")
+    return problem
 
 
 class _Call:

@@ -2,7 +2,7 @@
 
 A check takes finite differences of the values, and compares them with the claim. Measuring and
 judging know the two sides only through the base classes here, so a new kind of check is a new
-subclass and a function in `pose.py` that puts it in a `Problem`.
+subclass, which a function of `pose.py` puts in a `Problem`.
 
 Both sides work on flat functions, from a list of leaves to a list of floating-point outputs.
 """
@@ -63,9 +63,9 @@ class Claim:
     """What gives the derivative under test. By default that is JAX's autodiff of the function.
 
     Attributes:
-        author: The user's function that computes the derivative, if it is not autodiff. Such a
-            claim is judged as one hand-written rule around the whole function, and is named as the
-            culprit unless autodiff of the function is wrong too.
+        author: The user's function that computes the derivative, which every subclass must set.
+            Such a claim is judged as one hand-written rule around the whole function, and is
+            named as the culprit unless autodiff of the function is wrong too.
     """
 
     author: Line | None = None

@@ -173,7 +173,7 @@ def survey(gap=5e-8, bound=1e-9, group_size=10.0, constants=FLOAT64, kind=Kind.A
     """
     size, efforts = 0.0 if flags.get("claims_zero") else 1.0, []
     comparison = Comparison(size, size + gap, bound, size, negligible=1e-7, group_size=group_size)
-    tolerance = Tolerance(relative=1e-5, small_gap_limit=8e-5, of_curvature=2 * constants)
+    tolerance = Tolerance(relative=1e-5, small_gap_limit=8e-5, constants=constants)
 
     def measure(effort):
         assert effort not in efforts, "The same differences were asked for twice."

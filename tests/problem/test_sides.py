@@ -12,7 +12,7 @@ from twins import names, normal, sine
 from jgradcheck import GradientError, check_jvp, check_vjp
 from jgradcheck._options import Options
 from jgradcheck._problem import pose
-from jgradcheck._problem.sides import Values
+from jgradcheck._problem.sides import Claim, Values
 from jgradcheck._run import report_on
 from jgradcheck._runtime.scope import checking
 
@@ -84,3 +84,10 @@ def test_integer_arguments_and_outputs_get_the_tangents_that_jax_uses():
 def test_a_malformed_pullback_is_refused(f_vjp, message):
     with pytest.raises((TypeError, ValueError), match=message):
         check_vjp(lambda x: jnp.sin(x), f_vjp, (X,))
+
+
+def test_a_claim_is_refused_without_an_author_or_with_options_that_it_would_ignore():
+    with pytest.raises(TypeError, match="author"):
+        pose.supplied(jnp.sin, [X], Options(), lambda arguments: Claim())
+    with pytest.raises(NotImplementedError, match="has_aux"):
+        pose.supplied(jnp.sin, [X], Options(has_aux=True), lambda arguments: Claim())
