@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import Any, TypeVar
 
 import numpy as np
 
 from jgradcheck._explore import coverage, describe, narrow
-from jgradcheck._explore.candidates import special_points
+from jgradcheck._explore.candidates import special_points, zero_points
 from jgradcheck._explore.plan import POINTS_PER_COMPILATION
 from jgradcheck._explore.screen import Screen
 from jgradcheck._explore.screening import Symptom
@@ -57,11 +57,19 @@ class AmongValues:
     def _chunks(self) -> Iterator[tuple[str, Points]]:
         """Yield a kind of value, and a few points of that kind.
 
-        Points at the thresholds of comparisons come first, and may use up to half of the budget.
+        A zero in each leaf comes first. Points at the thresholds of comparisons come next, and may
+        use up to half of the budget.
         """
         plan, space, thresholds = self._searcher.plan, self._space, self._thresholds
         names = ("values" if slot.is_float else "integers" for slot in space.slots)
         varied = [k for k, name in enumerate(names) if name in self._searcher.vary]
+        floats = [k for k in varied if space.slots[k].is_float and space.example[k].size]
+        if len(floats) > plan.zeros:
+            self._searcher.leave_out(
+                f"a zero in {len(floats) - plan.zeros:,} of the leaves, for want of `budget`"
+            )
+        for points in islice(zero_points(space, floats), plan.zeros):
+            yield "zero", points
         if thresholds and (solved := list(thresholds.points(varied, plan.lines))):
             points, rng = joined(solved), np.random.default_rng([space.options.seed, 13])
             picks = rng.permutation(len(points[0]))[: plan.points // 2]

@@ -195,6 +195,19 @@ _INTEGER_KINDS: dict[str, Kind] = {
 }
 
 
+def zero_points(space: Space, leaves: Sequence[int]) -> Iterator[Points]:
+    """Yield single points with a zero in one of `leaves`, and the example's values elsewhere.
+
+    First the whole of each leaf is zero, as a bias is at the start of training, and then one entry.
+    Random candidates would miss some leaves of a large model, so these are made one by one.
+    """
+    for whole, k in product((True, False), leaves):
+        if whole or space.example[k].size > 1:
+            points = space.repeated(1)
+            points[k].flat[slice(None) if whole else np.argmax(np.isfinite(points[k]))] = 0
+            yield points
+
+
 def special_points(
     space: Space, varied: Sequence[int], constants: Mapping[int, Sequence[float]], size: int
 ) -> Iterator[tuple[str, Points]]:

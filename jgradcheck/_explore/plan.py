@@ -13,6 +13,8 @@ POINTS_PER_COMPILATION = 256
 _USUAL_POINTS = 4096
 # Enough to put each kind of value into the whole of a leaf, and into some parts of it.
 _FEWEST_POINTS = 64
+# Each leaf gets two points with zeros, and those may take up half of the budget.
+_POINTS_PER_LEAF = 4
 # A function with callbacks cannot be batched, and each point takes milliseconds.
 _UNBATCHED_POINTS = 384
 # A function that cannot be traced runs step by step, and each point takes tens of milliseconds.
@@ -35,6 +37,7 @@ class Plan:
 
     Attributes:
         points: The points to screen.
+        zeros: How many of those may go to a zero in one leaf after another.
         shapes: The other shapes to screen.
         confirmations: The suspicious points that get a full check.
         batch: The points in one run of the kernel.
@@ -43,6 +46,7 @@ class Plan:
     """
 
     points: int
+    zeros: int
     shapes: int
     confirmations: int
     batch: int
@@ -60,7 +64,7 @@ class Plan:
             each = EVALUATIONS_PER_POINT * (1 + sum(footprint(program))) * (trip_limit or 1) ** 0.5
             most = _USUAL_POINTS if is_batchable(program) else _UNBATCHED_POINTS
             affordable = min(int(_SCREEN_ENTRIES / each), most)
-        points = budget or max(affordable, _FEWEST_POINTS)
+        points = budget or max(affordable, _FEWEST_POINTS, _POINTS_PER_LEAF * len(subject.space.slots))
         # Large arrays make each point more expensive, but not the compilation. So we try fewer
         # shapes only for a program so large that even the fewest points exceed the budget.
         effort = budget or (_USUAL_POINTS if affordable >= _FEWEST_POINTS else 0)
@@ -69,6 +73,7 @@ class Plan:
         batch = 1 << (batch.bit_length() - 1)
         return Plan(
             points=points,
+            zeros=points // 2,
             shapes=compiled,
             confirmations=compiled,
             batch=batch,

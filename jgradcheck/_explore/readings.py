@@ -120,14 +120,21 @@ def slope_terms(derivative: Flat, row_format: RowFormat, row: Sequence[Any]) -> 
     def derived(seeds: Sequence[Any]) -> Sequence[Any]:
         return derivative(*point[: row_format.checked], *point, *seeds)[split:]
 
-    def terms(arrays: Sequence[Any], factors: Sequence[Any]) -> Any:
-        pairs = zip(arrays, factors, strict=True)
-        return jnp.concatenate([jnp.where(f != 0, x * f, 0).real.ravel() for x, f in pairs])
-
     if row_format.reverse:
         gradients = derived(weights)
-        return jnp.stack([terms(gradients, direction) for direction in directions])
-    return jnp.stack([terms(derived(direction), weights) for direction in directions])
+        return jnp.stack([_traced_terms(gradients, direction) for direction in directions])
+    return jnp.stack([_traced_terms(derived(direction), weights) for direction in directions])
+
+
+def value_terms(values: Flat, row_format: RowFormat, row: Sequence[Any]) -> Any:
+    """The terms that add up to the weighted sum of the outputs."""
+    point, _, weights = row_format.parts(row)
+    return _traced_terms(values(*point[: row_format.checked], *point), weights)
+
+
+def _traced_terms(arrays: Sequence[Any], factors: Sequence[Any]) -> Any:
+    pairs = zip(arrays, factors, strict=True)
+    return jnp.concatenate([jnp.where(f != 0, x * f, 0).real.ravel() for x, f in pairs])
 
 
 def readings(row_format: RowFormat, rows: Points, results: Sequence[np.ndarray]) -> Readings:
@@ -145,7 +152,10 @@ def readings(row_format: RowFormat, rows: Points, results: Sequence[np.ndarray])
         return np.linalg.norm(flat, axis=-1)
 
     values, own_values = _terms(exact[0][:split], weights), _terms(own[:split], weights)
-    own_derivative, exact_derivative = _flat(own[split:]), _flat(exact[0][split:])
+    own_derivative, exact_derivative = (
+        _flat(_of_moving_leaves(run[split:], directions[0]) if row_format.reverse else run[split:])
+        for run in (own, exact[0])
+    )
     magnitude, here = np.abs(values).sum(axis=1), sums[:, :1]
     values_match = norm(own_values - values) <= _MAX_VALUE_ERROR * norm(values)
     largest = min(float(jnp.finfo(y.dtype).max) for y in own[split:])
@@ -171,6 +181,13 @@ def outside_domain() -> Readings:
     nan, false, pair = np.full(1, np.nan), np.zeros(1, bool), np.full((1, 2), np.nan)
     sums = np.full((1, 2, len(_BOTH_SIDES) + 1), np.nan)
     return Readings(sums, pair, pair, nan, false, nan, nan, false)
+
+
+def _of_moving_leaves(gradients: Sequence[np.ndarray], direction: Points) -> list[np.ndarray]:
+    """The gradients, with zeros for a leaf that is held still. Nothing is known of its slope."""
+    pairs = zip(gradients, direction, strict=True)
+    moves = ((g, d.any(axis=tuple(range(1, d.ndim)), keepdims=True)) for g, d in pairs)
+    return [np.where(moving, g, np.zeros_like(g)) for g, moving in moves]
 
 
 def _terms(arrays: Sequence[np.ndarray], factors: Sequence[np.ndarray]) -> np.ndarray:

@@ -19,9 +19,11 @@ from jgradcheck._explore.readings import (
     outside_domain,
     readings,
     slope_terms,
+    value_terms,
 )
 from jgradcheck._explore.screening import (
     Classification,
+    MeasuredNoise,
     Readings,
     ScreenTolerances,
     Symptom,
@@ -39,7 +41,7 @@ from jgradcheck._program.core.features import is_batchable
 from jgradcheck._program.core.trace import Program
 from jgradcheck._program.interpreters.interpret import Interpreter
 from jgradcheck._program.interpreters.stepwise import LoopLimiter
-from jgradcheck._program.interpreters.widen import Dithered, Widened, wide
+from jgradcheck._program.interpreters.widen import EXAGGERATION, Dithered, Perturbed, Widened, wide
 from jgradcheck._program.transforms.hosted import off_the_mesh
 from jgradcheck._runtime.deadline import Deadline
 from jgradcheck._runtime.errors import Attempt, marking_own_bugs
@@ -49,9 +51,7 @@ from jgradcheck._runtime.x64 import enable_x64, x64_enabled
 
 _BYTES_PER_ENTRY = 32  # Float64, for the point, two directions and the gradient.
 # If one run computes fewer entries than this, optimising the kernel costs more than it saves.
-_MIN_ENTRIES_TO_OPTIMISE = (
-    2**11
-)  # In one run. Below that, optimising the kernel costs more than it saves.
+_MIN_ENTRIES_TO_OPTIMISE = 2**11
 
 # Unless the user sets `max_rounding`, the next four decide how much rounding error in a gradient
 # makes a point suspicious. They only choose what is sent to the judge, which has its own limits.
@@ -100,12 +100,15 @@ class Screen:
         pairs = zip(self.weights, map(to_host, outputs), strict=True)
         self.weights = [np.where(np.isinf(y) & np.isfinite(y).any(), 0, w) for w, y in pairs]
 
-    def directions(self, points: Points, reference: Point | None = None) -> list[Points]:
+    def directions(
+        self, points: Points, reference: Point | None = None, *, every_entry: bool = False
+    ) -> list[Points]:
         """The two directions along which each point is moved.
 
         The first moves every entry in proportion to its own size. The second moves only the special
         entries, which are those that differ from `reference`, and is scaled by at least 1 so that
-        it can leave a narrow branch around zero. If no entry is special, it moves them all.
+        it can leave a narrow branch around zero. It moves them all if no entry is special, or with
+        `every_entry`.
         """
         checked = range(self.space.checked)
         reference, count = reference or self.space.example, len(points[0])
@@ -115,7 +118,7 @@ class Screen:
         for k in checked:
             size = np.nan_to_num(np.abs(points[k]), posinf=0)
             finite, typical = np.isfinite(points[k]), median(np.abs(reference[k]).reshape(-1))
-            moves = special[k] | ~some.reshape(-1, *[1] * reference[k].ndim)
+            moves = special[k] | ~some.reshape(-1, *[1] * reference[k].ndim) | every_entry
             relative.append(np.where(size > 0, size, typical) * finite * self._random_signs[0][k])
             absolute.append(np.maximum(size, 1) * (moves & finite) * self._random_signs[1][k])
         return [relative, absolute]
@@ -124,18 +127,45 @@ class Screen:
         self, points: Points, weights: Points | None = None, reference: Point | None = None
     ) -> Classification:
         """Classify the points. By default the reference is the example."""
-        directions = self.directions(points, reference)
+        found = self._classify(points, self.directions(points, reference), weights)
+        # A zero is often at the edge of the domain, as the base is in `x**y`. Steps in x then leave
+        # the domain, and the point is skipped, although y has a derivative there. So we look again,
+        # and move only the other leaves.
+        zeroed = self._zeroed_leaves(points, reference or self.space.example)
+        has_both_kinds = zeroed.any(axis=0) & ~zeroed.all(axis=0)
+        if len(again := np.flatnonzero((found.symptoms == Symptom.SKIPPED) & has_both_kinds)):
+            some = row(points, again)
+            others = [
+                [d * ~held.reshape(-1, *[1] * (d.ndim - 1)) for d, held in pairs]
+                for pairs in (
+                    zip(direction, zeroed[:, again], strict=True)
+                    for direction in self.directions(some, reference, every_entry=True)
+                )
+            ]
+            second = self._classify(some, others, weights and row(weights, again))
+            wrong = second.symptoms >= Symptom.NOT_FINITE
+            found.symptoms[again[wrong]] = second.symptoms[wrong]
+            found.scores[again[wrong]] = second.scores[wrong]
+        return found
+
+    def _zeroed_leaves(self, points: Points, reference: Point) -> np.ndarray:
+        """For each checked leaf and each point, whether it has a zero that `reference` lacks."""
+        zeros = ((points[k] == 0) & (reference[k] != 0) for k in range(self.space.checked))
+        return np.array([mask.reshape(len(mask), -1).any(axis=1) for mask in zeros])
+
+    def _classify(
+        self, points: Points, directions: list[Points], weights: Points | None
+    ) -> Classification:
         found = self.read(points, directions, weights)
         first = classify(found, self.tolerances)
-        if self.traces is None or not len(gaps := np.flatnonzero(first.symptoms == Symptom.GAP)):
+        if not len(gaps := np.flatnonzero(first.symptoms == Symptom.GAP)):
             return first
         # Far from the example, the terms of a correct rule may cancel until only the rounding error
-        # of its constants is left. That looks like a gap. So at the points with a gap we measure
-        # the effect of such errors, and classify again.
-        slope_noise = np.zeros_like(found.analytic)
-        rows = row(self._rows(points, directions, weights), gaps)
-        slope_noise[gaps] = self._slope_noise(rows)
-        return classify(found, self.tolerances, slope_noise)
+        # of its constants is left. And a large intermediate result may absorb a small step, even in
+        # float64. Both look like a gap. So at the points with a gap we measure the effect of such
+        # errors, and classify again.
+        noise = self.noise(self._rows(points, directions, weights), gaps)
+        return classify(found, self.tolerances, noise)
 
     def read_example(self) -> Readings:
         example = self.space.repeated(1)
@@ -249,37 +279,47 @@ class Screen:
         )
 
     @cached_property
-    def _slope_noise_kernel(self) -> Kernel:
+    def _noise_kernel(self) -> Kernel:
         assert self.traces is not None
-        derivative, row_format = self.traces.derivative.jaxpr, self._row_format
-        both = [
-            kind(self._x64, self.trip_limit, self._opens_kernels) for kind in (Widened, Dithered)
-        ]
-        both[0].every_loop = both[1].every_loop = True
+        target, derivative = self.traces.values.jaxpr, self.traces.derivative.jaxpr
+        row_format = self._row_format
+        exact, perturbed, dithered = (
+            kind(self._x64, self.trip_limit, self._opens_kernels)
+            for kind in (Widened, Perturbed, Dithered)
+        )
+        exact.every_loop = perturbed.every_loop = dithered.every_loop = True
 
         def single(consts: list[list[Any]], row: list[Any]) -> list[Any]:
-            exact, dithered = (
-                slope_terms(
-                    lambda *xs, run=run: run(derivative, [*consts[0], *xs]), row_format, row
-                )
-                for run in both
-            )
-            return [jnp.linalg.norm(dithered - exact, axis=1)]
+            def slopes(run: Interpreter) -> Any:
+                return slope_terms(lambda *xs: run(derivative, [*consts[0], *xs]), row_format, row)
 
-        return self.kernel(single, ("slope noise", row_format), [self.traces.derivative])
+            def values(run: Interpreter) -> Any:
+                return value_terms(lambda *xs: run(target, [*consts[1], *xs]), row_format, row)
 
-    def _slope_noise(self, rows: Points) -> np.ndarray | float:
-        """For each point and direction, how far rounding errors move the terms of the slope."""
-        assert self.traces is not None
-        self.evaluations += 2 * len(rows[0])
-        kernel, programs = self._slope_noise_kernel, [self.traces.derivative]
-        with Attempt("simulate rounding errors in the derivative") as attempt, no_warnings():
-            batches = self.run(kernel, programs, rows)
-        if attempt.error is not None:  # Some operations do not accept perturbed operands.
-            return 0.0
-        return np.nan_to_num(
-            np.concatenate([slope_noise for (slope_noise,) in batches]), nan=np.inf
+            here = values(exact)
+            return [
+                jnp.linalg.norm(slopes(dithered) - slopes(exact), axis=1),
+                jnp.linalg.norm(values(perturbed) - here) / EXAGGERATION,
+                jnp.abs(values(dithered) - here).max(initial=0),
+            ]
+
+        return self.kernel(
+            single, ("noise", row_format), [self.traces.derivative, self.traces.values]
         )
+
+    def noise(self, rows: Points, chosen: np.ndarray) -> MeasuredNoise:
+        """Simulate rounding errors at the `chosen` ones among some rows. The others get zeros."""
+        found = MeasuredNoise.zeros(len(rows[0]))
+        if self.traces is None:
+            return found
+        self.evaluations += 5 * len(chosen)
+        kernel, programs = self._noise_kernel, [self.traces.derivative, self.traces.values]
+        with Attempt("simulate rounding errors") as attempt, no_warnings():
+            batches = self.run(kernel, programs, row(rows, chosen))
+        if attempt.error is None:  # Some operations do not accept perturbed operands.
+            for whole, parts in zip(found, zip(*batches, strict=True), strict=True):
+                whole[chosen] = np.nan_to_num(np.concatenate(parts), nan=np.inf)
+        return found
 
     @property
     def _row_format(self) -> RowFormat:

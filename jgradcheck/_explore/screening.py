@@ -6,6 +6,7 @@ time, and a miss costs a find.
 
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,12 @@ _MIN_GAP_IN_BOUNDS = 4
 _MAX_RELATIVE_BOUND = 1 / 16
 # Coarse steps must differ from autodiff by this fraction to suggest a narrow branch.
 _MIN_GAP_OF_NARROW_BRANCH = 1 / 16
+# Where a function is continuous, the values at the finest steps are close to the point's own. One
+# that is this many times larger than the values at every step is therefore on a pole.
+_MIN_HEIGHT_OF_POLE = 16
+# For a smooth function, the estimated height of a jump falls by thousands from one step to the
+# next. If it stays within this factor, the function does jump, as far as the steps can tell.
+_MAX_CHANGE_OF_JUMP = 2
 
 
 class Symptom(IntEnum):
@@ -62,6 +69,25 @@ class Readings:
     forward_gap: np.ndarray
     rounding: np.ndarray
     has_nan: np.ndarray
+
+
+class MeasuredNoise(NamedTuple):
+    """How far simulated rounding errors move the results at each point.
+
+    Attributes:
+        slopes: Autodiff's slope in each direction, by errors in arithmetic and in constants.
+        sums: The weighted sum, by errors in float64 arithmetic. Constants are the same at every
+            step, so their errors add no noise to a difference.
+        values: The weighted output that moves most, by errors in arithmetic and in constants.
+    """
+
+    slopes: np.ndarray
+    sums: np.ndarray
+    values: np.ndarray
+
+    @staticmethod
+    def zeros(count: int) -> "MeasuredNoise":
+        return MeasuredNoise(np.zeros((count, 2)), np.zeros(count), np.zeros(count))
 
 
 @dataclass(frozen=True)
@@ -120,13 +146,13 @@ class BranchSlopes:
 
 
 def classify(
-    found: Readings, tolerances: ScreenTolerances, slope_noise: np.ndarray | float = 0.0
+    found: Readings, tolerances: ScreenTolerances, measured: MeasuredNoise | None = None
 ) -> Classification:
     """Give each point a symptom and a score.
 
-    `slope_noise` is how far rounding errors can move autodiff's slopes, if that has been measured.
     Most arrays below have the axes (point, direction, step), with the steps from coarse to fine.
     """
+    measured = measured or MeasuredNoise.zeros(len(found.sums))
     up, down = np.split(found.sums[..., 1:] - found.sums[..., :1], 2, axis=-1)
     slopes = (up - down) / (2 * STEPS)
     # The distance between the slopes from the left and from the right.
@@ -135,6 +161,7 @@ def classify(
     # the sum by about `size` units of roundoff, which adds to the rounding of the sum itself.
     terms = found.magnitude[:, None] + tolerances.floor + np.nan_to_num(found.size, posinf=0)
     noise = _ROUNDINGS_IN_SUM * tolerances.noise * terms[..., None] / STEPS
+    noise += measured.sums[:, None, None] / STEPS
 
     # From each pair of neighbouring steps we keep the finer one's slope. The difference between the
     # two slopes estimates its truncation error.
@@ -143,7 +170,7 @@ def classify(
     gaps, scales = np.abs(slopes - analytic), np.maximum(size, np.abs(slopes))
     curvatures = (one_sided_gaps / STEPS)[..., 1:]
     allowed = tolerances.gap * size + tolerances.constants * curvatures
-    allowed += _MIN_GAP_IN_BOUNDS * np.asarray(slope_noise)[..., None]
+    allowed += _MIN_GAP_IN_BOUNDS * measured.slopes[..., None]
     wrong = gaps > _MIN_GAP_IN_BOUNDS * bounds + allowed
     right = gaps <= bounds + allowed
 
@@ -155,7 +182,8 @@ def classify(
     # finer step agrees with autodiff, on a slope outside the coarse step's error bound.
     overshoots = _least_from_here_on(np.where(right, gaps + bounds, np.inf)) + bounds < gaps
     scores = np.where(wrong, np.minimum(gaps / scales, 1.0), 0.0)
-    gap = np.where(overruled | overshoots, 0.0, scores).max(axis=(1, 2))
+    unresolved = overshoots | _jumps(up - down, noise * STEPS)[..., None]
+    gap = np.where(overruled | unresolved, 0.0, scores).max(axis=(1, 2))
     # A guard such as `where(abs(x) < eps, 0, ...)`, or a truncated series, may be flat at the
     # finest step while its rule gives the slope around it. That is no fault, so we drop a gap at
     # the finest step if a coarser step agrees precisely.
@@ -176,7 +204,7 @@ def classify(
     has_gap = (gap > 0) | (found.forward_gap > tolerances.forward_gap)
     # Each symptom has a condition and a score. A point gets the first whose condition holds.
     ranked = {
-        Symptom.SKIPPED: (~found.defined, 0.0),
+        Symptom.SKIPPED: (~found.defined | _is_pole(found.sums), 0.0),
         Symptom.GAP: (has_gap, gap + found.forward_gap),
         Symptom.NOT_FINITE: (not_finite & smooth, 1.0),
         Symptom.NARROW: (narrow.any(axis=1), narrow.max(axis=1)),
@@ -186,6 +214,30 @@ def classify(
     conditions, sizes = zip(*ranked.values(), strict=True)
     symptoms = np.select(conditions, list(ranked), Symptom.SKIPPED)
     return Classification(symptoms, np.minimum(np.select(conditions, sizes), 1.0), outer_slopes)
+
+
+def _jumps(across: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """For each point and direction, whether the values on its two sides fail to meet.
+
+    That is also how a smooth transition looks if it is narrower than the steps, as in a softmax of
+    scores near 1e11. Autodiff then gives its true, steep slope, and differences cannot measure it.
+    """
+    # The change across the point is `height + slope * step`, so each two steps give the height.
+    shrink = STEPS[1:] / STEPS[:-1]
+    heights = ((across[..., 1:] - shrink * across[..., :-1]) / (1 - shrink))[..., _FIRST_FINE_PAIR:]
+    ratios = heights[..., :-1] / heights[..., 1:]
+    stays = (ratios < _MAX_CHANGE_OF_JUMP) & (ratios > 1 / _MAX_CHANGE_OF_JUMP)
+    return np.asarray((stays & (np.abs(heights[..., 1:]) > noise[..., -1:])).any(axis=-1))
+
+
+def _is_pole(sums: np.ndarray) -> np.ndarray:
+    """For each point, whether its value towers over all those along one of the directions.
+
+    Rounding can make the value at a pole finite. The last pivot of a singular matrix, for example,
+    is often 1e-16 and not 0. The inverse and its derivative are then nothing but rounding error.
+    """
+    here, around = np.abs(sums[..., 0]), np.abs(sums[..., 1:]).max(axis=-1)
+    return np.asarray((here > _MIN_HEIGHT_OF_POLE * around).any(axis=1))
 
 
 def _is_smooth(one_sided_gaps: np.ndarray, noise: np.ndarray) -> np.ndarray:

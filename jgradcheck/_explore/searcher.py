@@ -31,6 +31,7 @@ class Searcher:
         self.vary, self.meter, self.notes = search.vary, meter, list[str]()
         self.points, self.shapes, self.contexts, self.skipped = 1, 0, 0, int(not passed)
         self.unreached: Sequence[str] = ()
+        self.left_out: dict[str, None] = {}
         self._checks, self._made = Meter(), list[Screen]()
 
         first = self._traceable(space)
@@ -63,6 +64,9 @@ class Searcher:
         """A new screen, whose evaluations count towards those of the search."""
         self._made.append(Screen(subject, batch, self._trip_limit))
         return self._made[-1]
+
+    def leave_out(self, what: str) -> None:
+        self.left_out[what] = None
 
     def trial(self, args: tuple[Any, ...]) -> Trial:
         return Trial(self.space.fn, args, self.space.options)

@@ -15,9 +15,7 @@ from jgradcheck._explore.screening import Symptom
 from jgradcheck._explore.space import Point, differs, row, stacked
 
 # A gap may shrink by at most this factor, or a full check might no longer see it.
-_MAX_SCORE_DROP = (
-    4  # A gap may shrink by this factor, and no more, or the judge might no longer see it.
-)
+_MAX_SCORE_DROP = 4
 # Each round tries one batch. This many halvings can isolate one entry among millions.
 _MOST_ROUNDS = 24
 _PARTS = 8  # The special entries are split this many ways at first.
