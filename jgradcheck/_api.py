@@ -6,6 +6,7 @@ from typing import Any, Unpack
 
 from jgradcheck._explore.search import search_around
 from jgradcheck._options import (
+    SEARCH_SECONDS,
     VARIATIONS,
     CheckOptions,
     CommonOptions,
@@ -152,6 +153,8 @@ def explore(
     within: Mapping[str, tuple[float, float]] | None = None,
     vary: Sequence[str] = VARIATIONS,
     budget: int | None = None,
+    timeout: float = SEARCH_SECONDS,
+    reference: Callable[..., Any] | None = None,
     **options: Unpack[CheckOptions],
 ) -> Report:
     """Search around one ordinary example for a place where the gradient of `fn` is wrong.
@@ -163,14 +166,23 @@ def explore(
         vary: What may change: any of `"values"`, `"integers"`, `"shapes"` and `"contexts"`.
         budget: The most points to try. For every 256 of them, it tries one shape. None takes
             4,096, or fewer if the function is costly.
+        timeout: The seconds that the search may take after the check of the example, or
+            `math.inf`. A compilation that is under way is finished, and a find is still explained.
+        reference: A plain version of `fn`. The search is then for a place where `fn` departs from
+            it, in value or gradient, as `compare` judges that.
         **options: Those of `check`.
 
     Returns:
         A failure with the simplest find as its `witness`, or else a pass whose `search` says what
-        was tried. Points without a derivative are counted and skipped.
+        was tried and what was left out. Points without a derivative are counted and skipped.
     """
     parsed = Options.parse(options)
-    search = SearchOptions({} if within is None else within, vary, budget)
+    search = SearchOptions({} if within is None else within, vary, budget, timeout, reference)
+    if reference is not None and parsed.surrogate is not None:
+        raise TypeError(
+            "`reference` and `surrogate` cannot be used together. Pass `reference` if the values "
+            "must match too, and `surrogate` if only the derivatives must."
+        )
     with checking(), progress_bar(1, parsed.progress) as bar:
         report = search_around(fn, args, replace(parsed, progress=False), search, bar)
     return publish(report)

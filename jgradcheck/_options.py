@@ -12,6 +12,7 @@ Declaration = str | Callable[..., Any]
 
 MODES = ("rev", "fwd", "lin")
 VARIATIONS = ("values", "integers", "shapes", "contexts")
+SEARCH_SECONDS = 60.0  # About as long as anyone waits for one test.
 
 # Even for the sine, order 8 takes seconds, order 10 minutes, and order 12 would take an hour.
 _HIGHEST_ORDER = 10
@@ -42,6 +43,8 @@ class ExploreOptions(CheckOptions, total=False):
     within: Mapping[str, tuple[float, float]] | None
     vary: Sequence[str]
     budget: int | None
+    timeout: float
+    reference: Callable[..., Any] | None
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,8 @@ class SearchOptions:
     within: Mapping[str, Any]
     vary: Sequence[str]
     budget: int | None
+    timeout: float = SEARCH_SECONDS
+    reference: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.within, Mapping):
@@ -121,6 +126,12 @@ class SearchOptions:
         if self.budget is not None:
             require_integer("budget", self.budget, least=1)
             object.__setattr__(self, "budget", int(self.budget))
+        if not (isinstance(self.timeout, Real) and self.timeout == math.inf):
+            if self.timeout is None:
+                _reject("timeout", None, "a number of seconds, or math.inf for no limit")
+            require_positive("timeout", self.timeout, "a positive number of seconds, or math.inf")
+        if self.reference is not None and not callable(self.reference):
+            _reject("reference", self.reference, "a function of the same arguments, or None")
 
 
 def _reject(name: str, value: Any, wanted: str, error: type[Exception] = TypeError) -> None:

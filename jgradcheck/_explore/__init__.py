@@ -12,6 +12,10 @@ A full check is too slow to run at thousands of points, so a search has four ste
 4. Simplify the find (`simplify.py`), describe it (`describe.py`), and write code that reproduces
    it (`reproduce.py`). The result is the report's witness.
 
+With a `reference`, the screen compares with that instead (`against_plain.py`). Two kinds of find
+need no check: runs that differ from each other (`repeated.py`), and a rule that raises an error
+(`raising.py`). `clock.py` and `reach.py` keep a search within its time.
+
 `search.py` is the entry point. Throughout, the example is the point that the user gave, and seeds
 are the inputs of a derivative: cotangents in reverse mode, and tangents in forward mode.
 """

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
-from jgradcheck._explore import describe
+from jgradcheck._explore import describe, reach
 from jgradcheck._explore.plan import POINTS_PER_COMPILATION
 from jgradcheck._explore.screen import Screen
-from jgradcheck._explore.screening import Symptom, classify
+from jgradcheck._explore.screening import Symptom
 from jgradcheck._explore.searcher import Searcher
 from jgradcheck._explore.shapes import LENGTHS_PAST_A_BLOCK, Axis, Resize, Shapes, parts
 from jgradcheck._explore.simplify import SuspiciousPoint, rounded
@@ -30,7 +31,7 @@ def among_shapes(searcher: Searcher, screen: Screen, point: Point) -> Iterator[F
     searcher.meter.doing = "trying shapes"
     shapes, most = _Resizer(searcher, screen, point), searcher.plan.shapes
     resizes = islice(shapes.shapes.resizes(), _TRACES_PER_SHAPE * most)
-    tried = ((resize, shapes.screened(resize)) for resize in resizes)
+    tried = ((resize, shapes.first_look(resize)) for resize in resizes)
     accepted = ((resize, suspect) for resize, suspect in tried if suspect)
     for resize, suspect in islice(accepted, most):
         searcher.shapes += 1
@@ -38,7 +39,12 @@ def among_shapes(searcher: Searcher, screen: Screen, point: Point) -> Iterator[F
         searcher.meter.count(POINTS_PER_COMPILATION)
         if (trial := shapes.confirmed(suspect)) is not None:
             searcher.meter.doing = "simplifying"
-            yield shapes.smallest(*shapes.fewest_axes(resize, trial))
+            find = Find(trial, shapes.summary(resize))
+            with searcher.clock.stage("simplifying the witness"):
+                find = shapes.smallest(*shapes.fewest_axes(resize, trial))
+            yield find
+        elif suspect.symptom is Symptom.NOT_FINITE:
+            shapes.note_if_raises(resize)
 
 
 class _Resizer:
@@ -47,22 +53,80 @@ class _Resizer:
     def __init__(self, searcher: Searcher, usual: Screen, point: Point) -> None:
         self._searcher, self._usual = searcher, usual
         self.shapes = Shapes(usual.space.around(usual.space.args(point)))
+        self._usual_cost = reach.seconds_to_screen(usual.subject)
+        self._subjects: dict[Resize, SearchSubject | None] = {}
+        self._too_large: set[Resize] = set()
+
+    def summary(self, resize: Resize) -> str:
+        return describe.shape(self.shapes, resize, {resize.length: True}, None)
+
+    def first_look(self, resize: Resize) -> SuspiciousPoint | None:
+        """Like `screened`, but tells the searcher why a shape could not be screened."""
+        if (suspect := self.screened(resize)) is not None:
+            return suspect
+        if resize in self._too_large:
+            subject = describe.lengths_of(self.shapes, resize.axes)
+            self._searcher.clock.leave_out(
+                f"shapes where {subject} is so large that the program would take too long"
+            )
+        else:
+            self.note_if_raises(resize)
+        return None
+
+    def note_if_raises(self, resize: Resize) -> None:
+        """Tell the searcher if the function runs at this shape, and its rule raises an error."""
+        searcher = self._searcher
+        if searcher.raised is None and (subject := self._subject(resize)) is not None:
+            trial = searcher.trial(subject.space.args(subject.space.example))
+            # A plain version may refuse the shape, and that says nothing about the function's rule.
+            find = searcher.raising(replace(trial, reference=None), self.summary(resize))
+            if find is not None and searcher.keeps_indices_in_range(find.trial):
+                searcher.raised = find
+                searcher.shapes += subject.traces is None and self._usual.traces is not None
+
+    def _subject(self, resize: Resize) -> SearchSubject | None:
+        """The function at another shape, which keeps its trace. None if there is no such shape."""
+        if resize not in self._subjects:
+            self._searcher.clock.require()
+            self._subjects[resize] = None
+            with Attempt("make the arguments in another shape"):
+                space = self.shapes.resized(resize)
+                self._subjects[resize] = SearchSubject(space, self._usual.subject.mode)
+        return self._subjects[resize]
+
+    def _cost(self, axes: tuple[Axis, ...], length: int) -> float | None:
+        """The estimated seconds to screen a shape, which this traces. None if it is refused."""
+        if length == self.shapes.lengths[axes[0]]:
+            return self._usual_cost or None
+        subject = self._subject(Resize(axes, length))
+        return (subject and reach.seconds_to_screen(subject)) or None
+
+    def _is_in_reach(self, resize: Resize) -> bool:
+        start, limit = self.shapes.lengths[resize.axes[0]], reach.shape_limit(self._usual_cost)
+        cost_at = partial(self._cost, resize.axes)
+        can_trace = reach.can_trace(resize.length, start, cost_at, limit)
+        return can_trace and (cost_at(resize.length) or 0.0) <= limit
 
     def screened(self, resize: Resize) -> SuspiciousPoint | None:
-        """Screen ordinary values at another shape. None if the function refuses that shape."""
+        """Screen ordinary values at another shape. None if it is refused, or out of reach."""
         if not self.shapes.fits(resize.axes, resize.length):
             return None
-        with Attempt("run the function at another shape") as attempt:
-            subject = SearchSubject(self.shapes.resized(resize), self._usual.subject.mode)
-            if subject.traces is None and self._usual.traces is not None:
-                return None
-            screen = self._searcher.screen(subject, batch=1)
-            readings = screen.read_example()
-        if attempt.error is not None:
+        if not self._is_in_reach(resize):
+            self._too_large.add(resize)
+            return None
+        if (subject := self._subject(resize)) is None:
+            return None
+        sides = zip(subject.sides, self._usual.subject.sides, strict=True)
+        if any(new.traces is None and old.traces is not None for new, old in sides):
             return None
         # Tolerances depend on the error at the example. Those of the new shape would be loosened by
         # the very fault that we look for, so we use those of the user's shape.
-        found, example = classify(readings, self._usual.tolerances), subject.space.example
+        tolerances, example = self._usual.tolerances, subject.space.example
+        with Attempt("run the function at another shape") as attempt:
+            screen = self._searcher.screen(subject, batch=1)
+            found = screen.classify_example(tolerances)
+        if attempt.error is not None:
+            return None
         symptom, score = Symptom(found.symptoms[0]), float(found.scores[0])
         return SuspiciousPoint(screen, example, example, symptom, score)
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice, zip_longest
+from itertools import chain, islice, zip_longest
 from typing import Any, TypeVar
 
 import numpy as np
@@ -27,6 +27,10 @@ T = TypeVar("T")
 
 _POINTS_KEPT_PER_KIND = 3
 _SHORT_AXIS = 4  # An axis of this length is not worth shrinking.
+# In a slow search, solving for thresholds and screening stop when these shares of its time have
+# passed. Otherwise no time would be left for the full checks, which alone can make a find.
+_SHARE_FOR_THRESHOLDS = 1 / 3
+_SHARE_FOR_SCREENING = 2 / 3
 
 
 class AmongValues:
@@ -42,17 +46,19 @@ class AmongValues:
         """Yield the finds. Afterwards, tell the searcher of a sound point and unreached code."""
         searcher, thresholds = self._searcher, self._thresholds
         searcher.meter.doing = "trying values"
-        for kinds, points in self._batches():
-            self._screen_batch(kinds, points)
+        with searcher.clock.stage("the remaining values", _SHARE_FOR_SCREENING):
+            for kinds, points in self._batches():
+                self._screen_batch(kinds, points)
         yield from self._confirmed()
         if searcher.sound is None:
             trials = ((point, searcher.trial(self._space.args(point))) for point in self._ordinary)
             passing = (point for point, trial in trials if searcher.verdict(trial) is Verdict.PASS)
             searcher.sound = next(passing, None)
         if thresholds and self._screen.traces:
-            thresholds.visit(self._space.repeated(1))
-            branches = coverage.unreached(thresholds.outcomes(), self._screen.traces.primal)
-            searcher.unreached = list(dict.fromkeys([*searcher.unreached, *branches]))
+            with searcher.clock.stage("the list of branches that were never reached"):
+                thresholds.visit(self._space.repeated(1))
+                branches = coverage.unreached(thresholds.outcomes(), self._screen.traces.primal)
+                searcher.unreached = list(dict.fromkeys([*searcher.unreached, *branches]))
 
     def _chunks(self) -> Iterator[tuple[str, Points]]:
         """Yield a kind of value, and a few points of that kind.
@@ -65,12 +71,16 @@ class AmongValues:
         varied = [k for k, name in enumerate(names) if name in self._searcher.vary]
         floats = [k for k in varied if space.slots[k].is_float and space.example[k].size]
         if len(floats) > plan.zeros:
-            self._searcher.leave_out(
+            self._searcher.clock.leave_out(
                 f"a zero in {len(floats) - plan.zeros:,} of the leaves, for want of `budget`"
             )
         for points in islice(zero_points(space, floats), plan.zeros):
             yield "zero", points
-        if thresholds and (solved := list(thresholds.points(varied, plan.lines))):
+        solved: list[Points] = []
+        with self._searcher.clock.stage("some thresholds of comparisons", _SHARE_FOR_THRESHOLDS):
+            for points in thresholds.points(varied, plan.lines) if thresholds else ():
+                solved.append(points)
+        if solved:
             points, rng = joined(solved), np.random.default_rng([space.options.seed, 13])
             picks = rng.permutation(len(points[0]))[: plan.points // 2]
             for start in range(0, len(picks), plan.chunk):
@@ -102,8 +112,6 @@ class AmongValues:
         searcher.points += len(kinds)
         searcher.skipped += int((found.symptoms == Symptom.SKIPPED).sum())
         searcher.meter.count(len(kinds))
-        if self._thresholds:
-            self._thresholds.visit(points)
         # Far from the example, any code loses digits in a narrow dtype. So rounding alone is
         # suspicious here only if the user has set a limit on it.
         mildest = Symptom.ROUNDING if self._space.options.max_rounding else Symptom.NARROW
@@ -118,6 +126,8 @@ class AmongValues:
         self._ordinary += [
             row(points, k) for k in nearby[: _POINTS_KEPT_PER_KIND - len(self._ordinary)]
         ]
+        if self._thresholds:
+            self._thresholds.visit(points)
 
     def _confirmed(self) -> Iterator[Find]:
         """Run full checks on the suspicious points, and yield the finds.
@@ -147,6 +157,18 @@ class AmongValues:
             if (verdict := searcher.verdict(trial)) is Verdict.FAIL:
                 yield self._simplest(suspect, trial)
             searcher.skipped += verdict is Verdict.INCONCLUSIVE
+            may_raise = self._screen.traces is None and suspect.symptom is Symptom.NOT_FINITE
+            if may_raise and verdict is Verdict.INCONCLUSIVE and searcher.raised is None:
+                self._note_if_raises(suspect)
+
+    def _note_if_raises(self, suspect: SuspiciousPoint) -> None:
+        """Tell the searcher if the rule raises an error at the point, and then at a simpler one."""
+        searcher = self._searcher
+        for each in chain([suspect], simplified(suspect)):
+            trial = searcher.trial(self._space.args(each.point))
+            if (find := searcher.raising(trial, describe.values(each))) is None:
+                return
+            searcher.raised = find
 
     def _trial(self, suspect: SuspiciousPoint, thresholds: Thresholds | None) -> Trial | None:
         """The full check for a suspicious point. None if a closer look has cleared it."""
@@ -163,15 +185,17 @@ class AmongValues:
         """Simplify a find. A simpler version is accepted only if a full check fails there too."""
         searcher, thresholds = self._searcher, self._thresholds
         searcher.meter.doing = "simplifying"
-        for plainer in simplified(suspect):
-            if (again := self._trial(plainer, thresholds)) and searcher.confirms(again):
-                suspect, trial = plainer, again
-                break
-        if "shapes" in searcher.vary and (smaller := self._shrunk(suspect)) is not None:
-            again = self._trial(smaller, thresholds and Thresholds(smaller.screen))
-            if again and searcher.confirms(again) and searcher.keeps_indices_in_range(again):
-                suspect, trial = smaller, again
-        return Find(trial, describe.values(suspect))
+        with searcher.clock.stage("simplifying the witness"):
+            for plainer in simplified(suspect):
+                if (again := self._trial(plainer, thresholds)) and searcher.confirms(again):
+                    suspect, trial = plainer, again
+                    break
+            if "shapes" in searcher.vary and (smaller := self._shrunk(suspect)) is not None:
+                again = self._trial(smaller, thresholds and Thresholds(smaller.screen))
+                if again and searcher.confirms(again) and searcher.keeps_indices_in_range(again):
+                    suspect, trial = smaller, again
+        with searcher.clock.unlimited():
+            return Find(trial, describe.values(suspect))
 
     def _shrunk(self, suspect: SuspiciousPoint) -> SuspiciousPoint | None:
         """The point with each long axis cut down to a few positions, around its special entries.

@@ -22,11 +22,12 @@ from jgradcheck._explore.trial import Function, Script, Trial, without_aux
 from jgradcheck._judge.tolerance import same_function_rtol
 from jgradcheck._numerics.arrays import close
 from jgradcheck._problem.arguments import argument_of, is_floating
-from jgradcheck._problem.problem import Problem
+from jgradcheck._problem.problem import Problem, Traces
 from jgradcheck._problem.vectors import to_vector
-from jgradcheck._program.core.features import has_short_range
+from jgradcheck._program.core.features import expanded_sites, has_short_range
 from jgradcheck._program.core.fingerprint import jit_briefly
 from jgradcheck._program.core.trace import differentiate
+from jgradcheck._program.core.walk import Site
 from jgradcheck._runtime.errors import Attempt, call_user, marking_own_bugs
 
 # The usual loss scale in mixed precision. Its inverse is about the cotangent that a mean over the
@@ -42,6 +43,7 @@ _MOST_ALIKE = 3
 _EXAMPLES = 3
 # A batch holds the point times the first few of these factors at which the gradient is right.
 _FACTORS = (1.0, 0.875, 1.125, 0.75, 1.25, 0.96875, 1.03125)
+_RBG_KEYS = ("key<rbg>", "key<urbg>")
 
 # For each context, its trial, or None if a cheap comparison has cleared it.
 Contexts = Iterator[Trial | None]
@@ -88,7 +90,7 @@ def eager(fn):
 def contexts(screen: Screen, point: Point) -> Contexts:
     """The contexts to try at a point where the gradient is right. The cheap ones come first."""
     space = screen.space
-    plain = Trial(space.fn, space.args(point), space.options)
+    plain = Trial.at(space, space.args(point))
     if screen.subject.mode == "rev":
         yield from _cotangents(screen, point, plain)
     yield from _unused_outputs(screen, plain)
@@ -226,8 +228,13 @@ def _sound_examples(screen: Screen, point: Point) -> tuple[list[Point], dict[str
 
 
 def _batched(screen: Screen, point: Point, plain: Trial) -> Contexts:
-    """Compare the gradient under `vmap` with a loop over the same examples."""
+    """Compare the gradient under `vmap` with a loop over the same examples.
+
+    If the function draws other random numbers under `vmap`, a loop is another function. We then
+    compare with differences of the mapped function itself.
+    """
     space, options = screen.space, screen.space.options
+    redraws = any(_redraws_under_vmap(side.traces) for side in screen.subject.sides)
     points, recipe = _sound_examples(screen, point)
     examples, (leaves, tree) = stacked(points), jax.tree.flatten(plain.args)
 
@@ -241,7 +248,7 @@ def _batched(screen: Screen, point: Point, plain: Trial) -> Contexts:
         return jax.vmap(of_one(space.fn))(batch)
 
     def looped(fn: Function, batch: dict[int, Any]) -> Any:
-        return jax.lax.map(of_one(fn), batch)
+        return jax.vmap(of_one(fn))(batch) if redraws else jax.lax.map(of_one(fn), batch)
 
     groups = {f"under vmap over {name} alone": group for name, group in _groups(space).items()}
     for context, group in {"under vmap": list(range(len(space.slots))), **groups}.items():
@@ -259,23 +266,40 @@ def _batched(screen: Screen, point: Point, plain: Trial) -> Contexts:
             if slot.projection
         }
         inside = replace(options, wrt=list(checked), constrain=constrain or None, has_aux=False)
+        surrogate = partial(looped, options.surrogate or space.fn)
+        reference = space.plain_version and partial(looped, space.plain_version)
         trial = Trial(
             mapped,
             (batch,),
-            replace(inside, surrogate=partial(looped, options.surrogate or space.fn)),
+            replace(inside, surrogate=None if reference else surrogate),
             context,
             Script(
                 _VMAP_CODE,
                 {**recipe, "mapped": list(batch)},
                 fn="jax.vmap(of_one({}))",
-                surrogate="lambda batch: jax.lax.map(of_one({}), batch)",
+                surrogate=None if redraws else "lambda batch: jax.lax.map(of_one({}), batch)",
                 args="batch",
             ),
             witness_args=plain.args,
             renamed={path: f"batch of {slot.path}" for path, slot in checked.items()},
+            reference=reference,
         )
         both = replace(inside, intended=(), surrogate=partial(looped, space.fn))
-        yield None if _is_alike_in_a_loop(screen, replace(trial, options=both)) else trial
+        itself = replace(trial, options=both, reference=None)
+        yield trial if redraws or not _is_alike_in_a_loop(screen, itself) else None
+
+
+def _redraws_under_vmap(traces: Traces | None) -> bool:
+    """Whether a program uses XLA's generator, as `rbg` and `unsafe_rbg` keys do.
+
+    By design, `vmap` over such keys draws the bits of the whole batch from the first key.
+    """
+
+    def uses_generator(site: Site) -> bool:
+        dtypes = (str(getattr(var.aval, "dtype", "")) for var in site.eqn.invars)
+        return site.name == "rng_bit_generator" or any(name in _RBG_KEYS for name in dtypes)
+
+    return traces is not None and any(map(uses_generator, expanded_sites(traces.derivative)))
 
 
 def _is_alike_in_a_loop(screen: Screen, trial: Trial) -> bool:

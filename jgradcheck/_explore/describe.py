@@ -1,6 +1,6 @@
 """Write the summary of a witness, which says what is special about its values or its shape."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -99,15 +99,19 @@ def shape(
     We choose the simplest property that holds for the lengths where the gradient is wrong, and for
     no other length in `wrong_at`.
     """
-    length = resize.length
-    axes = " and ".join(_axis(shapes, axis) for axis in resize.axes[:_ENTRIES_NAMED])
-    subject = f"the length of {axes}" if len(shapes.lengths) > 1 else "the length"
+    length, subject = resize.length, lengths_of(shapes, resize.axes)
     properties = _properties(shapes, resize, wrong_at, partner)
     for words, holds in properties if sum(wrong_at.values()) > 1 else ():
         # A length of 1 is often right by accident.
         if holds(length) and all(holds(n) == wrong for n, wrong in wrong_at.items() if n > 1):
             return f"{subject} {words} (here {length})"
     return f"{subject} is {length}"
+
+
+def lengths_of(shapes: Shapes, axes: Sequence[Axis]) -> str:
+    """As in "the length of x and y"."""
+    names = " and ".join(_axis(shapes, axis) for axis in axes[:_ENTRIES_NAMED])
+    return f"the length of {names}" if len(shapes.lengths) > 1 else "the length"
 
 
 def _axis(shapes: Shapes, axis: Axis) -> str:

@@ -64,7 +64,9 @@ class Plan:
             each = EVALUATIONS_PER_POINT * (1 + sum(footprint(program))) * (trip_limit or 1) ** 0.5
             most = _USUAL_POINTS if is_batchable(program) else _UNBATCHED_POINTS
             affordable = min(int(_SCREEN_ENTRIES / each), most)
-        points = budget or max(affordable, _FEWEST_POINTS, _POINTS_PER_LEAF * len(subject.space.slots))
+        points = budget or max(
+            affordable, _FEWEST_POINTS, _POINTS_PER_LEAF * len(subject.space.slots)
+        )
         # Large arrays make each point more expensive, but not the compilation. So we try fewer
         # shapes only for a program so large that even the fewest points exceed the budget.
         effort = budget or (_USUAL_POINTS if affordable >= _FEWEST_POINTS else 0)

@@ -169,6 +169,8 @@ def readings(row_format: RowFormat, rows: Points, results: Sequence[np.ndarray])
         analytic=terms.sum(axis=2),
         size=norm(terms),
         magnitude=magnitude,
+        values=values,
+        ended=ended,
         defined=ended & np.isfinite(own_values).all(axis=1) & np.isfinite(sums[:, 0]),
         forward_gap=np.nan_to_num(np.abs(values.sum(axis=1) - sums[:, 0]) / value_scale, posinf=1),
         rounding=np.where(comparable, error / norm(exact_derivative), 0.0),
@@ -176,11 +178,12 @@ def readings(row_format: RowFormat, rows: Points, results: Sequence[np.ndarray])
     )
 
 
-def outside_domain() -> Readings:
-    """The readings of one point at which the function raised an error."""
+def outside_domain(outputs: int) -> Readings:
+    """The readings of one point at which the function raised, for that many output entries."""
     nan, false, pair = np.full(1, np.nan), np.zeros(1, bool), np.full((1, 2), np.nan)
     sums = np.full((1, 2, len(_BOTH_SIDES) + 1), np.nan)
-    return Readings(sums, pair, pair, nan, false, nan, nan, false)
+    values = np.full((1, outputs), np.nan)
+    return Readings(sums, pair, pair, nan, values, false, false, nan, nan, false)
 
 
 def _of_moving_leaves(gradients: Sequence[np.ndarray], direction: Points) -> list[np.ndarray]:

@@ -41,12 +41,19 @@ class _TooLong(Exception):
     """A value has no short literal."""
 
 
-def code(trial: Trial, fn: Callable[..., Any], user_options: Options) -> str:
+def code(
+    trial: Trial,
+    fn: Callable[..., Any],
+    user_options: Options,
+    reference: Callable[..., Any] | None = None,
+) -> str:
     """A script that makes the trial's check. It assumes that `fn` is defined under its name."""
     script, name = trial.script, _name(fn, "fn")
+    plain = _name(reference, "reference") if reference else name
+    plain = "reference" if reference and plain == name else plain
     args = trial.witness_args or trial.args
     names = [
-        each if _is_free(each) and each != name else f"arg{k}"
+        each if _is_free(each) and each not in (name, plain) else f"arg{k}"
         for k, each in enumerate(parameter_names(fn, len(args)))
     ]
     values = [
@@ -63,12 +70,19 @@ def code(trial: Trial, fn: Callable[..., Any], user_options: Options) -> str:
     if trial.options.surrogate is not None:
         other = _name(user_options.surrogate, "surrogate") if user_options.surrogate else name
         call.append(f"surrogate={(script.surrogate or script.fn).format(output.format(other))}")
-    call += _options(trial)
+    if trial.reference is not None:
+        other = (script.surrogate or script.fn).format(output.format(plain))
+        if script.call:
+            call.append(f"reference={other}")
+        else:
+            call.insert(1, other)
+    call += [*script.keywords, *_options(trial)]
+    called = script.call or ("check" if trial.reference is None else "compare")
     helpers = [_WITHOUT_AUX] if drops_aux else []
     if script.helpers:
         helpers.append(script.helpers.format(args=listed))
     gap = "\n\n\n" if helpers else "\n"
-    body = gap.join(["\n".join(values), *helpers, f"jgradcheck.check({', '.join(call)})"])
+    body = gap.join(["\n".join(values), *helpers, f"jgradcheck.{called}({', '.join(call)})"])
     imports = [line for use, line in _IMPORTS.items() if use in body]
     return "\n".join([*imports, "", body])
 

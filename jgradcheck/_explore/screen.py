@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgradcheck._evaluate.evaluators import float64_device
 from jgradcheck._evaluate.kernel import Kernel
+from jgradcheck._explore.clock import Clock
+from jgradcheck._explore.float64 import float64_roundoff, host_for_float64
+from jgradcheck._explore.reach import seconds_to_compile
 from jgradcheck._explore.readings import (
     EVALUATIONS_PER_POINT,
     RowFormat,
@@ -74,9 +76,12 @@ class Screen:
         evaluations: How often the function has run.
     """
 
-    def __init__(self, subject: SearchSubject, batch: int, trip_limit: int | None) -> None:
+    def __init__(
+        self, subject: SearchSubject, batch: int, trip_limit: int | None, clock: Clock
+    ) -> None:
+        self._clock, self._started = clock, set[Kernel]()
         self.subject, self.space, self.traces = subject, subject.space, subject.traces
-        self._host = float64_device(jax.default_backend())
+        self._host = host_for_float64()
         if self.traces and self._host is not None:
             self.traces = self.traces.on_host(jax.default_backend())
         self._batch, self.trip_limit, self.evaluations = batch, trip_limit, 0
@@ -127,7 +132,9 @@ class Screen:
         self, points: Points, weights: Points | None = None, reference: Point | None = None
     ) -> Classification:
         """Classify the points. By default the reference is the example."""
-        found = self._classify(points, self.directions(points, reference), weights)
+        found = self.classify_along(
+            points, self.directions(points, reference), weights, self.tolerances
+        )
         # A zero is often at the edge of the domain, as the base is in `x**y`. Steps in x then leave
         # the domain, and the point is skipped, although y has a derivative there. So we look again,
         # and move only the other leaves.
@@ -142,7 +149,9 @@ class Screen:
                     for direction in self.directions(some, reference, every_entry=True)
                 )
             ]
-            second = self._classify(some, others, weights and row(weights, again))
+            second = self.classify_along(
+                some, others, weights and row(weights, again), self.tolerances
+            )
             wrong = second.symptoms >= Symptom.NOT_FINITE
             found.symptoms[again[wrong]] = second.symptoms[wrong]
             found.scores[again[wrong]] = second.scores[wrong]
@@ -153,30 +162,46 @@ class Screen:
         zeros = ((points[k] == 0) & (reference[k] != 0) for k in range(self.space.checked))
         return np.array([mask.reshape(len(mask), -1).any(axis=1) for mask in zeros])
 
-    def _classify(
-        self, points: Points, directions: list[Points], weights: Points | None
+    def classify_example(self, tolerances: ScreenTolerances) -> Classification:
+        """A first look at the example, which does not compile the kernel that measures noise."""
+        example = self.space.repeated(1)
+        directions = self.directions(example)
+        return self.classify_along(example, directions, None, tolerances, measure_noise=False)
+
+    def classify_along(
+        self,
+        points: Points,
+        directions: list[Points],
+        weights: Points | None,
+        tolerances: ScreenTolerances,
+        *,
+        measure_noise: bool = True,
     ) -> Classification:
         found = self.read(points, directions, weights)
-        first = classify(found, self.tolerances)
-        if not len(gaps := np.flatnonzero(first.symptoms == Symptom.GAP)):
+        first = classify(found, tolerances)
+        gaps = np.flatnonzero(first.symptoms == Symptom.GAP)
+        if not (measure_noise and len(gaps)):
             return first
         # Far from the example, the terms of a correct rule may cancel until only the rounding error
         # of its constants is left. And a large intermediate result may absorb a small step, even in
         # float64. Both look like a gap. So at the points with a gap we measure the effect of such
         # errors, and classify again.
-        noise = self.noise(self._rows(points, directions, weights), gaps)
-        return classify(found, self.tolerances, noise)
+        noise = self.noise(self.rows(points, directions, weights), gaps)
+        return classify(found, tolerances, noise)
 
     def read_example(self) -> Readings:
         example = self.space.repeated(1)
         return self.read(example, self.directions(example), None)
 
-    def _rows(self, points: Points, directions: list[Points], weights: Points | None) -> Points:
-        weights = weights or [np.broadcast_to(w, (len(points[0]), *w.shape)) for w in self.weights]
+    def repeated_weights(self, count: int) -> Points:
+        return [np.broadcast_to(w, (count, *w.shape)) for w in self.weights]
+
+    def rows(self, points: Points, directions: list[Points], weights: Points | None) -> Points:
+        weights = weights or self.repeated_weights(len(points[0]))
         return [*points, *directions[0], *directions[1], *weights]
 
     def read(self, points: Points, directions: list[Points], weights: Points | None) -> Readings:
-        rows = self._rows(points, directions, weights)
+        rows = self.rows(points, directions, weights)
         self.evaluations += len(points[0]) * EVALUATIONS_PER_POINT
         with no_warnings():
             parts = list(self._compiled(rows) if self.traces else self._step_by_step(rows))
@@ -198,9 +223,12 @@ class Screen:
 
     @cached_property
     def tolerances(self) -> ScreenTolerances:
+        return self.own_tolerances()
+
+    def own_tolerances(self) -> ScreenTolerances:
         """The tolerances, from the dtypes in the program and the readings at the example."""
         options, at_example = self.space.options, self.read_example()
-        noises, gaps = [FLOAT64], []
+        noises, gaps = [float64_roundoff()], []
         for slot, flow in zip(self.space.slots, self._dataflows, strict=False):
             opaque_roundoff = FLOAT64 if self._opens_kernels else flow.opaque_in_derivative
             noises.append(FLOAT64 if self._opens_kernels else flow.opaque)
@@ -247,11 +275,14 @@ class Screen:
 
     def run(self, kernel: Kernel, programs: Sequence[Program], rows: Points) -> list[list[Any]]:
         """The kernel's outputs on the host, batch by batch."""
+        self._clock.require(0.0 if kernel in self._started else seconds_to_compile(programs))
+        self._started.add(kernel)
         consts = [program.consts for program in programs]
         with enable_x64(True), off_the_mesh(self._host), jax.default_device(self.device):
             if self._host is not None:
                 consts = jax.device_put(consts, self._host)
-            batches = kernel(consts, rows, Meter())  # The screen counts its own evaluations.
+            # The screen counts its own evaluations, so this meter only looks at the clock.
+            batches = kernel(consts, rows, Meter(on_count=self._clock.require))
             return [[np.asarray(y)[:count] for y in outputs] for count, outputs in batches]
 
     @cached_property
@@ -347,15 +378,24 @@ class Screen:
         def loop(fn: Callable[..., Any], moves: np.ndarray) -> Any:
             return np.array([fn(move) for move in moves])
 
-        measure = partial(
-            measure_point, Runs(subject.target, derivative, own, map=loop), self._row_format
-        )
+        def measure(inputs: list[Any]) -> list[Any]:
+            with Attempt("run the derivative at a candidate", unless=(TimeoutError,)):
+                runs = Runs(subject.target, derivative, own, map=loop)
+                return measure_point(runs, self._row_format, inputs)
+            # If only the rule raises, its gradient counts as NaN. So the point is suspicious where
+            # the function is smooth, and a rule may still refuse a point without a derivative.
+            runs = Runs(
+                subject.target, subject.with_nan_derivative, subject.with_nan_derivative, map=loop
+            )
+            return measure_point(runs, self._row_format, inputs)
+
         for k in range(len(rows[0])):
+            self._clock.require()
             inputs = row(rows, k)
             attempt = Attempt("run the function at a candidate")
             with attempt, enable_x64(True), interruptible():
                 results = deadline(limiter, measure, [*map(jnp.asarray, inputs)])
             if attempt.error is not None:
-                yield outside_domain()
+                yield outside_domain(sum(w.size for w in self.weights))
                 continue
             yield readings(self._row_format, row(rows, [k]), [np.asarray(y)[None] for y in results])

@@ -19,7 +19,7 @@ _MIN_SHRINKAGE = 3
 # A weighted sum of outputs may be off by this many units in its last place.
 _ROUNDINGS_IN_SUM = 8
 # A gap must be this many times its error bound to be worth a full check.
-_MIN_GAP_IN_BOUNDS = 4
+MIN_GAP_IN_BOUNDS = 4
 # A slope counts as measured if its error bound is below this fraction of it.
 _MAX_RELATIVE_BOUND = 1 / 16
 # Coarse steps must differ from autodiff by this fraction to suggest a narrow branch.
@@ -55,6 +55,8 @@ class Readings:
         analytic: Autodiff's slope of that sum, computed in float64.
         size: The norm of the terms that add up to that slope. Unlike the slope, it cannot cancel.
         magnitude: The sum of the absolute values of the weighted outputs.
+        values: The weighted outputs themselves, in float64.
+        ended: Whether the function ran to its end.
         defined: Whether the function ran to its end, with a value that is finite in its dtypes.
         forward_gap: The relative gap between the values under autodiff and the function's own.
         rounding: The relative error of the gradient in the user's dtypes.
@@ -65,6 +67,8 @@ class Readings:
     analytic: np.ndarray
     size: np.ndarray
     magnitude: np.ndarray
+    values: np.ndarray
+    ended: np.ndarray
     defined: np.ndarray
     forward_gap: np.ndarray
     rounding: np.ndarray
@@ -119,11 +123,13 @@ class Classification:
         symptoms: Values of `Symptom`.
         scores: How severe each symptom is, as a relative error of at most 1.
         outer_slopes: For a point inside a narrow branch, the slope that the coarse steps measure.
+        smooth: Whether the slopes from the two sides of the point converge.
     """
 
     symptoms: np.ndarray
     scores: np.ndarray
     outer_slopes: np.ndarray
+    smooth: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -170,14 +176,14 @@ def classify(
     gaps, scales = np.abs(slopes - analytic), np.maximum(size, np.abs(slopes))
     curvatures = (one_sided_gaps / STEPS)[..., 1:]
     allowed = tolerances.gap * size + tolerances.constants * curvatures
-    allowed += _MIN_GAP_IN_BOUNDS * measured.slopes[..., None]
-    wrong = gaps > _MIN_GAP_IN_BOUNDS * bounds + allowed
+    allowed += MIN_GAP_IN_BOUNDS * measured.slopes[..., None]
+    wrong = gaps > MIN_GAP_IN_BOUNDS * bounds + allowed
     right = gaps <= bounds + allowed
 
     # A gap at one step is overruled if a finer step agrees with autodiff, and is precise enough to
     # have shown that gap.
     agreeing_bounds = np.where(right, bounds, np.inf)
-    overruled = _MIN_GAP_IN_BOUNDS * _least_from_here_on(agreeing_bounds) < gaps
+    overruled = MIN_GAP_IN_BOUNDS * _least_from_here_on(agreeing_bounds) < gaps
     # Coarse steps can also jump over the oscillations of a function such as sin(1000 x). Then a
     # finer step agrees with autodiff, on a slope outside the coarse step's error bound.
     overshoots = _least_from_here_on(np.where(right, gaps + bounds, np.inf)) + bounds < gaps
@@ -188,7 +194,7 @@ def classify(
     # finest step while its rule gives the slope around it. That is no fault, so we drop a gap at
     # the finest step if a coarser step agrees precisely.
     coarser_bound = agreeing_bounds[..., :-1].min(axis=-1) + (noise[..., -1] + allowed[..., 0])
-    gap[(_MIN_GAP_IN_BOUNDS * coarser_bound < gaps[..., -1]).any(axis=1)] = 0
+    gap[(MIN_GAP_IN_BOUNDS * coarser_bound < gaps[..., -1]).any(axis=1)] = 0
 
     # A large gap that was overruled suggests a narrow branch. We look along the second direction,
     # since only that one moves the special entries alone, and far enough to leave the branch.
@@ -204,7 +210,7 @@ def classify(
     has_gap = (gap > 0) | (found.forward_gap > tolerances.forward_gap)
     # Each symptom has a condition and a score. A point gets the first whose condition holds.
     ranked = {
-        Symptom.SKIPPED: (~found.defined | _is_pole(found.sums), 0.0),
+        Symptom.SKIPPED: (~found.defined | is_pole(found.sums), 0.0),
         Symptom.GAP: (has_gap, gap + found.forward_gap),
         Symptom.NOT_FINITE: (not_finite & smooth, 1.0),
         Symptom.NARROW: (narrow.any(axis=1), narrow.max(axis=1)),
@@ -213,7 +219,8 @@ def classify(
     }
     conditions, sizes = zip(*ranked.values(), strict=True)
     symptoms = np.select(conditions, list(ranked), Symptom.SKIPPED)
-    return Classification(symptoms, np.minimum(np.select(conditions, sizes), 1.0), outer_slopes)
+    scores = np.minimum(np.select(conditions, sizes), 1.0)
+    return Classification(symptoms, scores, outer_slopes, smooth)
 
 
 def _jumps(across: np.ndarray, noise: np.ndarray) -> np.ndarray:
@@ -230,7 +237,7 @@ def _jumps(across: np.ndarray, noise: np.ndarray) -> np.ndarray:
     return np.asarray((stays & (np.abs(heights[..., 1:]) > noise[..., -1:])).any(axis=-1))
 
 
-def _is_pole(sums: np.ndarray) -> np.ndarray:
+def is_pole(sums: np.ndarray) -> np.ndarray:
     """For each point, whether its value towers over all those along one of the directions.
 
     Rounding can make the value at a pole finite. The last pivot of a singular matrix, for example,

@@ -1,6 +1,7 @@
 """The points that a search may try: which leaves vary, and inside what limits."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -53,6 +54,7 @@ class Space:
     Attributes:
         example: The point that the user gave, brought inside its bounds.
         checked: How many of the slots are differentiated.
+        plain_version: The `reference` that the user gave, if any.
     """
 
     def __init__(
@@ -63,7 +65,9 @@ class Space:
         within: Mapping[str, Any],
         *,
         integers: bool,
+        plain_version: Callable[..., Any] | None = None,
     ) -> None:
+        self.plain_version = plain_version
         self.fn, self.options, self.within, self._integers = fn, options, within, integers
         self.arguments = given = hold_settings(Arguments.split(fn, args, options.wrt), fn, options)
         self.checked = len(given.chosen)
@@ -86,12 +90,28 @@ class Space:
         self._given = [_on_host(x) for x in arrays.values()]
         self.example = self._inside_bounds(np.random.default_rng([options.seed, 6]))
 
-    def around(self, args: Sequence[Any]) -> "Space":
+    def around(self, args: Sequence[Any], *, integers: bool = True) -> "Space":
         """The same space, with another example. Its shapes may differ."""
-        return Space(self.fn, args, self.options, self.within, integers=self._integers)
+        return Space(
+            self.fn,
+            args,
+            self.options,
+            self.within,
+            integers=integers and self._integers,
+            plain_version=self.plain_version,
+        )
 
     def without_integers(self) -> "Space":
-        return Space(self.fn, self.args(self.example), self.options, self.within, integers=False)
+        return self.around(self.args(self.example), integers=False)
+
+    def of_plain_version(self) -> "Space | None":
+        """The same points, for the plain version. It need not have what `intended` names."""
+        if self.plain_version is None:
+            return None
+        other = copy(self)
+        other.fn, other.plain_version = self.plain_version, None
+        other.options = replace(self.options, intended=())
+        return other
 
     def _inside_bounds(self, rng: np.random.Generator) -> Point:
         """The example, with the entries that are outside `within` moved to random places inside.

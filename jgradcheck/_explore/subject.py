@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jgradcheck._explore.space import Space
@@ -75,6 +76,18 @@ class SearchSubject:
             return moving(*args[:count], *args[end:])
 
         return derivative
+
+    def with_nan_derivative(self, *args: Any) -> Sequence[Any]:
+        """Stands in for `derivative(fn)` at a point where that raises an error."""
+        outputs = self.fn(*args[: self.count + len(self.space.slots)])
+        likes = args[: self.count] if self.mode == "rev" else outputs
+        return [*outputs, *(jnp.full_like(like, np.nan) for like in likes)]
+
+    @cached_property
+    def sides(self) -> list["SearchSubject"]:
+        """This subject, followed by that of the plain version if there is one."""
+        plain = self.space.of_plain_version()
+        return [self] if plain is None else [self, SearchSubject(plain, self.mode)]
 
     def inputs(self, point: Sequence[Any]) -> list[Any]:
         """The arguments at a point, in the user's dtypes."""

@@ -39,6 +39,7 @@ class Cause(StrEnum):
     LOST_IN_DTYPE = "lost in dtype"
     FORWARD_DIFFERS = "forward value differs"
     STRAIGHT_THROUGH = "straight-through"
+    RAISES = "raises an error"
     # Undecided.
     KINK = "kink"
     JUMP = "jump"
@@ -172,6 +173,9 @@ class Search:
         contexts: Other ways of using it, such as under `vmap`.
         skipped: How many of all these had no derivative to judge, or made the function raise.
         unreached: The branches of the function and its rules that no point took.
+        left_out: A phrase for each thing that the search would have tried, but could not afford.
+        cut_short: Whether it ran out of time. Only then may the same seed give another result.
+        against_reference: Whether it compared the function with a `reference`.
     """
 
     points: int
@@ -179,6 +183,9 @@ class Search:
     contexts: int
     skipped: int
     unreached: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()
+    cut_short: bool = False
+    against_reference: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from decimal import ROUND_CEILING, Context
 
+from jgradcheck._report import searched
 from jgradcheck._report.data import (
     Cause,
     Culprit,
@@ -63,6 +64,8 @@ def bound(value: float) -> str:
 
 def headline(report: ReportData) -> str:
     """The verdict in one sentence."""
+    if of_search := searched.headline(report):
+        return of_search
     total = len(_paths(report.leaves))
     leaves = count(total, "leaf", "leaves")
     subject = f"Gradient of `{report.function}`"
@@ -142,6 +145,7 @@ def findings(report: ReportData) -> list[str]:
         sentences.append(
             f"Tried {', '.join(tried)} and {count(search.contexts, 'context')}{skipped}."
         )
+        sentences += searched.limits(search)
     return sentences
 
 
