@@ -54,7 +54,8 @@ class AmongValues:
             trials = ((point, searcher.trial(self._space.args(point))) for point in self._ordinary)
             passing = (point for point, trial in trials if searcher.verdict(trial) is Verdict.PASS)
             searcher.sound = next(passing, None)
-        if thresholds and self._screen.traces:
+        # If the clock has stopped a batch halfway, the counts of branches lack some of its points.
+        if thresholds and self._screen.traces and not searcher.clock.cut_short:
             with searcher.clock.stage("the list of branches that were never reached"):
                 thresholds.visit(self._space.repeated(1))
                 branches = coverage.unreached(thresholds.outcomes(), self._screen.traces.primal)

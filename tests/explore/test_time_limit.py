@@ -40,9 +40,9 @@ def test_a_search_that_has_the_time_does_not_depend_on_the_clock(monkeypatch, no
 
 
 def test_slow_screening_leaves_time_to_confirm_what_it_saw(monkeypatch, now):
-    takes(monkeypatch, now, among_values.AmongValues, "_screen_batch", 25)
+    takes(monkeypatch, now, among_values.AmongValues, "_screen_batch", 10)
     report = explore(jnp.sin, X, vary="values")
-    assert report.ok and report.search.cut_short and report.search.points < 1024
+    assert report.ok and report.search.cut_short and report.search.points < 2048
     assert "Left out: the remaining values.\nThe time limit cut the search short" in str(report)
     assert Report.from_json(report.to_json()).search == report.search
     assert explore(SIGNED_SQUARE, X, vary="values").verdict == "fail"

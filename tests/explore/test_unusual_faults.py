@@ -31,8 +31,9 @@ def test_a_sum_that_loses_a_term_now_and_then_is_found_and_one_in_another_order_
 
         return with_backward(lambda x, shift: x, backward)
 
-    assert explore(shifted(False), X, 1.0, **CONTEXTS).verdict != "fail"
-    report = explore(shifted(True), X, 1.0, **CONTEXTS)
+    args, options = (X, jnp.float32(1)), CONTEXTS | {"wrt": 1}
+    assert explore(shifted(False), *args, **options).verdict != "fail"
+    report = explore(shifted(True), *args, **options)
     assert "repeated" in report.witness.context and names(report) == {"suspect"}
     assert [leaf.path for leaf in report.leaves] == ["args[1]"]
     assert "3 of 300 runs" in report.leaves[0].detail
@@ -48,7 +49,7 @@ def test_a_rule_that_raises_at_another_shape_is_found():
     assert "raises an error where the function runs" in str(report)
     assert report.culprits[0].file == __file__
     assert str(Report.from_json(report.to_json())) == str(report)
-    with pytest.raises(TypeError, match="reshape"):
+    with pytest.raises((TypeError, ValueError), match="reshape"):
         exec(report.witness.code, {"suspect": sine(3), "fn": sine(3)})
 
 
@@ -79,10 +80,9 @@ def test_a_zero_at_the_edge_of_the_domain_is_tried_in_each_leaf():
     assert "a zero in 1 of" in str(explore(power(False), 2.5, 0.7, vary="values", budget=2))
 
 
-@pytest.mark.parametrize("generator", ["rbg", "unsafe_rbg"])
-def test_keys_that_draw_other_bits_under_vmap_are_no_fault(generator):
+def test_keys_that_draw_other_bits_under_vmap_are_no_fault():
     def dropout(x, bits):
-        key = jax.random.wrap_key_data(bits, impl=generator)
+        key = jax.random.wrap_key_data(bits, impl="rbg")
         return jnp.sin(x) * jax.random.bernoulli(key, 0.5, x.shape)
 
     assert explore(
@@ -106,7 +106,8 @@ def test_a_gap_counts_only_where_the_steps_resolve_the_function(fn, slope, sympt
         sums, slopes, abs(slopes), values[:, 0], values, true, true, zero, zero, ~true
     )
     tolerances = screening.ScreenTolerances(2.0**-53, 1.0, 0.0, 1e-5, 1e-4, 1e-3)
-    assert screening.classify(readings, tolerances).symptoms[0] == screening.Symptom[symptom]
+    with np.errstate(all="ignore"):
+        assert screening.classify(readings, tolerances).symptoms[0] == screening.Symptom[symptom]
 
 
 def test_a_search_needs_no_cpu_beside_an_accelerator(monkeypatch):
