@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 
 from jgradcheck._explore import describe, reach
@@ -53,7 +53,7 @@ class _Resizer:
     def __init__(self, searcher: Searcher, usual: Screen, point: Point) -> None:
         self._searcher, self._usual = searcher, usual
         self.shapes = Shapes(usual.space.around(usual.space.args(point)))
-        self._usual_cost = reach.seconds_to_screen(usual.subject)
+        self._cost = cache(self._estimate_cost)
         self._subjects: dict[Resize, SearchSubject | None] = {}
         self._too_large: set[Resize] = set()
 
@@ -94,16 +94,15 @@ class _Resizer:
                 self._subjects[resize] = SearchSubject(space, self._usual.subject.mode)
         return self._subjects[resize]
 
-    def _cost(self, axes: tuple[Axis, ...], length: int) -> float | None:
+    def _estimate_cost(self, axes: tuple[Axis, ...], length: int) -> float | None:
         """The estimated seconds to screen a shape, which this traces. None if it is refused."""
-        if length == self.shapes.lengths[axes[0]]:
-            return self._usual_cost or None
-        subject = self._subject(Resize(axes, length))
-        return (subject and reach.seconds_to_screen(subject)) or None
+        usual, is_usual = self._usual.subject, length == self.shapes.lengths[axes[0]]
+        subject = usual if is_usual else self._subject(Resize(axes, length))
+        return None if subject is None else reach.seconds_for_shape(subject, usual)
 
     def _is_in_reach(self, resize: Resize) -> bool:
-        start, limit = self.shapes.lengths[resize.axes[0]], reach.shape_limit(self._usual_cost)
-        cost_at = partial(self._cost, resize.axes)
+        start, cost_at = self.shapes.lengths[resize.axes[0]], partial(self._cost, resize.axes)
+        limit = reach.shape_limit(cost_at(start) or 0.0)
         can_trace = reach.can_trace(resize.length, start, cost_at, limit)
         return can_trace and (cost_at(resize.length) or 0.0) <= limit
 

@@ -64,8 +64,8 @@ class AmongValues:
     def _chunks(self) -> Iterator[tuple[str, Points]]:
         """Yield a kind of value, and a few points of that kind.
 
-        A zero in each leaf comes first. Points at the thresholds of comparisons come next, and may
-        use up to half of the budget.
+        A zero in each leaf comes first. Points at the thresholds of comparisons then take turns
+        with the other kinds, so that a search that is cut short has seen some of each.
         """
         plan, space, thresholds = self._searcher.plan, self._space, self._thresholds
         names = ("values" if slot.is_float else "integers" for slot in space.slots)
@@ -81,13 +81,15 @@ class AmongValues:
         with self._searcher.clock.stage("some thresholds of comparisons", _SHARE_FOR_THRESHOLDS):
             for points in thresholds.points(varied, plan.lines) if thresholds else ():
                 solved.append(points)
+        constants = thresholds.constants if thresholds else {}
+        special = special_points(space, varied, constants, plan.chunk)
         if solved:
             points, rng = joined(solved), np.random.default_rng([space.options.seed, 13])
             picks = rng.permutation(len(points[0]))[: plan.points // 2]
             for start in range(0, len(picks), plan.chunk):
                 yield "threshold", row(points, picks[start : start + plan.chunk])
-        constants = thresholds.constants if thresholds else {}
-        yield from special_points(space, varied, constants, plan.chunk)
+                yield from islice(special, 1)
+        yield from special
 
     def _batches(self) -> Iterator[tuple[np.ndarray, Points]]:
         """The chunks, joined to fill the kernel, with the kind of each point."""

@@ -6,14 +6,21 @@ equations and entries, and so are the same on every machine.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
 
 from jgradcheck._explore.readings import EVALUATIONS_PER_POINT
 from jgradcheck._explore.subject import SearchSubject
 from jgradcheck._problem.problem import Traces
 from jgradcheck._program.analyses.cost import compilation_cost, footprint
 from jgradcheck._program.core.trace import Program
+from jgradcheck._program.interpreters.stepwise import LoopLimiter
+from jgradcheck._runtime.errors import Attempt
+from jgradcheck._runtime.scope import no_warnings
 
 _ENTRIES_PER_SECOND = 1e9  # The unit of the costs in `cost.py` takes about a nanosecond.
+_SECONDS_PER_OPERATION = 1e-4  # Outside `jit`, where each one is dispatched from Python.
 # One other shape may cost this long, since a search tries sixteen of them in a minute.
 _MAX_SECONDS_PER_SHAPE = 4.0
 # However costly the example is, a shape may cost this many times as much. That admits twice the
@@ -40,6 +47,36 @@ def _seconds_to_screen(traces: Traces) -> float:
     computed = EVALUATIONS_PER_POINT * footprint(traces.values)[1]
     programs = [traces.derivative, traces.derivative, traces.values]
     return seconds_to_compile(programs) + computed / _ENTRIES_PER_SECOND
+
+
+def seconds_for_shape(subject: SearchSubject, example: SearchSubject) -> float | None:
+    """The cost of screening another shape than that of `example`. None if it is refused."""
+    total = 0.0
+    for side, usual in zip(subject.sides, example.sides, strict=True):
+        if side.traces is not None:
+            total += _seconds_to_screen(side.traces)
+        elif side.primal is not None:  # Only its rule needs values, or refuses this shape.
+            total += seconds_to_compile([side.primal])
+        elif usual.primal is None:
+            total += _count_operations(side) * EVALUATIONS_PER_POINT * _SECONDS_PER_OPERATION
+    return total or None
+
+
+class _OperationCounter(LoopLimiter):
+    count = 0
+
+    def _execute(self, primitive: Any, args: Sequence[Any], params: dict[str, Any]) -> Any:
+        self.count += 1
+        return super()._execute(primitive, args, params)
+
+
+def _count_operations(subject: SearchSubject) -> int:
+    """How many operations a function runs that cannot be traced. Zero if it raises an error."""
+    counter = _OperationCounter()
+    with Attempt("count the operations at another shape"), no_warnings():
+        counter(subject.fn, *map(jnp.asarray, subject.inputs(subject.space.example)))
+        return counter.count
+    return 0
 
 
 def shape_limit(at_example: float) -> float:

@@ -16,6 +16,7 @@ from jgradcheck._explore.space import Point, Space
 from jgradcheck._explore.trial import Find, Function, Trial
 from jgradcheck._options import Options, SearchOptions
 from jgradcheck._report.results import Report, Verdict, Witness
+from jgradcheck._runtime.errors import Attempt
 from jgradcheck._runtime.progress import Meter
 
 _ORDINARY = "the arguments are ordinary"
@@ -66,7 +67,8 @@ def _witness(find: Find, space: Space) -> Witness:
 def _in_repeated_runs(searcher: Searcher, example: Trial) -> Find | None:
     searcher.meter.doing = "repeating"
     for mode, traces in modes_to_repeat(example):
-        with searcher.clock.stage("repeated runs", _SHARE_FOR_REPEATS):
+        stage = searcher.clock.stage("repeated runs", _SHARE_FOR_REPEATS)
+        with stage, Attempt("take the derivative repeatedly"):
             find = repeated_find(example, mode, traces, searcher.clock, searcher.checks)
             searcher.contexts += 1
             if find is not None:

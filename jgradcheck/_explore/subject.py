@@ -95,17 +95,29 @@ class SearchSubject:
         return [*own[: self.count], *own]
 
     @cached_property
-    def traces(self) -> Traces | None:
-        """None if the function needs concrete values, or does not take these shapes."""
+    def _types(self) -> list[Any]:
         pairs = zip(self.space.slots, self.space.example, strict=True)
         point = [jax.ShapeDtypeStruct(x.shape, s.dtype, weak_type=s.weak) for s, x in pairs]
-        args = [*point[: self.count], *point]
+        return [*point[: self.count], *point]
+
+    @cached_property
+    def primal(self) -> Program | None:
+        """None if the function needs concrete values, or does not take these shapes."""
         # An error here is not reported. If the function is at fault, the check of the example
         # has raised it already.
-        with Attempt("trace the function for a search") as attempt:
-            primal = Program.trace(self.fn, args)
+        with Attempt("trace the function for a search"):
+            return Program.trace(self.fn, self._types)
+        return None
+
+    @cached_property
+    def traces(self) -> Traces | None:
+        """None if the function, its surrogate or its derivative cannot be traced."""
+        if (primal := self.primal) is None:
+            return None
+        args = self._types
+        with Attempt("trace the derivative for a search") as attempt:
             target = primal if self.target is self.fn else Program.trace(self.target, args)
-            seeds = primal.outputs if self.mode == "rev" else point[: self.count]
+            seeds = primal.outputs if self.mode == "rev" else args[: self.count]
             seeds = [jax.ShapeDtypeStruct(seed.shape, seed.dtype) for seed in seeds]
             derivative = Program.trace(self.derivative(primal), [*args, *seeds])
         if attempt.error is not None:

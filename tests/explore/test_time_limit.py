@@ -9,6 +9,9 @@ from twins import normal, with_backward
 
 from jgradcheck import Report, explore
 from jgradcheck._explore import among_values, clock, reach, screen
+from jgradcheck._explore.space import Space
+from jgradcheck._explore.subject import SearchSubject
+from jgradcheck._options import Options
 
 X = jnp.abs(normal(3))
 SIGNED_SQUARE = with_backward(lambda x: x * jnp.abs(x), lambda g, x: (2 * g * x,))
@@ -78,6 +81,21 @@ def test_a_python_loop_is_not_traced_at_a_length_that_is_out_of_reach(monkeypatc
     report = explore(pairwise, normal(2), vary="shapes", budget=64)
     assert report.ok and report.search.shapes and max(lengths) <= 16
     assert "so large" in report.search.left_out[0] and not report.search.cut_short
+
+
+def test_the_cost_of_code_that_cannot_be_traced_is_counted_in_operations():
+    def cost(fn, length):
+        space = Space(fn, (jnp.ones(length),), Options(), {}, integers=False)
+        subject = SearchSubject(space, "rev")
+        return reach.seconds_for_shape(subject, subject)
+
+    def looped(x):
+        return sum(x for _ in range(int(x.sum())))
+
+    def vectorised(x):
+        return x * int(x.sum())
+
+    assert cost(looped, 32) > 4 * cost(looped, 2) and cost(vectorised, 32) == cost(vectorised, 2)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,11 @@ from twins import names, normal, on_host, scaled, with_backward
 
 from jgradcheck import Report, explore
 from jgradcheck._evaluate import evaluators
-from jgradcheck._explore import screening
+from jgradcheck._explore import repeated, screening
+from jgradcheck._explore.clock import Clock
+from jgradcheck._explore.trial import Trial
+from jgradcheck._options import Options
+from jgradcheck._runtime.progress import Meter
 
 X = normal(3)
 CONTEXTS = {"vary": "contexts", "budget": 8}
@@ -31,9 +35,11 @@ def test_a_sum_that_loses_a_term_now_and_then_is_found_and_one_in_another_order_
 
         return with_backward(lambda x, shift: x, backward)
 
-    args, options = (X, jnp.float32(1)), CONTEXTS | {"wrt": 1}
-    assert explore(shifted(False), *args, **options).verdict != "fail"
-    report = explore(shifted(True), *args, **options)
+    args = X, jnp.float32(1)
+    sound = Trial(shifted(False), args, Options(wrt=1))
+    ((mode, traces),) = repeated.modes_to_repeat(sound)
+    assert repeated.repeated_find(sound, mode, traces, Clock(), Meter()) is None
+    report = explore(shifted(True), *args, wrt=1, **CONTEXTS)
     assert "repeated" in report.witness.context and names(report) == {"suspect"}
     assert [leaf.path for leaf in report.leaves] == ["args[1]"]
     assert "3 of 300 runs" in report.leaves[0].detail
