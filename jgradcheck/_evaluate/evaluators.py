@@ -95,6 +95,10 @@ class Evaluators:
         return f"float64 on {self.problem.backend if evaluator.device is None else 'the host cpu'}"
 
     @cached_property
+    def _wide_device(self) -> Any:
+        return float64_device(self.problem.backend)
+
+    @cached_property
     def _has_solver(self) -> bool:
         assert self.traces is not None
         return has_solver(self.traces.values) or has_solver(self.traces.derivative)
