@@ -74,8 +74,14 @@ class _Resizer:
         return None
 
     def note_if_raises(self, resize: Resize) -> None:
-        """Tell the searcher if the function runs at this shape, and its rule raises an error."""
+        """Tell the searcher if the function runs at this shape, and its rule raises an error.
+
+        Almost any function accepts mismatched lengths if one is 1, because JAX broadcasts it. That
+        is an accident, so a rule may refuse it with an error. A wrong gradient there still counts.
+        """
         searcher = self._searcher
+        if self.shapes.relies_on_broadcasting(resize):
+            return
         if searcher.raised is None and (subject := self._subject(resize)) is not None:
             trial = searcher.trial(subject.space.args(subject.space.example))
             # A plain version may refuse the shape, and that says nothing about the function's rule.

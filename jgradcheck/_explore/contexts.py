@@ -25,10 +25,9 @@ from jgradcheck._numerics.arrays import close
 from jgradcheck._problem.arguments import argument_of, is_floating
 from jgradcheck._problem.problem import Problem, Traces
 from jgradcheck._problem.vectors import to_vector
-from jgradcheck._program.core.features import expanded_sites, has_short_range
+from jgradcheck._program.core.features import draws_with_rbg, expanded_sites, has_short_range
 from jgradcheck._program.core.fingerprint import jit_briefly
 from jgradcheck._program.core.trace import differentiate
-from jgradcheck._program.core.walk import Site
 from jgradcheck._runtime.errors import Attempt, call_user, marking_own_bugs
 
 # The usual loss scale in mixed precision. Its inverse is about the cotangent that a mean over the
@@ -44,7 +43,6 @@ _MOST_ALIKE = 3
 _EXAMPLES = 3
 # A batch holds the point times the first few of these factors at which the gradient is right.
 _FACTORS = (1.0, 0.875, 1.125, 0.75, 1.25, 0.96875, 1.03125)
-_RBG_KEYS = ("key<rbg>", "key<urbg>")
 
 # For each context, its trial, or None if a cheap comparison has cleared it.
 Contexts = Iterator[Trial | None]
@@ -296,12 +294,7 @@ def _redraws_under_vmap(traces: Traces | None) -> bool:
 
     By design, `vmap` over such keys draws the bits of the whole batch from the first key.
     """
-
-    def uses_generator(site: Site) -> bool:
-        dtypes = (str(getattr(var.aval, "dtype", "")) for var in site.eqn.invars)
-        return site.name == "rng_bit_generator" or any(name in _RBG_KEYS for name in dtypes)
-
-    return traces is not None and any(map(uses_generator, expanded_sites(traces.derivative)))
+    return traces is not None and any(map(draws_with_rbg, expanded_sites(traces.derivative)))
 
 
 def _is_alike_in_a_loop(screen: Screen, trial: Trial) -> bool:

@@ -30,7 +30,9 @@ def is_find(decisions: Sequence[Decision], *, rounding_counts: bool) -> bool:
             rounding in the user's dtypes. Callers turn this off where any code would lose digits,
             such as at extreme values.
     """
-    faults = [d.finding.reason for d in decisions if d.verdict is Verdict.FAIL]
+    failures = [d.finding for d in decisions if d.verdict is Verdict.FAIL]
+    # Far enough from the example, even float64 loses any gradient to cancellation.
+    faults = [finding.reason for finding in failures if not finding.by_cancellation]
     return any(rounding_counts or fault not in LOSSES for fault in faults)
 
 

@@ -132,9 +132,8 @@ class Screen:
         self, points: Points, weights: Points | None = None, reference: Point | None = None
     ) -> Classification:
         """Classify the points. By default the reference is the example."""
-        found = self.classify_along(
-            points, self.directions(points, reference), weights, self.tolerances
-        )
+        directions = self.directions(points, reference)
+        found = self.classify_along(points, directions, weights, self.tolerances)
         # A zero is often at the edge of the domain, as the base is in `x**y`. Steps in x then leave
         # the domain, and the point is skipped, although y has a derivative there. So we look again,
         # and move only the other leaves.
@@ -142,13 +141,8 @@ class Screen:
         has_both_kinds = zeroed.any(axis=0) & ~zeroed.all(axis=0)
         if len(again := np.flatnonzero((found.symptoms == Symptom.SKIPPED) & has_both_kinds)):
             some = row(points, again)
-            others = [
-                [d * ~held.reshape(-1, *[1] * (d.ndim - 1)) for d, held in pairs]
-                for pairs in (
-                    zip(direction, zeroed[:, again], strict=True)
-                    for direction in self.directions(some, reference, every_entry=True)
-                )
-            ]
+            moving_all = self.directions(some, reference, every_entry=True)
+            others = [_holding(direction, zeroed[:, again]) for direction in moving_all]
             second = self.classify_along(
                 some, others, weights and row(weights, again), self.tolerances
             )
@@ -399,3 +393,9 @@ class Screen:
                 yield outside_domain(sum(w.size for w in self.weights))
                 continue
             yield readings(self._row_format, row(rows, [k]), [np.asarray(y)[None] for y in results])
+
+
+def _holding(direction: Points, held: np.ndarray) -> Points:
+    """The direction with zeros where `held`, which has a flag for each leaf and each point."""
+    pairs = zip(direction, held, strict=True)
+    return [d * ~flags.reshape(-1, *[1] * (d.ndim - 1)) for d, flags in pairs]

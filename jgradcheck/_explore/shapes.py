@@ -86,6 +86,11 @@ class Shapes:
         before = sum(x.size for x in self.arrays.values())
         return sum(size(*pair) for pair in self.arrays.items()) <= max(_MOST_ENTRIES, 4 * before)
 
+    def relies_on_broadcasting(self, resize: Resize) -> bool:
+        """Whether it leaves axes of length 1 beside longer ones that had the same length."""
+        equal = next(group for group in self.groups if resize.axes[0] in group)
+        return len(resize.axes) < len(equal) and 1 in (resize.length, self.lengths[equal[0]])
+
     def resized(self, resize: Resize) -> Space:
         old = self.lengths[resize.axes[0]]
         return self.taken(dict.fromkeys(resize.axes, np.arange(resize.length) % old))

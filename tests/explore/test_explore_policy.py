@@ -17,6 +17,8 @@ def test_a_loss_to_rounding_is_a_find_only_where_rounding_counts():
     assert policy.is_find([lost], rounding_counts=True)
     assert policy.is_find([lost, wrong], rounding_counts=False)
     assert not policy.is_find([lost], rounding_counts=False)
+    cancelled = Decision(Verdict.FAIL, Finding(Fault.DISAGREES, by_cancellation=True))
+    assert not policy.is_find([cancelled], rounding_counts=True)
     assert not policy.is_find([undecided], rounding_counts=True)
 
 

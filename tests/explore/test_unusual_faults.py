@@ -59,6 +59,12 @@ def test_a_rule_that_raises_at_another_shape_is_found():
         exec(report.witness.code, {"suspect": sine(3), "fn": sine(3)})
 
 
+def test_a_rule_may_refuse_to_broadcast():
+    product = with_backward(jnp.multiply, lambda g, a, b: (g * b, g * a))
+    report = explore(product, X[:2], X[1:], vary="shapes", budget=8)
+    assert report.ok and report.search.shapes == 4
+
+
 def test_a_rule_may_raise_at_a_kink_but_not_where_the_function_is_smooth():
     def refusing_zero(fn, slope):
         def backward(g, x):

@@ -55,7 +55,7 @@ def _may_batch_rbg_key(program: Program) -> bool:
     the arguments. It also is inside a `cond` or `while` whose test depends on them, because `vmap`
     then broadcasts all the operands. Any other key is shared by the batch, which draws once.
     """
-    if not any(map(_draws_with_rbg, expanded_sites(program))):
+    if not any(map(draws_with_rbg, expanded_sites(program))):
         return False
     reached: set[Site] = set()
     batched: set[Site] = set()  # The equations with an operand that depends on the arguments.
@@ -75,10 +75,10 @@ def _may_batch_rbg_key(program: Program) -> bool:
         tests = (up for up in draw.ancestors() if up.name in ("cond", "while"))
         return not batched.isdisjoint([draw, *tests])
 
-    return any(map(is_batched, filter(_draws_with_rbg, reached)))
+    return any(map(is_batched, filter(draws_with_rbg, reached)))
 
 
-def _draws_with_rbg(site: Site) -> bool:
+def draws_with_rbg(site: Site) -> bool:
     if site.name not in _DRAWS:
         return site.name == "rng_bit_generator"
     return str(dtype_of(site.eqn.invars[0])) in _RBG_KEYS
