@@ -79,11 +79,6 @@ class Evaluators:
         self._early_widened: Evaluator | Exception | None = None
         self._why_eager = "cannot be traced"
 
-    @property
-    def _wide_device(self) -> Any:
-        """This raises if there is no CPU backend, which must rule out only the work in float64."""
-        return float64_device(self.problem.backend)
-
     @cached_property
     def traces(self) -> Traces | None:
         return self.problem.traces(self.mode) if not self.problem.eager else None
