@@ -60,7 +60,10 @@ def _reconciled(widened: SlopeFinding, own: SlopeFinding) -> SlopeFinding:
     if own.reason is Agreement.MEASURED:
         would_have_seen_the_gap = 2 * own.sensitivity < widened.error
         return own if would_have_seen_the_gap else widened
-    return widened if same_values or own.reason in _DISAGREEMENTS else own
+    # At a pole that only rounding keeps finite, as for the inverse of a singular matrix, each
+    # precision has a derivative of its own, and none of them means anything.
+    is_same_smooth_function = same_values and not widened.differences.nondifferentiable
+    return widened if is_same_smooth_function or own.reason in _DISAGREEMENTS else own
 
 
 def _judge_partly_narrow(evidence: Evidence, widened: Evaluation | None) -> SlopeFinding:

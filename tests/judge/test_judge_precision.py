@@ -2,6 +2,7 @@
 
 import pytest
 from evidence import (
+    AT_SINGULARITY,
     IN_FLOAT32,
     IN_FLOAT64,
     slope,
@@ -21,10 +22,13 @@ from judge_cases import (
     UNTRACED,
     WIDENED,
     WRONG,
+    WRONG_ENTRY,
     Cases,
     precisions,
 )
 
+from jgradcheck import Cause
+from jgradcheck._judge.evidence import Singularity
 from jgradcheck._judge.findings import Agreement, Doubt
 
 CASES = Cases()
@@ -217,6 +221,16 @@ case(
     expect={"precision": WIDENED},
 )
 case("only foreign code can hide rounding", WRONG, HIDES_HALF, ONLY_OBSERVED_AGREES, foreign=False)
+case(
+    "a wrong entry at a pole needs the user's own derivative",
+    Doubt.JUMP,
+    nondifferentiable=True,
+    same_derivative=False,
+    singularity={
+        WIDENED: Singularity(Cause.JUMP, AT_SINGULARITY, WRONG_ENTRY),
+        OWN: Singularity(Cause.JUMP, AT_SINGULARITY),
+    },
+)
 
 
 @pytest.mark.parametrize("name", CASES)

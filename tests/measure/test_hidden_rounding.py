@@ -113,3 +113,9 @@ def test_a_gradient_that_float64_loses_is_called_rounding_and_a_wrong_formula_is
         (wrong,) = check(with_backward(jnp.cos, lambda g, x: (g * jnp.sin(x),)), 1e-7).leaves
     assert (lost.verdict, wrong.verdict) == ("fail", "fail")
     assert "rounding" in lost.detail and "rounding" not in wrong.detail
+
+
+def test_an_inverse_at_a_singular_matrix_has_no_derivative_though_it_is_finite():
+    c = -53682.78
+    singular = jnp.float32([[0.1257, c, c], [0.1049, c, c], [c, c, c]])
+    assert check(jnp.linalg.inv, singular).verdict == "inconclusive"
