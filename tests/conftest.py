@@ -7,7 +7,7 @@ import pytest
 # JAX's caches fill the heap as the tests go on, and Python's default would search it all the time.
 gc.set_threshold(50_000, 20, 50)
 
-# For the tests of sharding and of the host route. Everything else runs on the first device.
+# For the tests of sharding and of float64 on the host. Everything else runs on the first device.
 jax.config.update("jax_num_cpu_devices", 8)
 
 # The tests mostly compile small programs, and this flag saves a third of that time. Later versions

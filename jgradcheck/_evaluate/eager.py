@@ -8,7 +8,6 @@ import numpy as np
 from jgradcheck._evaluate.evaluator import Evaluator, Setting
 from jgradcheck._evaluate.leaves import Direction
 from jgradcheck._numerics.dataflow import FLOAT64, Dataflow
-from jgradcheck._problem.problem import Problem
 from jgradcheck._problem.vectors import to_vector
 from jgradcheck._program.analyses.dataflow import narrowest_cast
 from jgradcheck._program.core.dtypes import narrowest, roundoff
@@ -23,13 +22,14 @@ _MAY_HOLD_ANYTHING = {"foreign": True, "stepped": True, "threshold": True}
 class Eager(Evaluator):
     """Calls the function on concrete arrays, as `jax.grad` does outside `jit`."""
 
-    def __init__(self, setting: Setting, problem: Problem, *, widened: bool, device: Any = None):
-        inside = max(narrowest(setting.outputs.arrays), narrowest_cast(problem.fn, setting.xs))
-        working = [max(roundoff(x.dtype), inside) for x in setting.xs]
+    def __init__(self, setting: Setting, *, widened: bool, device: Any = None):
+        problem = setting.problem
+        inside = max(narrowest(problem.outputs.arrays), narrowest_cast(problem.fn, problem.xs))
+        working = [max(roundoff(x.dtype), inside) for x in problem.xs]
         flows = [Dataflow(u, u, FLOAT64, FLOAT64, **_MAY_HOLD_ANYTHING) for u in working]
         super().__init__(setting, flows, widened=widened, device=device)
         self._fn, self._values = problem.fn, problem.value_function(setting.mode)
-        self._derivative = problem.claim.derivative(problem.fn, setting.mode, len(setting.xs))
+        self._derivative = problem.claim.derivative(problem.fn, setting.mode, len(self.xs))
         self._deadline, self._limiter = Deadline(), LoopLimiter()
 
     def along(self, direction: Direction, steps: np.ndarray) -> np.ndarray:

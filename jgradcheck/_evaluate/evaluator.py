@@ -15,6 +15,8 @@ from jgradcheck._judge.thresholds import MAX_CHANGE_OF_SMOOTH_GRADIENT
 from jgradcheck._numerics.arrays import changes, masked_product, median, norm
 from jgradcheck._numerics.comparison import Distance
 from jgradcheck._numerics.dataflow import Dataflow
+from jgradcheck._options import Options
+from jgradcheck._problem.problem import Problem
 from jgradcheck._problem.vectors import Layout, to_vector
 from jgradcheck._runtime.progress import Meter
 from jgradcheck._runtime.scope import interruptible
@@ -29,14 +31,11 @@ NUDGE = 2.0**-46
 class Setting:
     """What all the evaluators of one function, at one point and in one mode, have in common."""
 
-    xs: Sequence[jax.Array]
-    outputs: Layout
+    problem: Problem
     mode: str
+    options: Options
     meter: Meter
-    seed: int
     weights: np.ndarray  # The default cotangent: random, such as a user's program might give.
-    max_memory: int | None
-    linear: bool  # The values are those of a tangent map, so only the point itself matters.
 
 
 @dataclass(frozen=True)
@@ -68,15 +67,18 @@ class Evaluator(ABC):
         device: Where it runs; None for where the arguments are.
         flows: What each leaf passes through on its way to the outputs.
         leaves: The arrays that it runs on. Evaluators of one precision may share them.
+        linear: Whether the values are those of a tangent map, so that only the point matters.
     """
 
     def __init__(self, setting: Setting, flows: Sequence[Dataflow], *, widened: bool, device: Any):
         self.setting, self.flows, self.widened, self.device = setting, flows, widened, device
-        self.xs, self.outputs, self.weights = setting.xs, setting.outputs, setting.weights
+        problem, self.seed = setting.problem, setting.options.seed
+        self.xs, self.outputs, self.weights = problem.xs, problem.outputs, setting.weights
         self.meter, self.reverse = setting.meter, setting.mode == "rev"
-        self.leaves = Leaves(setting.xs, setting.seed, widened=widened, device=device)
+        self.leaves = Leaves(self.xs, self.seed, widened=widened, device=device)
         self.large, self.scope = self.leaves.large, self.leaves.scope
         self.working_roundoff = max(flow.working for flow in flows)
+        self.linear = problem.values.is_linear
         self._last_pull: tuple[np.ndarray, DerivativeRun] | None = None
         self._neighbours: dict[tuple[int, float], list[jax.Array]] = {}
 
@@ -172,14 +174,17 @@ class Evaluator(ABC):
         with self.scope():
             return self._run_derivative(point, self.leaves.with_zeros(tangents, dtypes))
 
-    def terms(self, leaf: int, direction: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    def terms(
+        self, leaf: int, direction: np.ndarray, weights: np.ndarray, point: Sequence[Any] = ()
+    ) -> np.ndarray:
         """The claimed slope of `weights @ outputs` along a direction in one leaf, before summing.
 
         There is a term for each entry in reverse mode, and for each output in forward mode.
         """
         if self.reverse:
-            return masked_product(self.pulled(weights).gradient(leaf), direction)
-        return masked_product(self.push({leaf: direction}).tangent(), weights)
+            run = self.pull(weights, point) if point else self.pulled(weights)
+            return masked_product(run.gradient(leaf), direction)
+        return masked_product(self.push({leaf: direction}, point).tangent(), weights)
 
     def _run_derivative(self, point: Sequence[Any] | None, seeds: Sequence[Any]) -> DerivativeRun:
         self.meter.count(1)
@@ -282,7 +287,7 @@ class Evaluator(ABC):
         entries move together. The derivative itself shows those, in a few runs for all leaves.
         """
         watched = {leaf for leaf, flow in enumerate(self.flows) if flow.piecewise}
-        if self.setting.linear or not self.widened or not watched:
+        if self.linear or not self.widened or not watched:
             return set()
         limit = MAX_CHANGE_OF_SMOOTH_GRADIENT
         if not self.reverse:

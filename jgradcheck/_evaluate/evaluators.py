@@ -66,16 +66,8 @@ class Evaluators:
     def __init__(self, problem: Problem, mode: str, options: Options, meter: Meter) -> None:
         self.problem, self.mode, self.x64 = problem, mode, x64_enabled()
         self.notes: list[str] = []
-        self._setting = Setting(
-            problem.xs,
-            problem.outputs,
-            mode,
-            meter,
-            options.seed,
-            _default_weights(options.seed, problem.outputs.size),
-            options.max_memory,
-            problem.values.is_linear,
-        )
+        weights = _default_weights(options.seed, problem.outputs.size)
+        self._setting = Setting(problem, mode, options, meter, weights)
         self._early_widened: Evaluator | Exception | None = None
         self._why_eager = "cannot be traced"
 
@@ -155,7 +147,7 @@ class Evaluators:
 
     def _as_it_stands(self) -> Evaluator:
         if self.traces is None:
-            return Eager(self._setting, self.problem, widened=False)
+            return Eager(self._setting, widened=False)
         return Staged(self._setting, self.traces, Interpreter(self.x64))
 
     @cached_property
@@ -196,7 +188,7 @@ class Evaluators:
 
     def _retrace(self) -> Evaluator | None:
         if self.traces is None:
-            return Eager(self._setting, self.problem, widened=True, device=self._wide_device)
+            return Eager(self._setting, widened=True, device=self._wide_device)
         with enable_x64(True):
             xs = [jax.typeof(x).update(dtype=wide(x.dtype)) for x in self.problem.xs]
             if (traces := self.problem.traces(self.mode, xs)) is None:

@@ -1,6 +1,7 @@
 """The vmapped kernel: a program's outputs at many points near one point."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -16,10 +17,11 @@ from jgradcheck._runtime.scope import interruptible
 Single = Callable[[Any, Any], list[Any]]
 
 
+@dataclass(eq=False)
 class Kernel:
     """Runs `single` over rows of arguments, in batches that fit in memory.
 
-    Args:
+    Attributes:
         single: Computes one row.
         key: Equal for functions that compile to the same code.
         batch: The batch size that would be fastest.
@@ -29,23 +31,16 @@ class Kernel:
         max_memory: The user's limit for a batch.
     """
 
-    def __init__(
-        self,
-        single: Single,
-        key: Hashable,
-        *,
-        batch: int,
-        bytes_each: int,
-        brief: bool,
-        device: Any,
-        max_memory: int | None,
-    ) -> None:
-        self._single, self._key, self._brief = single, key, brief
-        self._bytes_each, self._device, self._max_memory = bytes_each, device, max_memory
-        self._wanted = batch
-        self._batch: int | None = None
-        self._by_size: dict[int, Any] = {}
-        self.vmap_failed = False
+    single: Single
+    key: Hashable
+    batch: int
+    bytes_each: int
+    brief: bool
+    device: Any
+    max_memory: int | None
+    vmap_failed: bool = field(default=False, init=False)
+    _size_in_use: int | None = field(default=None, init=False)
+    _by_size: dict[int, Any] = field(default_factory=dict, init=False)
 
     def __call__(
         self, shared: Any, rows: Sequence[np.ndarray], meter: Meter
@@ -54,7 +49,7 @@ class Kernel:
         done, total = 0, len(rows[0])
         while done < total:
             with Attempt("run a batch of steps", unless=(memory.TooLargeError,)) as attempt:
-                self._batch = size = self._batch or self._fitting_batch(shared, rows)
+                self._size_in_use = size = self._size_in_use or self._fitting_batch(shared, rows)
                 with interruptible():
                     outputs = self._jitted(size)(shared, _padded(rows, done, size))
                     jax.block_until_ready(outputs)
@@ -68,10 +63,10 @@ class Kernel:
 
     def _shrink_batch(self, error: Exception) -> None:
         """Halve a batch that ran out of memory; drop vmap where something has no rule for it."""
-        size = self._batch or self._wanted
+        size = self._size_in_use or self.batch
         if size > 1:
             self.vmap_failed = not memory.is_exhaustion(error)
-            self._batch = 1 if self.vmap_failed else size // 2
+            self._size_in_use = 1 if self.vmap_failed else size // 2
         elif memory.is_exhaustion(error):
             raise memory.TooLargeError(
                 "One evaluation does not fit in the device's memory, whatever `max_memory` is. "
@@ -84,20 +79,20 @@ class Kernel:
         def compiled(size: int) -> Any:
             return self._jitted(size).lower(shared, _padded(rows, 0, size)).compile()
 
-        allowed = memory.budget(self._max_memory, self._device)
-        return memory.batch_size(self._wanted, self._bytes_each, allowed, self._device, compiled)
+        allowed = memory.budget(self.max_memory, self.device)
+        return memory.batch_size(self.batch, self.bytes_each, allowed, self.device, compiled)
 
     def _jitted(self, size: int) -> Any:
         if size in self._by_size:  # Looking a program up by its structure takes milliseconds.
             return self._by_size[size]
-        single = self._single
+        single = self.single
 
         def differences(shared: Any, rows: list[Any]) -> list[Any]:
             if size == 1:
                 return [y[None] for y in single(shared, [row[0] for row in rows])]
             return jax.vmap(single, in_axes=(None, 0))(shared, rows)
 
-        self._by_size[size] = jit_once((self._key, size), differences, brief=self._brief)
+        self._by_size[size] = jit_once((self.key, size), differences, brief=self.brief)
         return self._by_size[size]
 
 

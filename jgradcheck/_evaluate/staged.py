@@ -44,7 +44,7 @@ class Staged(Evaluator):
         widened = isinstance(interpreter, Widened)
         super().__init__(setting, traces.flows, widened=widened, device=device)
         self.traces, self.interpreter = traces, interpreter
-        self.runs_on = device or setting.xs[0].addressable_shards[0].device
+        self.runs_on = device or self.xs[0].addressable_shards[0].device
         self._consts: dict[Program, list[Any]] = {}
         self._jitted: dict[str, Any] = {}
         self._device_weights: tuple[np.ndarray, list[Any]] | None = None
@@ -90,7 +90,7 @@ class Staged(Evaluator):
             bytes_each=size * (8 if self.widened else 4),
             brief=brief,
             device=self.runs_on,
-            max_memory=self.setting.max_memory,
+            max_memory=self.setting.options.max_memory,
         )
 
     # The values.

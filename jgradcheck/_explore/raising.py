@@ -1,6 +1,5 @@
 """A rule that raises an error where its function runs, as one may that assumes a shape."""
 
-import dis
 import math
 import os
 import traceback
@@ -16,7 +15,7 @@ from jgradcheck._program.core.fingerprint import jit_briefly
 from jgradcheck._program.core.trace import differentiate
 from jgradcheck._program.interpreters.interpret import Interpreter
 from jgradcheck._report.results import Cause, Culprit, LeafResult, Verdict
-from jgradcheck._runtime.errors import Attempt
+from jgradcheck._runtime.errors import Attempt, origin
 from jgradcheck._runtime.progress import Meter
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
@@ -60,14 +59,10 @@ def _error_of_derivative(problem: Problem, mode: str) -> Exception | None:
 
 def _is_limit_of_jax(error: Exception) -> bool:
     """Whether JAX says that it has no such rule, as for a wide QR or a callback under `vmap`."""
-    origin = error.__traceback__
-    while origin is not None and origin.tb_next is not None:
-        origin = origin.tb_next
-    if origin is None or not isinstance(error, NotImplementedError):
+    if error.__traceback__ is None or not isinstance(error, NotImplementedError):
         return False
     # JAX takes its own frames out of a traceback, which then ends at a call and not at a `raise`.
-    code = origin.tb_frame.f_code
-    by_raise = dis.opname[code.co_code[origin.tb_lasti]] == "RAISE_VARARGS"
+    code, by_raise = origin(error.__traceback__)
     return code.co_filename.startswith(_JAX) or not by_raise
 
 

@@ -9,7 +9,6 @@ import numpy as np
 from jgradcheck._judge import thresholds as limits
 from jgradcheck._measure.probe import Probe
 from jgradcheck._measure.search import suspect_leaves
-from jgradcheck._numerics.arrays import masked_product
 from jgradcheck._numerics.comparison import Comparison
 from jgradcheck._numerics.slopes import both_sides
 
@@ -25,15 +24,13 @@ class CoarseScreen:
     """Finds the leaves of a probe whose slope at those steps is not the claimed one."""
 
     def __init__(self, probe: Probe) -> None:
-        self._probe, self._noise = (
-            probe,
-            probe.group.roundoff * probe.group.size_of_sum(probe.weights),
-        )
+        self._probe = probe
+        self._noise = probe.group.roundoff * probe.group.size_of_sum(probe.weights)
 
     def of(self, leaf: int) -> "CoarseSlope | None":
-        return (
-            CoarseSlope(self._probe.part([leaf]), self._noise) if leaf in self._suspects else None
-        )
+        if leaf not in self._suspects:
+            return None
+        return CoarseSlope(self._probe.part([leaf]), self._noise)
 
     @cached_property
     def _suspects(self) -> set[int]:
@@ -68,13 +65,7 @@ class CoarseSlope:
 
         def claimed_at(step: float) -> float:
             point[leaf] = evaluator.leaves.moved(leaf, vector, step)
-            if evaluator.reverse:
-                return masked_product(
-                    evaluator.pull(probe.weights, point).gradient(leaf), vector
-                ).sum()
-            return masked_product(
-                evaluator.push({leaf: vector}, point).tangent(), probe.weights
-            ).sum()
+            return evaluator.terms(leaf, vector, probe.weights, point).sum()
 
         # A one-sided difference is most nearly the slope halfway along its step.
         longest = zip(self.gaps[:: len(_STEPS)], (_STEPS[0] / 2, -_STEPS[0] / 2), strict=True)

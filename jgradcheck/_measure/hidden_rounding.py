@@ -83,7 +83,7 @@ def _roundoff(fn: Flat, xs: Sequence[Any], own: Evaluator) -> float:
     roundoffs = np.array([BFLOAT16, FLOAT16])
     steps = np.array([_LONG_STEP, *(_SHORT_STEP_IN_ROUNDINGS * roundoffs)])
     with Attempt("run foreign code alone"):
-        evaluator = Evaluators(problem, "values", Options(seed=own.setting.seed), own.meter).own
+        evaluator = Evaluators(problem, "values", Options(seed=own.seed), own.meter).own
         group = Group(evaluator, [leaf for leaf, x in enumerate(xs) if x.size])
         directions = (group.draw(Kind.RELATIVE, k, evaluator.weights) for k in range(_DIRECTIONS))
         moved = [changes(evaluator.along(each, steps), evaluator.base) for each in directions]

@@ -60,13 +60,11 @@ class DerivativeNoise:
     def of_cancellation(self, vector: np.ndarray, weights: np.ndarray) -> float:
         """How far the slope moves when every intermediate result is off by a float64 rounding."""
         evaluator = self._evaluator
-        if evaluator.perturbed is not None and not evaluator.setting.linear:
+        if evaluator.perturbed is not None and not evaluator.linear:
             with Attempt("perturb the derivative"):
                 noisy = evaluator.perturbed.terms(self._leaf, vector, weights)
-                return (
-                    norm(finite_sizes(noisy - evaluator.terms(self._leaf, vector, weights)))
-                    / EXAGGERATION
-                )
+                exact = evaluator.terms(self._leaf, vector, weights)
+                return norm(finite_sizes(noisy - exact)) / EXAGGERATION
         return 0.0
 
     def is_all_noise(self, vector: np.ndarray, weights: np.ndarray) -> bool:
@@ -113,7 +111,7 @@ class DerivativeNoise:
 
 def relative_scatter(evaluator: Evaluator, leaf: int) -> float:
     """A leaf's noise over its gradient, from runs that all leaves share. NaN if it is not known."""
-    if evaluator.setting.linear:
+    if evaluator.linear:
         return 0.0
     if not evaluator.reverse:
         return math.nan

@@ -119,7 +119,7 @@ class OutputSurvey(Survey):
         # tolerances have room for that. An `rtol` has none, so it applies to the uncancelled size.
         least_size = norm(weights * slopes.slope) if group.tolerance.is_rtol else 0.0
         found = probe.compare(slopes, weights, least_size)
-        if noise.is_narrow or (group.careful and not self.evaluator.setting.linear):
+        if noise.is_narrow or (group.careful and not self.evaluator.linear):
             extra = noise.of_slope(probe.vector, weights, aligned=probe.is_aligned)
             found = replace(found, bound=found.bound + extra)
         return Reading(probe, self._steps(group.quick_steps), np.empty(0), slopes, found)

@@ -47,7 +47,7 @@ class EntrySearch:
             self._reading = probe.measure(group.all_steps)
         self.whole, entries = self._reading.comparison, probe.direction.entries
         self.typical = probe.total.norm / entries**0.5
-        self.rng = np.random.default_rng([group.evaluator.setting.seed, 6, group.leaf])
+        self.rng = np.random.default_rng([group.evaluator.seed, 6, group.leaf])
         # One difference is enough for a part if its error is far below an average entry's gap.
         error = max(entries * self._reading.one_step_bound, probe.central(self._reading.step)[1])
         self._one_step = group.in_float64 and limits.MAX_FAULT_DILUTION * error < self.whole.gap

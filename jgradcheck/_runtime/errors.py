@@ -11,7 +11,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import TracebackType
+from types import CodeType, TracebackType
 from typing import Any
 
 log = logging.getLogger("jgradcheck")
@@ -100,12 +100,10 @@ def is_own_bug(error: BaseException) -> bool:
     if _OWN_BUG_NOTE in remarks:
         return True
     frames_are_hidden = any(words in remark for words in _JAX_HID_FRAMES for remark in remarks)
-    origin = _innermost(error.__traceback__)
     has_no_frame = isinstance(error, _RAISED_WITHOUT_A_FRAME) or _XLA_STATUS.match(str(error))
-    if origin is None or frames_are_hidden or has_no_frame:
+    if error.__traceback__ is None or frames_are_hidden or has_no_frame:
         return False
-    code = origin.tb_frame.f_code
-    by_raise = dis.opname[code.co_code[origin.tb_lasti]] == "RAISE_VARARGS"
+    code, by_raise = origin(error.__traceback__)
     is_deliberate = by_raise and not isinstance(error, AssertionError)
     is_our_line = code.co_filename.startswith(_PACKAGE) and code is not call_user.__code__
     return is_our_line and not is_deliberate
@@ -118,7 +116,9 @@ def _mark_if_own_bug(error: Exception) -> bool:
     return found
 
 
-def _innermost(traceback: TracebackType | None) -> TracebackType | None:
-    while traceback is not None and traceback.tb_next is not None:
+def origin(traceback: TracebackType) -> tuple[CodeType, bool]:
+    """The code in which a traceback ends, and whether it ends at a `raise` statement."""
+    while traceback.tb_next is not None:
         traceback = traceback.tb_next
-    return traceback
+    code = traceback.tb_frame.f_code
+    return code, dis.opname[code.co_code[traceback.tb_lasti]] == "RAISE_VARARGS"

@@ -1,4 +1,4 @@
-"""Routes, memory, compiled code, sharding and several hosts."""
+"""Precisions, memory, compiled code, sharding and several hosts."""
 
 import socket
 import subprocess
