@@ -30,23 +30,36 @@ SETUP, *SECTIONS = RECIPES.read_text().split("\n## ")
 SCRIPTS = [page for page in PAGES if blocks(page.read_text(), "python") and page != RECIPES]
 
 
+@pytest.fixture
+def run_script(tmp_path, monkeypatch):
+    """`pytester` would unload what JAX imports on the way, and some of that cannot load twice."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(code):
+        (script := tmp_path / "script.py").write_text(code, encoding="utf-8")
+        runpy.run_path(str(script))
+
+    return run
+
+
 @pytest.mark.parametrize("section", SECTIONS, ids=lambda section: section.splitlines()[0])
-def test_recipe(section, pytester):
+def test_recipe(section, run_script):
     code = "\n\n".join(blocks(SETUP + section, "python"))
     require_imports_of(code)
     assert "assert" in code
-    runpy.run_path(str(pytester.makepyfile(recipe=code)))
+    run_script(code)
 
 
 @pytest.mark.parametrize("page", SCRIPTS, ids=lambda p: p.name)
-def test_page(page, pytester, capsys):
+def test_page(page, run_script, request, capsys):
     code = "\n\n".join(blocks(page.read_text(), "python"))
     require_imports_of(code)
-    script = pytester.makepyfile(**{"test_" + page.stem.replace("-", "_"): code})
     if "def test_" in code:
+        pytester = request.getfixturevalue("pytester")
+        script = pytester.makepyfile(**{"test_" + page.stem.replace("-", "_"): code})
         assert pytester.inline_run(script).ret == pytest.ExitCode.OK
         return
-    runpy.run_path(str(script))
+    run_script(code)
     printed = capsys.readouterr().out
     headlines = [text.splitlines()[0] for text in blocks(page.read_text(), "text")]
     assert [line for line in headlines if line.startswith("Gradient") and line not in printed] == []
