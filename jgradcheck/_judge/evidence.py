@@ -21,7 +21,7 @@ class Precision(Enum):
     WIDENED = auto()  # The user's trace, with every float as float64.
     RETRACED = auto()  # Called anew with float64 inputs, so that its constants are exact too.
     AMPLIFIED = auto()  # Widened, with a leaf's tiny term scaled up where it joins a larger sum.
-    OBSERVED = auto()  # Allowing for the half precision that foreign code was seen to have inside.
+    OBSERVED = auto()  # Allowing for the narrower dtype that foreign code was seen to use inside.
 
 
 @dataclass(frozen=True)

@@ -12,15 +12,16 @@ from jgradcheck._numerics.dataflow import FLOAT64
 _DISAGREEMENTS = (Fault.DISAGREES, Fault.NON_FINITE, Doubt.SMALL_GAP)
 
 
+def judge_hidden_rounding(evidence: Evidence) -> SlopeFinding | None:
+    """For foreign code that computes in a narrower dtype than it takes. Otherwise None.
+
+    Fine steps do not move such code, so they would agree with a gradient that leaves it out.
+    """
+    observed = evidence.at(Precision.OBSERVED) if evidence.facts.flow.foreign else None
+    return classify(evidence, observed) if observed else None
+
+
 def judge_at_best_precision(evidence: Evidence) -> SlopeFinding:
-    finding = _judge_as_declared(evidence)
-    # Foreign code may take float32 and compute in half precision. We look only if it matters.
-    is_in_question = evidence.facts.flow.foreign and not isinstance(finding.reason, Agreement)
-    observed = evidence.at(Precision.OBSERVED) if is_in_question else None
-    return classify(evidence, observed) if observed else finding
-
-
-def _judge_as_declared(evidence: Evidence) -> SlopeFinding:
     if not evidence.facts.traced:
         return _judge_untraced(evidence)
     widened = evidence.at(Precision.WIDENED)

@@ -36,7 +36,8 @@ def _judge_derivative(evidence: Evidence, options: Options) -> SlopeFinding:
 
 def _judge_formula(evidence: Evidence) -> SlopeFinding:
     """Is the derivative right in exact arithmetic?"""
-    finding = groups.judge_in_group(evidence) or precision.judge_at_best_precision(evidence)
+    finding = precision.judge_hidden_rounding(evidence) or groups.judge_in_group(evidence)
+    finding = finding or precision.judge_at_best_precision(evidence)
     if finding.reason is Agreement.ZERO_GRADIENT:
         finding = zeros.judge_zero(evidence, finding)
     if finding.reason is Doubt.UNRESOLVED:

@@ -1,4 +1,4 @@
-"""Find out whether foreign code computes in half precision behind a wider interface.
+"""Find out whether foreign code computes in a narrow dtype behind a wider interface.
 
 Such code does not respond at all to a step below its own rounding, though it follows longer steps.
 Differences would take that for a slope of zero.
@@ -16,11 +16,12 @@ from jgradcheck._evaluate.evaluators import Evaluators
 from jgradcheck._judge.differences import Kind
 from jgradcheck._measure.group import Group
 from jgradcheck._numerics.arrays import changes
-from jgradcheck._numerics.dataflow import BFLOAT16, FLOAT16, FLOAT64
+from jgradcheck._numerics.dataflow import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem
 from jgradcheck._problem.vectors import from_vector, place, to_vector
 from jgradcheck._program.analyses.suspects import operand_watcher, reached
+from jgradcheck._program.core.dtypes import narrowest
 from jgradcheck._program.core.primitives import is_opaque
 from jgradcheck._program.core.trace import Flat, Program
 from jgradcheck._program.core.walk import WIDENED_KERNELS, in_kernel
@@ -41,8 +42,8 @@ def with_hidden_rounding(evaluators: Evaluators) -> Evaluator | None:
     if traces is None:
         in_values = in_derivative = _roundoff(problem.fn, problem.xs, own)
     else:
-        in_values = _narrowest(_foreign_calls(traces.values, own.xs), own)
-        in_derivative = _narrowest(_foreign_calls(traces.derivative, [*own.xs, *_seeds(own)]), own)
+        in_values = _coarsest(_foreign_calls(traces.values, own.xs), own)
+        in_derivative = _coarsest(_foreign_calls(traces.derivative, [*own.xs, *_seeds(own)]), own)
     if max(in_values, in_derivative) <= FLOAT64:
         return None
     return (evaluators.widened or own).with_foreign_roundoffs(in_values, in_derivative)
@@ -69,28 +70,32 @@ def _foreign_calls(program: Program, args: Sequence[Any]) -> Iterator[tuple[Flat
     return iter(())
 
 
-def _narrowest(calls: Iterator[tuple[Flat, list[Any]]], own: Evaluator) -> float:
+def _coarsest(calls: Iterator[tuple[Flat, list[Any]]], own: Evaluator) -> float:
     return max((_roundoff(fn, xs, own) for fn, xs in calls), default=FLOAT64)
 
 
 def _roundoff(fn: Flat, xs: Sequence[Any], own: Evaluator) -> float:
-    """That of the narrowest half-precision dtype whose short steps move few of the outputs."""
+    """That of the narrowest dtype whose short steps move few of the outputs."""
+    roundoffs = [u for u in (BFLOAT16, FLOAT16, FLOAT32) if u > narrowest(xs)]
+    if not roundoffs:
+        return FLOAT64
     exact = [to_vector(x).astype(jnp.bfloat16).astype(np.float64) for x in xs]
     start = [place(from_vector(v, x.shape, x.dtype), x) for v, x in zip(exact, xs, strict=True)]
     problem = Problem(
         fn, start, [""] * len(xs), lambda: [], generic=False, eager=isinstance(own, Eager)
     )
-    roundoffs = np.array([BFLOAT16, FLOAT16])
-    steps = np.array([_LONG_STEP, *(_SHORT_STEP_IN_ROUNDINGS * roundoffs)])
+    short_steps = _SHORT_STEP_IN_ROUNDINGS * np.array(roundoffs)
+    steps = np.array([2 * _LONG_STEP, _LONG_STEP, *short_steps])
     with Attempt("run foreign code alone"):
         evaluator = Evaluators(problem, "values", Options(seed=own.seed), own.meter).own
         group = Group(evaluator, [leaf for leaf, x in enumerate(xs) if x.size])
         directions = (group.draw(Kind.RELATIVE, k, evaluator.weights) for k in range(_DIRECTIONS))
         moved = [changes(evaluator.along(each, steps), evaluator.base) for each in directions]
-        long, *short = np.abs(np.concatenate(moved, axis=1))
+        longer, long, *short = np.abs(np.concatenate(moved, axis=1))
         least = _MIN_VISIBLE_ROUNDINGS * evaluator.working_roundoff * np.abs(evaluator.base)
-        for u, step, change in zip(roundoffs.tolist(), steps[1:], short, strict=True):
-            should_respond = long * (step / _LONG_STEP) > np.tile(least, _DIRECTIONS)
+        follows = longer > long  # A single jump, as `floor` makes, is the same after both steps.
+        for u, step, change in zip(roundoffs, short_steps, short, strict=True):
+            should_respond = follows & (long * (step / _LONG_STEP) > np.tile(least, _DIRECTIONS))
             if 2 * np.count_nonzero(should_respond & (change == 0)) > should_respond.sum():
                 return u
     return FLOAT64

@@ -215,10 +215,10 @@ case(
 )
 case("hidden rounding excuses no wrong gradient", WRONG, HIDES_HALF, differences=OFF)
 case(
-    "hidden rounding is not sought after an agreement",
-    PASS,
+    "steps that hidden rounding swallows cannot pass a gradient",
+    WRONG,
     HIDES_HALF,
-    expect={"precision": WIDENED},
+    differences={WIDENED: AGREES, OBSERVED: OFF},
 )
 case("only foreign code can hide rounding", WRONG, HIDES_HALF, ONLY_OBSERVED_AGREES, foreign=False)
 case(

@@ -48,6 +48,31 @@ def test_code_that_cannot_be_traced_and_rounds_inside(factor, verdict):
     assert check(rule, normal(32)).verdict == verdict
 
 
+@pytest.mark.parametrize(
+    ("outside", "inside"), [("f4", "f2"), ("f8", "f4"), ("f8", "f2"), ("f8", BF16)]
+)
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (0, "fail"), (2, "fail")])
+def test_a_term_that_fine_steps_do_not_move_is_still_measured(outside, inside, factor, verdict):
+    def sine(x):
+        return on_host(lambda x: np.sin(through(inside, x)), x)
+
+    rule = with_backward(sine, lambda g, x: (factor * g * jnp.cos(x),))
+    with enable_x64(True):
+        x = jnp.linspace(-0.7, 0.6, 16, dtype=outside)
+        report = check(lambda x, y: (rule(x) + x * x + y * y).sum(), x, x)
+    assert [leaf.verdict for leaf in report.leaves] == [verdict, "pass"]
+    if verdict == "fail":
+        entry = float(x[report.leaves[0].index])
+        assert report.leaves[0].numeric == pytest.approx(np.cos(entry) + 2 * entry, abs=0.25)
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(0, "pass"), (1, "fail")])
+def test_a_callback_with_wide_steps_is_not_taken_for_one_that_rounds(slope, verdict):
+    rule = with_backward(lambda x: on_host(np.floor, x), lambda g, x: (slope * g,))
+    with enable_x64(True):
+        assert check(lambda x: (x * rule(x)).sum(), 3 * normal(64).astype("f8")).verdict == verdict
+
+
 def test_a_float32_callback_is_still_held_to_float32():
     rule = with_backward(lambda x: on_host(np.sin, x), lambda g, x: (1.001 * g * jnp.cos(x),))
     assert check(rule, normal(16)).verdict == "fail"
