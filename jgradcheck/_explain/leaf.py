@@ -11,7 +11,7 @@ import numpy as np
 
 from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evaluate.leafwise import LARGE
-from jgradcheck._explain import extent, patterns, rules, steps
+from jgradcheck._explain import extent, losses, patterns, rules, steps
 from jgradcheck._explain.entry import quote
 from jgradcheck._explain.values import wrong_value
 from jgradcheck._explain.wording import Wording
@@ -93,7 +93,7 @@ def _has_particulars(judged: Judged) -> bool:
     """Whether further measurements can add to what the judge's reason says."""
     reason = judged.finding.reason
     is_wrong_derivative = isinstance(reason, Fault) and reason not in _WRONG_VALUES
-    return is_wrong_derivative or reason in (*_NO_DERIVATIVE, *_TINY_STEPS)
+    return is_wrong_derivative or reason in (*_NO_DERIVATIVE, *_TINY_STEPS, Doubt.GUARD)
 
 
 def _listed(judged: Judged) -> LeafResult:
@@ -157,6 +157,8 @@ def _particulars(judged: Judged, detail: str, inspector: Inspector) -> dict[str,
         found = next((x for x in wrong if x.affected >> judged.leaf & 1), wrong[0])
         name = found.suspect.definition.name
         return {"detail": f"It depends on `{name}`, whose rule {rules.fault(found)}."}
+    if reason is Doubt.GUARD:
+        return steps.guarded_entry(judged, wording)
     if reason in _TINY_STEPS:
         return {"detail": steps.sentence(judged, wording) or detail}
     return _worst_entry(judged, judged.locate(), detail) if judged.locate else {}
@@ -185,6 +187,8 @@ def _worst_entry(judged: Judged, at: Location, detail: str) -> dict[str, Any]:
     elif facts["detail"] == patterns.NO_PATTERN and abs(facts["numeric"]) <= facts["uncertainty"]:
         is_clear = facts.get("entry_shows_fault", True)
         facts["detail"] = wording.fill(_SHOULD_BE_ZERO) if is_clear else patterns.NO_PATTERN
+    elif reason in (Fault.IMPRECISE_RULE, Fault.OVER_MAX_ROUNDING):
+        facts["detail"] = f"{facts['detail']} {losses.of_jax_grad(judged)}".strip()
     elif reason is Doubt.KINK:
         facts["detail"] = f"{wording.fill(_kink_sentence(facts))} {wording.advice_to_move}"
     elif reason is Doubt.UNDEFINED and all(

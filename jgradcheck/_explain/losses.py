@@ -1,16 +1,37 @@
-"""Find the rule that loses a gradient to rounding, when its formula is right."""
+"""Explain a gradient whose formula is right, but that is lost to rounding."""
 
 import math
 from collections.abc import Iterator
+
+import numpy as np
 
 from jgradcheck._explain import origins, rules
 from jgradcheck._judge.thresholds import NOISE_SAFETY_FACTOR
 from jgradcheck._measure.judged import Judged
 from jgradcheck._measure.rounding import Rounding
 from jgradcheck._measure.rules import Inspector, by_definition, innermost
+from jgradcheck._numerics.arrays import norm
 from jgradcheck._program.analyses.suspects import Suspect
 from jgradcheck._program.core.walk import union
 from jgradcheck._report.phrases import off_by, ratio
+
+
+def of_jax_grad(judged: Judged) -> str:
+    """A sentence for a scalar function whose rounding error is another under `jax.grad`.
+
+    The judge's figure is for the check's own cotangent, and rounding depends on the cotangent.
+    """
+    own, exact = judged.subcheck.evaluators.own, judged.subcheck.evaluators.widened
+    if exact is None or not own.reverse or own.weights.size != 1:
+        return ""
+    real, true = (side.pull(np.ones(1)).gradient(judged.leaf) for side in (own, exact))
+    error = norm(real - true) / (norm(true) or math.inf)
+    if not math.isfinite(error) or ratio(error) == ratio(judged.finding.error):
+        return ""
+    return (
+        f"That figure is for the check's cotangent of {own.weights.item():g}. With the 1 that "
+        f"`jax.grad` uses, it is {ratio(error)}."
+    )
 
 
 def imprecise_rules(judged: Judged, inspector: Inspector) -> Iterator[tuple[Suspect, str]]:

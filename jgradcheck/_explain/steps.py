@@ -4,12 +4,22 @@ A bisection and a fine quantiser both do that at every point. A narrow branch, s
 `where(abs(x - 1) < 1e-6, 1, x)`, does it at one point only. Each has its own remedy.
 """
 
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
 from jgradcheck._explain.wording import Wording
+from jgradcheck._judge.differences import Kind
 from jgradcheck._judge.findings import Doubt
-from jgradcheck._judge.thresholds import NOISE_SAFETY_FACTOR, STAIRCASE_STEPS
+from jgradcheck._judge.thresholds import (
+    MAX_SENSITIVITY_FOR_PASS,
+    NOISE_SAFETY_FACTOR,
+    STAIRCASE_STEPS,
+)
 from jgradcheck._measure.group import Group
 from jgradcheck._measure.judged import Judged
-from jgradcheck._numerics.arrays import norm
+from jgradcheck._numerics.arrays import finite_sizes, norm
 from jgradcheck._report.phrases import ratio
 
 _NARROW_BRANCH = (
@@ -31,6 +41,32 @@ def sentence(judged: Judged, wording: Wording) -> str:
     if finding.reason is Doubt.STAIRCASE and group.flow.quantised:
         return wording.fill(_QUANTISER)
     return ""
+
+
+def guarded_entry(judged: Judged, wording: Wording) -> dict[str, Any]:
+    """The fields that name the entry under a guard. Empty if none can be found.
+
+    Outside the band the claimed derivative is right, so we look for where it changes most.
+    """
+    group, finding = judged.group, judged.finding
+    assert group is not None
+    evaluator, leaf = group.evaluator, group.leaf
+    here, point = evaluator.derivative(leaf), list(evaluator.leaves.point)
+    for kind in (Kind.RELATIVE, Kind.ABSOLUTE) if evaluator.reverse else ():
+        vector, sides = group.draw(kind, 0, evaluator.weights).vector(leaf), []
+        for step in (STAIRCASE_STEPS[-1], -STAIRCASE_STEPS[-1]):
+            point[leaf] = evaluator.leaves.moved(leaf, vector, step)
+            sides.append(evaluator.derivative(leaf, point))
+        outside = np.mean(sides, axis=0)
+        # A smooth derivative changes by opposite amounts on the two sides, which cancel here.
+        errors = finite_sizes((here - outside) / np.maximum(np.abs(here), np.abs(outside)))
+        worst = int(np.argmax(errors * finite_sizes(vector * (here - outside))))
+        if errors[worst] > MAX_SENSITIVITY_FOR_PASS:
+            index = tuple(map(int, np.unravel_index(worst // group.width, group.x.shape)))
+            error = abs(here[worst] - outside[worst]) / abs(outside[worst] or here[worst])
+            detail = wording.summary(replace(finding, error=float(error)))[1]
+            return {"index": index, "detail": detail}
+    return {}
 
 
 def _changes_nearby(group: Group, error: float) -> bool:

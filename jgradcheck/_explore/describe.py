@@ -22,7 +22,7 @@ def values(suspect: SuspiciousPoint) -> str:
     phrases = [_leaf(suspect, k) for k, mask in enumerate(suspect.special) if mask.any()]
     more = len(phrases) - _ENTRIES_NAMED
     others = [f"{more} more leaves differ"] if more > 0 else []
-    return ", and ".join([*phrases[:_ENTRIES_NAMED], *others])
+    return ", and ".join([*phrases[:_ENTRIES_NAMED], *others]) or "the example itself"
 
 
 def _leaf(suspect: SuspiciousPoint, k: int) -> str:

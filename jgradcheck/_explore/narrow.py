@@ -90,7 +90,8 @@ def narrow_branch_trial(
         without_aux(space.fn, options),
         space.args(point),
         replace(options, surrogate=surrogate, rtol=rtol, has_aux=False),
-        context=f"inside a narrow branch, against the slope {reach:.1g} away on both sides",
+        context="inside a narrow branch, against a surrogate: the mean of the function "
+        f"{reach:.1g} away on both sides",
         script=Script(_CODE, {"shifts": shifts}, surrogate="mean_of_sides({})"),
         rounding_counts=False,
         culprits=culprits,

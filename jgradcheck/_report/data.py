@@ -183,7 +183,7 @@ class Search:
         points: Sets of values and integers, the example included.
         shapes: Other shapes that the function accepts.
         contexts: Other ways of using it, such as under `vmap`.
-        skipped: How many of all these had no derivative to judge, or made the function raise.
+        skipped: How many of all these could not be judged, or made the function raise.
         unreached: The branches of the function and its rules that no point took.
         left_out: A phrase for each thing that the search would have tried, but could not afford.
         cut_short: Whether it ran out of time. Only then may the same seed give another result.

@@ -175,7 +175,7 @@ def findings(report: ReportData) -> list[str]:
         sentences.append(f"Witness: {witness.summary}. {context}".strip())
     if search := report.search:
         tried = count(search.points, "point"), count(search.shapes, "other shape")
-        skipped = f"; {search.skipped:,} had no derivative to judge" if search.skipped else ""
+        skipped = f"; {search.skipped:,} could not be judged" if search.skipped else ""
         sentences.append(
             f"Tried {', '.join(tried)} and {count(search.contexts, 'context')}{skipped}."
         )

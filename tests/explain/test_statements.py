@@ -125,13 +125,48 @@ def test_a_mean_is_suggested_by_the_number_of_terms(factor, hint):
 @pytest.mark.parametrize(
     ("fn", "hint"),
     [
-        (lambda x: jnp.where(abs(x - 1) < 1e-6, 1.0, x), "narrow branch"),
+        (lambda x: jnp.where(abs(x - 1) < 1e-6, 1.0, x), "narrow band"),
         (lambda x: jnp.round(x * 2.0**20) / 2.0**20, "quantiser"),
     ],
 )
 def test_custom_root_is_suggested_for_neither_a_branch_nor_a_quantiser(fn, hint):
     (leaf,) = check(fn, 1.0).leaves
     assert hint in leaf.detail and "custom_root" not in leaf.detail
+
+
+def guarded(eps):
+    def relative_growth(x):
+        small = jnp.abs(x) < eps
+        safe = jnp.where(small, 1.0, x)
+        return jnp.where(small, 1.0, jnp.expm1(safe) / safe).sum()
+
+    return relative_growth
+
+
+@pytest.mark.parametrize("inside", [0.0, 1e-9])
+def test_the_entry_under_a_guard_is_named_with_its_own_error(inside):
+    (leaf,) = check(guarded(1e-6), jnp.array([0.3, inside, -0.7])).leaves
+    assert (leaf.verdict, leaf.index) == ("inconclusive", (1,))
+    assert "off from that by 100%" in leaf.detail
+
+
+def test_a_tie_that_only_feeds_a_comparison_is_no_culprit():
+    report = check(guarded(1e-15), jnp.array([0.3, 0.0, -0.7]))
+    assert report.verdict == "fail" and "at a tie" not in str(report)
+
+
+def test_a_scalar_functions_rounding_is_also_given_for_jax_grad():
+    rows = jax.random.uniform(jax.random.key(0), (600, 2), minval=0.5, maxval=1.5)
+
+    def backward(g, w):
+        def add(total, row):
+            return total + row.astype(total.dtype), None
+
+        return (jax.lax.scan(add, jnp.zeros(2, jnp.bfloat16), g * rows)[0].astype(w.dtype),)
+
+    fn, w = with_backward(lambda w: (rows * w).sum(), backward), jnp.array([0.5, 1.5])
+    error = jnp.linalg.norm(jax.grad(fn)(w) - rows.sum(0)) / jnp.linalg.norm(rows.sum(0))
+    assert f"`jax.grad` uses, it is {error:.1%}." in check(fn, w).leaves[0].detail
 
 
 @pytest.mark.parametrize(

@@ -154,7 +154,10 @@ def ties(
 
     def transfer(site: Site, operands: list[int]) -> list[int] | None:
         if site.name in kinds and union(operands) and is_float(site.eqn.invars[0].aval):
-            return [union(operands) | bits.setdefault(site, 2 << len(bits))] * len(site.eqn.outvars)
+            mask = union(operands) | bits.setdefault(site, 2 << len(bits))
+            if site.name in primitives.STEPS:  # No slope passes a step, so none is picked for it.
+                mask &= ~union([bit for s, bit in bits.items() if s.name not in primitives.STEPS])
+            return [mask] * len(site.eqn.outvars)
         return [0] if site.name == "stop_gradient" else None
 
     masks = [moved * bool(mask) for mask in program.masks_of(leaves)]
