@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mutants import mutants
+from mutants import assert_conditions_are_guarded
 
 from jgradcheck import Verdict
 from jgradcheck._explore import policy
@@ -35,18 +35,4 @@ def test_every_condition_of_the_policy_is_guarded_by_a_test():
         test_a_loss_to_rounding_is_a_find_only_where_rounding_counts,
         test_only_a_branch_between_two_sides_of_one_function_is_wrong,
     ]
-
-    def all_pass():
-        try:
-            for test in tests:
-                test()
-        except AssertionError:
-            return False
-        return True
-
-    assert all_pass()
-    survived = {}
-    for words, mutant in mutants(policy):
-        with mutant:
-            survived[words] = all_pass()
-    assert survived and not any(survived.values()), survived
+    assert_conditions_are_guarded(policy, tests)

@@ -74,3 +74,22 @@ def _replaced(function, code):
         yield
     finally:
         function.__code__ = original
+
+
+def assert_conditions_are_guarded(module, tests):
+    """The tests pass, and some test fails for each mutant of the module."""
+
+    def all_pass():
+        try:
+            for test in tests:
+                test()
+        except AssertionError:
+            return False
+        return True
+
+    assert all_pass()
+    survived = {}
+    for words, mutant in mutants(module):
+        with mutant:
+            survived[words] = all_pass()
+    assert survived and not any(survived.values()), survived

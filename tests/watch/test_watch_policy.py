@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from mutants import mutants
+from mutants import assert_conditions_are_guarded
 
 from jgradcheck import Verdict
 from jgradcheck._watch import policy
@@ -36,18 +36,4 @@ def test_every_condition_of_the_policy_is_guarded_by_a_test():
         test_a_rule_needs_a_pass_for_each_signature,
         test_the_verdicts_of_a_watch,
     ]
-
-    def all_pass():
-        try:
-            for test in tests:
-                test()
-        except AssertionError:
-            return False
-        return True
-
-    assert all_pass()
-    survived = {}
-    for words, mutant in mutants(policy):
-        with mutant:
-            survived[words] = all_pass()
-    assert survived and not any(survived.values()), survived
+    assert_conditions_are_guarded(policy, tests)
