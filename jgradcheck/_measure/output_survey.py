@@ -11,7 +11,7 @@ from jgradcheck._measure.group import Group
 from jgradcheck._measure.probe import Probe, Reading
 from jgradcheck._measure.survey import Survey
 from jgradcheck._numerics.arrays import norm
-from jgradcheck._numerics.slopes import Slopes
+from jgradcheck._numerics.slopes import Slopes, one_step_estimates
 from jgradcheck._numerics.weights import equalising
 
 _MAX_DIRECTIONS = (
@@ -93,6 +93,14 @@ class OutputSurvey(Survey):
             )
             unusable |= pilots[0].nondifferentiable
         return np.where(unusable, 0.0, weights) if unusable.any() else weights
+
+    def weights_at(self, step: float, direction: Direction) -> np.ndarray:
+        """Weights for one long step. An output that is noisy at fine steps may be clear there."""
+        if self.weights.size == 1:
+            return self.weights
+        values, base = self.group.values(direction, np.array([step])), self.evaluator.base
+        pilot = one_step_estimates(step, values, base, self.group.roundoff)
+        return np.where(self.weights != 0, self._equalised([pilot]), 0.0)
 
     def _read(self, kind: Kind, index: int) -> Reading:
         direction, weights, leaf = self._draw(kind, index), self.weights, self.group.leaf

@@ -59,9 +59,10 @@ class ProbesAlone:
         return singularities.singularity(self._survey)
 
     def coarse_steps(self, kind: Kind) -> CoarseSlope | None:
-        group, weights = self._survey.group, self._survey.weights
-        probe = Probe(group, group.draw(kind, 0, weights), weights)
-        return CoarseScreen(probe).of(group.leaf)
+        group = self._survey.group
+        direction = group.draw(kind, 0, self._survey.weights)
+        weights = self._survey.weights_at(limits.STAIRCASE_STEPS[-1], direction)
+        return CoarseScreen(Probe(group, direction, weights)).of(group.leaf)
 
 
 class ProbesInGroup(ProbesAlone):

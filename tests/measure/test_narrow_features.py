@@ -36,6 +36,17 @@ def test_a_guard_in_one_entry_of_one_leaf(slope, verdict):
     assert ("guard" in report.leaves[0].detail) == (verdict != "pass")
 
 
+@pytest.mark.parametrize("width", [1e-5, 1e-10])
+@pytest.mark.parametrize(("slope", "verdict"), [(0.5, "pass"), (0.0, "inconclusive")])
+def test_a_guard_in_one_of_several_outputs(width, slope, verdict):
+    def growth(x):
+        inside = jnp.abs(x) < width
+        safe = jnp.where(inside, 1.0, x)
+        return jnp.where(inside, 1 + slope * x, jnp.expm1(safe) / safe)
+
+    assert check(growth, jnp.array([0.3, 0.0, -0.7])).verdict == verdict
+
+
 @pytest.mark.parametrize(
     ("fn", "x"),
     [
