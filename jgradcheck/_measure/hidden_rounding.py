@@ -14,9 +14,11 @@ from jgradcheck._evaluate.eager import Eager
 from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evaluate.evaluators import Evaluators
 from jgradcheck._judge.differences import Kind
+from jgradcheck._judge.thresholds import NOISE_SAFETY_FACTOR
 from jgradcheck._measure.group import Group
 from jgradcheck._numerics.arrays import changes
 from jgradcheck._numerics.dataflow import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from jgradcheck._numerics.slopes import both_sides
 from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem
 from jgradcheck._problem.vectors import from_vector, place, to_vector
@@ -28,9 +30,9 @@ from jgradcheck._program.core.walk import WIDENED_KERNELS, in_kernel
 from jgradcheck._runtime.errors import Attempt
 
 _LONG_STEP = 2.0**-5  # Eight roundings of bfloat16, so that even that responds.
-# A quarter of a rounding. From a number that the dtype holds exactly, such a step changes no
-# rounded input, and about one in six of the results that are rounded later.
-_SHORT_STEP_IN_ROUNDINGS = 1 / 4
+# From a number that a dtype holds exactly, a step of a quarter of a rounding changes no rounded
+# input, and about one in six of the results that are rounded later. The other two steps move all.
+_STEPS_IN_ROUNDINGS = np.array([1 / 4, 8, 16])
 # A missing change counts only if it should have been this many roundings of the declared dtype.
 _MIN_VISIBLE_ROUNDINGS = 16
 _DIRECTIONS = 4  # So that a function with one output has several samples too.
@@ -75,7 +77,7 @@ def _coarsest(calls: Iterator[tuple[Flat, list[Any]]], own: Evaluator) -> float:
 
 
 def _roundoff(fn: Flat, xs: Sequence[Any], own: Evaluator) -> float:
-    """That of the narrowest dtype whose short steps move few of the outputs."""
+    """That of the narrowest dtype whose short steps most of the outputs fail to follow."""
     roundoffs = [u for u in (BFLOAT16, FLOAT16, FLOAT32) if u > narrowest(xs)]
     if not roundoffs:
         return FLOAT64
@@ -84,18 +86,42 @@ def _roundoff(fn: Flat, xs: Sequence[Any], own: Evaluator) -> float:
     problem = Problem(
         fn, start, [""] * len(xs), lambda: [], generic=False, eager=isinstance(own, Eager)
     )
-    short_steps = _SHORT_STEP_IN_ROUNDINGS * np.array(roundoffs)
-    steps = np.array([2 * _LONG_STEP, _LONG_STEP, *short_steps])
     with Attempt("run foreign code alone"):
         evaluator = Evaluators(problem, "values", Options(seed=own.seed), own.meter).own
         group = Group(evaluator, [leaf for leaf, x in enumerate(xs) if x.size])
-        directions = (group.draw(Kind.RELATIVE, k, evaluator.weights) for k in range(_DIRECTIONS))
-        moved = [changes(evaluator.along(each, steps), evaluator.base) for each in directions]
-        longer, long, *short = np.abs(np.concatenate(moved, axis=1))
-        least = _MIN_VISIBLE_ROUNDINGS * evaluator.working_roundoff * np.abs(evaluator.base)
+        directions = [group.draw(Kind.RELATIVE, k, evaluator.weights) for k in range(_DIRECTIONS)]
+
+        def moved(steps: np.ndarray) -> np.ndarray:
+            each = (evaluator.along(direction, steps) for direction in directions)
+            return np.concatenate([changes(rows, evaluator.base) for rows in each], axis=1)
+
+        long, longer = np.abs(moved(np.array([_LONG_STEP, 2 * _LONG_STEP])))
         follows = longer > long  # A single jump, as `floor` makes, is the same after both steps.
-        for u, step, change in zip(roundoffs, short_steps, short, strict=True):
-            should_respond = follows & (long * (step / _LONG_STEP) > np.tile(least, _DIRECTIONS))
-            if 2 * np.count_nonzero(should_respond & (change == 0)) > should_respond.sum():
+        values = np.tile(np.abs(evaluator.base), _DIRECTIONS)
+        least = _MIN_VISIBLE_ROUNDINGS * evaluator.working_roundoff * values
+        sizes = values + long / _LONG_STEP  # A result that cancels has the noise of its terms.
+        for u in roundoffs:
+            steps = u * _STEPS_IN_ROUNDINGS
+            up, down = np.split(moved(both_sides(steps)), 2)
+            expected = long * (steps[0] / _LONG_STEP)
+            should_respond = follows & (expected > least)
+            # Code that is hidden in float32 must not be taken for half precision by its noise.
+            noise = _MIN_VISIBLE_ROUNDINGS * (FLOAT32 if u > FLOAT32 else FLOAT64) * sizes
+            falls_short = (up[0] == 0) | _misses_a_term(steps, up, down, noise)
+            if 2 * np.count_nonzero(should_respond & falls_short) > should_respond.sum():
                 return u
     return FLOAT64
+
+
+def _misses_a_term(
+    steps: np.ndarray, up: np.ndarray, down: np.ndarray, noise: np.ndarray
+) -> np.ndarray:
+    """The outputs whose slope at the first step is not the one on which the other two agree.
+
+    That happens if only one term is rounded, as in `x + half_precision(x)`. Kinks would set the two
+    longer steps apart too, and a fast wave would show its curvature at the short step.
+    """
+    short, long, longer = (up - down) / (2 * steps[:, None])
+    curvature = np.abs(up[0] + down[0]) / steps[0] ** 2
+    explained = NOISE_SAFETY_FACTOR * np.abs(long - longer) + curvature * steps[1]
+    return np.abs(short - long) > explained + noise / steps[0]

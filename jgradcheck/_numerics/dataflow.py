@@ -27,6 +27,6 @@ class Dataflow:
     solver: bool = False  # through a loop that stops at a tolerance
     sampler: bool = False  # through a rejection sampler
     quantised: bool = False  # through round, floor or a cast to integers
-    stepped: bool = False  # through any piecewise-constant operation
-    threshold: bool = False  # through a comparison with something other than zero
+    stepped: bool = False  # through any piecewise-constant operation, which foreign code may hold
+    threshold: bool = False  # through a comparison with something other than zero; likewise
     piecewise: bool = True  # through a kink or a step at which the derivative may jump

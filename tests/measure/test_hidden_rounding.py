@@ -66,6 +66,42 @@ def test_a_term_that_fine_steps_do_not_move_is_still_measured(outside, inside, f
         assert report.leaves[0].numeric == pytest.approx(np.cos(entry) + 2 * entry, abs=0.25)
 
 
+@pytest.mark.parametrize(("outside", "inside"), [("f4", BF16), ("f4", "f2"), ("f8", "f4")])
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (0, "fail")])
+def test_a_callback_that_rounds_only_one_of_its_terms(outside, inside, factor, verdict):
+    def residual(x):
+        return on_host(lambda x: x + np.sin(through(inside, x)), x)
+
+    rule = with_backward(residual, lambda g, x: (g * (1 + factor * jnp.cos(x)),))
+    with enable_x64(True):
+        assert check(rule, jnp.linspace(-0.7, 0.9, 12, dtype=outside)).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x: x + np.sin(300 * x) / 300, lambda x: np.maximum(np.diff(x, append=0), 0)]
+)
+def test_waves_and_kinks_in_a_callback_are_not_taken_for_rounding(fn):
+    rule = with_backward(lambda x: on_host(fn, x) + 9 * x, lambda g, x: (9 * g,))
+    report = check(rule, normal(64))
+    assert report.verdict == "fail" and report.leaves[0].uncertainty < 1e-2
+
+
+@pytest.mark.parametrize(("inside", "verdict"), [(0.5, "pass"), (0.0, "inconclusive")])
+def test_a_guard_inside_a_callback(inside, verdict):
+    def growth(x):
+        safe = np.where(abs(x) < 1e-6, 1, x)
+        return np.where(abs(x) < 1e-6, 1 + inside * x, np.expm1(safe) / safe)
+
+    def backward(g, x):
+        safe = jnp.where(abs(x) < 1e-6, 1, x)
+        slope = (safe * jnp.exp(safe) - jnp.expm1(safe)) / safe**2
+        return (g * jnp.where(abs(x) < 1e-6, inside, slope),)
+
+    rule = with_backward(lambda x: on_host(growth, x), backward)
+    with enable_x64(True):
+        assert check(rule, jnp.array([0.3, 0.0, -0.7])).verdict == verdict
+
+
 @pytest.mark.parametrize(("slope", "verdict"), [(0, "pass"), (1, "fail")])
 def test_a_callback_with_wide_steps_is_not_taken_for_one_that_rounds(slope, verdict):
     rule = with_backward(lambda x: on_host(np.floor, x), lambda g, x: (slope * g,))

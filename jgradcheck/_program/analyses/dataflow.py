@@ -157,8 +157,8 @@ def _dataflow(features: set[_Feature], constant_roundoffs: set[float]) -> Datafl
         solver=_Trait.SOLVER in features,
         sampler=_Trait.SAMPLER in features,
         quantised=_Trait.QUANTISED in features,
-        stepped=_Trait.STEPPED in features,
-        threshold=_Trait.THRESHOLD in features,
+        stepped=not features.isdisjoint({_Trait.STEPPED, _Trait.FOREIGN}),
+        threshold=not features.isdisjoint({_Trait.THRESHOLD, _Trait.FOREIGN}),
         piecewise=_Trait.PIECEWISE in features,
     )
 
