@@ -17,18 +17,16 @@ from jgradcheck._judge.parts import has_wrong_rule
 def judge_staircase(evidence: Evidence, finding: SlopeFinding) -> SlopeFinding:
     flow = evidence.facts.flow
     if flow.stepped and (coarse := _with_steady_gap(finding, Kind.RELATIVE)):
-        is_local = _claim_holds_further_out(coarse)
-        finding = (
-            _judge_feature(finding, coarse) if is_local else _judge_steps(evidence, finding, coarse)
-        )
+        stage = _judge_feature if _claim_holds_further_out(coarse) else _judge_steps
+        finding = stage(evidence, finding, coarse)
     if not (flow.threshold and isinstance(finding.reason, Agreement)):
         return finding
     # Relative steps never take a tiny entry out of a guard's band, so absolute ones must. Those may
     # overshoot the function's own scale, and so they count for nothing else.
     coarse = _with_steady_gap(finding, Kind.ABSOLUTE)
-    return (
-        _judge_feature(finding, coarse) if coarse and _claim_holds_further_out(coarse) else finding
-    )
+    if coarse and _claim_holds_further_out(coarse):
+        return _judge_feature(evidence, finding, coarse)
+    return finding
 
 
 def _mean_gap(coarse: CoarseEvidence) -> float:
@@ -56,16 +54,19 @@ def _claim_holds_further_out(coarse: CoarseEvidence) -> bool:
     return all(abs(gap) <= max_gap for gap in coarse.gaps_further_out())
 
 
-def _judge_feature(finding: SlopeFinding, coarse: CoarseEvidence) -> SlopeFinding:
+def _judge_feature(
+    evidence: Evidence, finding: SlopeFinding, coarse: CoarseEvidence
+) -> SlopeFinding:
     """The point lies in a feature that is narrower than the steps.
 
     A narrow peak or a clip is continuous, and its own slope is the true one. A guard's value jumps
-    at the edge of its band, because it only approximates the function around it. We cannot know
-    that the author did not mean the jump, so that is a doubt and not a fault.
+    at the edge of its band, because it only approximates the function around it. Unless the code
+    stands for a smooth function, its author may mean the jump, so that is only a doubt.
     """
     if coarse.jump_at_edge() < limits.MIN_JUMP_OF_GUARD * abs(_mean_gap(coarse)):
         return finding
-    return replace(finding, reason=Doubt.GUARD, error=coarse.gaps[0].error)
+    reason = Fault.MISSES_SLOPE if _is_meant_to_be_smooth(evidence) else Doubt.GUARD
+    return replace(finding, reason=reason, error=coarse.gaps[0].error)
 
 
 def _judge_steps(evidence: Evidence, finding: SlopeFinding, coarse: CoarseEvidence) -> SlopeFinding:
@@ -74,10 +75,13 @@ def _judge_steps(evidence: Evidence, finding: SlopeFinding, coarse: CoarseEviden
     variation = finding.evaluation.slope_variation() * coarse.gaps[0].size
     if variation > limits.MAX_SPREAD_OF_STEADY_GAP * abs(_mean_gap(coarse)):
         return finding.because(Doubt.UNRESOLVED)
-    # The author of a quantiser means its steps. A solver or a rule stands for the smooth function.
+    reason = Fault.MISSES_SLOPE if _is_meant_to_be_smooth(evidence) else Doubt.STAIRCASE
+    return replace(finding, reason=reason, error=coarse.gaps[0].error)
+
+
+def _is_meant_to_be_smooth(evidence: Evidence) -> bool:
+    """A quantiser's author means its steps. A solver or a rule stands for a smooth function."""
     facts = evidence.facts
-    meant_to_be_smooth = not facts.flow.quantised and (
+    return not facts.flow.quantised and (
         facts.flow.solver or facts.single_rule or has_wrong_rule(evidence)
     )
-    reason = Fault.MISSES_SLOPE if meant_to_be_smooth else Doubt.STAIRCASE
-    return replace(finding, reason=reason, error=coarse.gaps[0].error)

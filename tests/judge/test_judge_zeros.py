@@ -230,6 +230,7 @@ JUMPS = {"jump_at_edge": 0.1}
 TINY_ENTRY = {"threshold": True, "absolute_coarse_gaps": SEARCH["coarse_gaps"]}
 case("a narrow peak passes", PASS, WAVE, NARROW, slope_variation=2.0)
 case("a guard is undecided", Doubt.GUARD, SEARCH, NARROW, JUMPS, expect={"error": 1.0})
+case("a guard in a solver fails", Fault.MISSES_SLOPE, SEARCH, NARROW, JUMPS, solver=True)
 case("a guard around a tiny entry is undecided", Doubt.GUARD, ZERO, TINY_ENTRY, NARROW, JUMPS)
 case("a narrow clip around a tiny entry passes", IS_ZERO, ZERO, TINY_ENTRY, NARROW)
 case("absolute steps show no staircase", IS_ZERO, ZERO, TINY_ENTRY, JUMPS)

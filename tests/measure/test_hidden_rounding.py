@@ -86,7 +86,7 @@ def test_waves_and_kinks_in_a_callback_are_not_taken_for_rounding(fn):
     assert report.verdict == "fail" and report.leaves[0].uncertainty < 1e-2
 
 
-@pytest.mark.parametrize(("inside", "verdict"), [(0.5, "pass"), (0.0, "inconclusive")])
+@pytest.mark.parametrize(("inside", "verdict"), [(0.5, "pass"), (0.0, "fail")])
 def test_a_guard_inside_a_callback(inside, verdict):
     def growth(x):
         safe = np.where(abs(x) < 1e-6, 1, x)
