@@ -33,6 +33,8 @@ class Eager(Evaluator):
         self._deadline, self._limiter = Deadline(), LoopLimiter()
 
     def along(self, direction: Direction, steps: np.ndarray) -> np.ndarray:
+        if steps.any():
+            _ = self.base  # The first call has no time limit, so it must be at the point.
         values = np.full((len(steps), self.outputs.size), np.nan)
         moves = {leaf: direction.vector(leaf) * k for leaf, k in direction.factors.items()}
         self.meter.count(len(steps))

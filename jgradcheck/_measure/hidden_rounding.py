@@ -13,6 +13,7 @@ import numpy as np
 from jgradcheck._evaluate.eager import Eager
 from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evaluate.evaluators import Evaluators
+from jgradcheck._evaluate.leaves import Direction
 from jgradcheck._judge.differences import Kind
 from jgradcheck._judge.thresholds import NOISE_SAFETY_FACTOR
 from jgradcheck._measure.group import Group
@@ -81,13 +82,9 @@ def _roundoff(fn: Flat, xs: Sequence[Any], own: Evaluator) -> float:
     roundoffs = [u for u in (BFLOAT16, FLOAT16, FLOAT32) if u > narrowest(xs)]
     if not roundoffs:
         return FLOAT64
-    exact = [to_vector(x).astype(jnp.bfloat16).astype(np.float64) for x in xs]
-    start = [place(from_vector(v, x.shape, x.dtype), x) for v, x in zip(exact, xs, strict=True)]
-    problem = Problem(
-        fn, start, [""] * len(xs), lambda: [], generic=False, eager=isinstance(own, Eager)
-    )
     with Attempt("run foreign code alone"):
-        evaluator = Evaluators(problem, "values", Options(seed=own.seed), own.meter).own
+        if (evaluator := _at_exact_operands(fn, xs, own)) is None:
+            return FLOAT64
         group = Group(evaluator, [leaf for leaf, x in enumerate(xs) if x.size])
         directions = [group.draw(Kind.RELATIVE, k, evaluator.weights) for k in range(_DIRECTIONS)]
 
@@ -111,6 +108,28 @@ def _roundoff(fn: Flat, xs: Sequence[Any], own: Evaluator) -> float:
             if 2 * np.count_nonzero(should_respond & falls_short) > should_respond.sum():
                 return u
     return FLOAT64
+
+
+def _at_exact_operands(fn: Flat, xs: Sequence[Any], own: Evaluator) -> Evaluator | None:
+    """The code alone, at the nearest operands that bfloat16 holds. None if it has no value there.
+
+    An evaluator trusts its own point. So we first go there by a step, which has a time limit.
+    """
+
+    def evaluator_at(point: Sequence[Any]) -> Evaluator:
+        names, eager = [""] * len(xs), isinstance(own, Eager)
+        problem = Problem(fn, point, names, lambda: [], generic=False, eager=eager)
+        evaluator = Evaluators(problem, "values", Options(seed=own.seed), own.meter).own
+        _ = evaluator.base  # The first run has no time limit, and sets that of the others.
+        return evaluator
+
+    exact = [to_vector(x).astype(jnp.bfloat16).astype(np.float64) for x in xs]
+    moves = [changes(v, to_vector(x)) for v, x in zip(exact, xs, strict=True)]
+    there = Direction(moves.__getitem__, dict.fromkeys(range(len(xs)), 1.0))
+    if not np.isfinite(evaluator_at(xs).along(there, np.ones(1))).any():
+        return None
+    pairs = zip(exact, xs, strict=True)
+    return evaluator_at([place(from_vector(v, x.shape, x.dtype), x) for v, x in pairs])
 
 
 def _misses_a_term(

@@ -154,6 +154,17 @@ def test_a_loop_that_never_ends_after_a_step(series, factor, verdict, monkeypatc
     assert check(fn, 0.97).verdict == verdict
 
 
+def test_a_loop_that_never_ends_at_the_nearest_bfloat16(monkeypatch):
+    monkeypatch.setattr(deadline, "_GRACE_SECONDS", 0.3)
+
+    def edge(r):
+        while r >= 1:
+            pass
+        return np.float32(r * r)
+
+    assert check(with_slope(lambda r: jnp.asarray(edge(r)), lambda r: 2 * r), 0.999).ok
+
+
 @pytest.mark.parametrize(("angle", "verdict"), [(1e-7, "pass"), (1e-3, "inconclusive")])
 def test_the_seam_of_a_float32_approximation_is_no_kink(angle, verdict):
     def pieces(x):
