@@ -16,14 +16,6 @@ if jax.__version__.startswith("0.10."):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 
-@pytest.fixture(autouse=True, scope="module")
-def freeze_earlier_objects():
-    """JAX's search for leaked tracers goes over every object, and so does our clean-up after a
-    check. Neither needs to see what earlier modules have left in JAX's caches."""
-    gc.collect()
-    gc.freeze()
-
-
 @pytest.fixture
 def keep_compiled_code(monkeypatch):
     """For watches of new functions: other tests should not have to compile theirs again."""
