@@ -189,6 +189,7 @@ def test_arrays_and_configuration_are_as_before():
     assert jax.config.values == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "strictness",
     [

@@ -42,6 +42,7 @@ def run_script(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("section", SECTIONS, ids=lambda section: section.splitlines()[0])
 def test_recipe(section, run_script):
     code = "\n\n".join(blocks(SETUP + section, "python"))
@@ -50,6 +51,7 @@ def test_recipe(section, run_script):
     run_script(code)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", SCRIPTS, ids=lambda p: p.name)
 def test_page(page, run_script, request, capsys):
     code = "\n\n".join(blocks(page.read_text(), "python"))

@@ -14,6 +14,8 @@ from twins import tampered
 from jgradcheck import compute_gradient, compute_gradient_error
 from jgradcheck._runtime.x64 import enable_x64
 
+pytestmark = pytest.mark.slow
+
 f16, f32, f64 = np.float16, np.float32, np.float64
 x64 = enable_x64(True)
 cases = pytest.mark.parametrize

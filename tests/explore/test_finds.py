@@ -10,6 +10,8 @@ from twins import names, normal, on_host, with_backward
 
 from jgradcheck import check, explore
 
+pytestmark = pytest.mark.slow
+
 X = normal(3)
 SMALL = {"budget": 512}
 
@@ -198,7 +200,6 @@ def test_forward_mode_at_order_two():
     assert [leaf.order for leaf in report.leaves if leaf.verdict == "fail"] == [2]
 
 
-@pytest.mark.slow
 def test_a_function_that_cannot_be_traced():
     def build(broken):
         def tail(x):

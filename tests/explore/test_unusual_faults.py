@@ -16,6 +16,8 @@ from jgradcheck._explore.trial import Trial
 from jgradcheck._options import Options
 from jgradcheck._runtime.progress import Meter
 
+pytestmark = pytest.mark.slow
+
 X = normal(3)
 CONTEXTS = {"vary": "contexts", "budget": 8}
 VALUES = {"vary": "values", "budget": 64}

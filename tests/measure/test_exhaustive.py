@@ -9,6 +9,8 @@ from twins import names, normal, on_host, tampered, with_slope
 from jgradcheck import check
 from jgradcheck._runtime.x64 import enable_x64
 
+pytestmark = pytest.mark.slow
+
 MODES = pytest.mark.parametrize("mode", ["rev", "fwd"])
 
 

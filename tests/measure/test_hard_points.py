@@ -115,6 +115,7 @@ def test_a_function_that_is_not_repeatable():
     assert check(lambda x: x * rng.random(), normal(3)).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sign", "verdict"), [(1, "inconclusive"), (-1, "fail")])
 def test_a_samplers_gradient_is_not_called_wrong(sign, verdict):
     report = check(lambda a: sine(sign)(jax.random.gamma(jax.random.key(0), a)), jnp.array([2.0]))
@@ -143,6 +144,7 @@ def python_series(r):
     return np.float32(total)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "series", [traced_series, python_series, lambda r: on_host(python_series, r)]
 )

@@ -48,6 +48,7 @@ def test_code_that_cannot_be_traced_and_rounds_inside(factor, verdict):
     assert check(rule, normal(32)).verdict == verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("outside", "inside"), [("f4", "f2"), ("f8", "f4"), ("f8", "f2"), ("f8", BF16)]
 )
@@ -66,6 +67,7 @@ def test_a_term_that_fine_steps_do_not_move_is_still_measured(outside, inside, f
         assert report.leaves[0].numeric == pytest.approx(np.cos(entry) + 2 * entry, abs=0.25)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("outside", "inside"), [("f4", BF16), ("f4", "f2"), ("f8", "f4")])
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (0, "fail")])
 def test_a_callback_that_rounds_only_one_of_its_terms(outside, inside, factor, verdict):
@@ -144,6 +146,7 @@ def test_compare_holds_a_half_precision_kernel_to_its_reference(residual, verdic
     assert compare(softmax_kernel(residual), plain, x).verdict == verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("accumulator", "verdict"), [("f4", "pass"), (BF16, "fail")])
 def test_a_narrow_accumulator_in_a_kernel(accumulator, verdict):
     x = normal(4096, 8).astype(BF16)

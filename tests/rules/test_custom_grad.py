@@ -93,6 +93,7 @@ CONTEXTS = {
 }
 
 
+@pytest.mark.slow
 @both_forms
 @pytest.mark.parametrize("context", CONTEXTS)
 def test_the_rule_holds_under_transformations(form, context):
