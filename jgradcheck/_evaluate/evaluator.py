@@ -18,6 +18,7 @@ from jgradcheck._numerics.dataflow import Dataflow
 from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem
 from jgradcheck._problem.vectors import Layout, to_vector
+from jgradcheck._program.interpreters.widen import Dithered, Perturbed, Widened
 from jgradcheck._runtime.progress import Meter
 from jgradcheck._runtime.scope import interruptible
 
@@ -25,6 +26,8 @@ from jgradcheck._runtime.scope import interruptible
 NEIGHBOURS = 8
 # Some dozens of units in float64's last place: it breaks ties, and leaves smooth slopes alone.
 NUDGE = 2.0**-46
+
+Point = Sequence[Any]  # An array for each leaf. Empty for the point of the check itself.
 
 
 @dataclass(frozen=True)
@@ -153,7 +156,7 @@ class Evaluator(ABC):
         dtypes = [self.leaves.dtype(y.dtype) for y in self.outputs.arrays]
         return self.outputs.cotangents(weights, dtypes)
 
-    def pull(self, weights: np.ndarray, point: Sequence[Any] | None = None) -> DerivativeRun:
+    def pull(self, weights: np.ndarray, point: Point = ()) -> DerivativeRun:
         """Reverse mode: the gradient of `weights @ outputs`."""
         return self._run_derivative(point, self.cotangents(weights))
 
@@ -166,27 +169,23 @@ class Evaluator(ABC):
             self._last_pull = weights, self.pull(weights)
         return self._last_pull[1]
 
-    def push(
-        self, tangents: Mapping[int, Any], point: Sequence[Any] | None = None
-    ) -> DerivativeRun:
+    def push(self, tangents: Mapping[int, Any], point: Point = ()) -> DerivativeRun:
         """Forward mode: the outputs' slopes, for a tangent of each leaf that moves."""
         dtypes = [self.leaves.dtype(x.dtype) for x in self.xs]
         with self.scope():
             return self._run_derivative(point, self.leaves.with_zeros(tangents, dtypes))
 
-    def terms(
-        self, leaf: int, direction: np.ndarray, weights: np.ndarray, point: Sequence[Any] = ()
-    ) -> np.ndarray:
-        """The claimed slope of `weights @ outputs` along a direction in one leaf, before summing.
+    def terms(self, leaf: int, vector: Any, weights: np.ndarray, point: Point = ()) -> np.ndarray:
+        """The claimed slope of `weights @ outputs` along a vector in one leaf, before summing.
 
         There is a term for each entry in reverse mode, and for each output in forward mode.
         """
         if self.reverse:
             run = self.pull(weights, point) if point else self.pulled(weights)
-            return masked_product(run.gradient(leaf), direction)
-        return masked_product(self.push({leaf: direction}, point).tangent(), weights)
+            return masked_product(run.gradient(leaf), vector)
+        return masked_product(self.push({leaf: vector}, point).tangent(), weights)
 
-    def _run_derivative(self, point: Sequence[Any] | None, seeds: Sequence[Any]) -> DerivativeRun:
+    def _run_derivative(self, point: Point, seeds: Sequence[Any]) -> DerivativeRun:
         self.meter.count(1)
         with self.scope(), interruptible():
             results = jax.block_until_ready(self._differentiate(point or self.leaves.point, seeds))
@@ -197,7 +196,7 @@ class Evaluator(ABC):
         """It is to forward mode what `weights` is to reverse mode."""
         return self.leaves.draw(leaf, [0])
 
-    def run(self, point: Sequence[Any] | None = None) -> DerivativeRun:
+    def run(self, point: Point = ()) -> DerivativeRun:
         """The derivative for the default cotangent, or the default tangents of all leaves."""
         if self.reverse:
             return self.pull(self.weights, point)
@@ -228,7 +227,7 @@ class Evaluator(ABC):
             _ = self._outputs_at_point
             vars(self).pop("at_point", None)
 
-    def derivative(self, leaf: int, point: Sequence[Any] | None = None) -> np.ndarray:
+    def derivative(self, leaf: int, point: Point = ()) -> np.ndarray:
         """One leaf's gradient for the default cotangent, or the outputs' tangent for its own."""
         if self.reverse:
             return (self.run(point) if point else self.at_point).gradient(leaf)
@@ -298,12 +297,16 @@ class Evaluator(ABC):
             return set()
         return {i for i in watched if not self.gradient_scatter[i].is_within(limit)}
 
-    @property
-    def perturbed(self) -> "Evaluator | None":
-        """A copy whose float64 roundings are `EXAGGERATION` times too large, if there is one."""
+    def with_interpreter(self, kind: type[Widened], *options: Any) -> "Evaluator | None":
+        """A copy with another kind of float64 arithmetic. None unless this one widens a trace."""
         return None
 
-    @property
+    @cached_property
+    def perturbed(self) -> "Evaluator | None":
+        """A copy whose float64 roundings are `EXAGGERATION` times too large."""
+        return self.with_interpreter(Perturbed)
+
+    @cached_property
     def dithered(self) -> "Evaluator | None":
-        """A copy that adds rounding errors to the inputs of opaque operations, if there can be."""
-        return None
+        """A copy that also adds rounding errors to the inputs of opaque operations."""
+        return self.with_interpreter(Dithered)

@@ -60,30 +60,21 @@ class Evaluators:
         rounded: The widened trace with the user's rounding put back, but with float64's range.
         rounded_as_function: The same with no dtype narrower than the function itself uses, which
             holds for plain autodiff. So a rule's own narrow residuals are left out.
-        notes: What the report should say about them.
+        jit_refused: Whether the function has a trace, but could only run outside `jit`.
+        widening_error: What kept a traced function from running in float64, if anything did.
     """
 
     def __init__(self, problem: Problem, mode: str, options: Options, meter: Meter) -> None:
         self.problem, self.mode, self.x64 = problem, mode, x64_enabled()
-        self.notes: list[str] = []
+        self.jit_refused = False
+        self.widening_error: Exception | None = None
         weights = _default_weights(options.seed, problem.outputs.size)
         self._setting = Setting(problem, mode, options, meter, weights)
         self._early_widened: Evaluator | Exception | None = None
-        self._why_eager = "cannot be traced"
 
     @cached_property
     def traces(self) -> Traces | None:
         return self.problem.traces(self.mode) if not self.problem.eager else None
-
-    def describe(self, evaluator: Evaluator) -> str:
-        """Words for the report."""
-        if not evaluator.widened:
-            return f"the function's own dtype on {self.problem.backend}"
-        return f"float64 on {self.problem.backend if evaluator.device is None else 'the host cpu'}"
-
-    @cached_property
-    def _wide_device(self) -> Any:
-        return float64_device(self.problem.backend)
 
     @cached_property
     def _has_solver(self) -> bool:
@@ -101,11 +92,9 @@ class Evaluators:
         We do not if there are opaque operations or solvers. Those must run in the user's dtypes
         first, so that any error of theirs is raised from there.
         """
-        if self.traces is None or self.mode != "rev" or self._has_solver:
+        own = self._as_it_stands() if self.traces and self.mode == "rev" else None
+        if not isinstance(own, Staged) or own.traces.has_opaque or self._has_solver:
             return
-        if any(flow.foreign or flow.opaque_in_derivative > FLOAT64 for flow in self.traces.flows):
-            return
-        own = Staged(self._setting, self.traces, Interpreter(self.x64))
         with Attempt("lower the gradient") as attempt:  # `own` will meet the error again.
             lowered = own.lowered_gradient()
         if attempt.error is None:
@@ -128,8 +117,6 @@ class Evaluators:
             evaluator, self._early_widened = self._as_it_stands(), None
         if isinstance(evaluator, Staged):  # Only now, so that the user's own errors came first.
             evaluator.interpreter.trip_limit = self._trip_limit
-        elif not self.problem.eager:
-            self.notes.append(f"The function {self._why_eager}, so it ran step by step, unjitted.")
         return evaluator
 
     def _jitted_if_possible(self) -> Evaluator:
@@ -141,14 +128,13 @@ class Evaluators:
             return evaluator
         if not isinstance(evaluator, Staged) or is_exhaustion(error) or evaluator.compiles():
             raise error
-        self.traces, self._early_widened = None, None
-        self._why_eager = "cannot be compiled as a whole"
+        self.traces, self._early_widened, self.jit_refused = None, None, True
         return self._as_it_stands()
 
     def _as_it_stands(self) -> Evaluator:
         if self.traces is None:
             return Eager(self._setting, widened=False)
-        return Staged(self._setting, self.traces, Interpreter(self.x64))
+        return Staged(self._setting, self.traces, Interpreter(self.x64), None)
 
     @cached_property
     def widened(self) -> Evaluator | None:
@@ -162,8 +148,7 @@ class Evaluators:
                 return opened
         evaluator = self._early_widened or _first_run("in float64", self._widen)
         if isinstance(evaluator, Exception):
-            reason = str(evaluator).strip().partition("\n")[0][:200]
-            self.notes.append(f"jgradcheck could not run the function in float64 ({reason}).")
+            self.widening_error = evaluator.with_traceback(None)
             return None
         return evaluator
 
@@ -176,9 +161,9 @@ class Evaluators:
         return self._in_float64(traces, Widened(self.x64, self._trip_limit, kernels))
 
     def _in_float64(self, traces: Traces, interpreter: Widened) -> Evaluator:
-        if self._wide_device is not None:
+        if (device := float64_device(self.problem.backend)) is not None:
             traces = traces.on_host(self.problem.backend)
-        return Staged(self._setting, traces, interpreter, self._wide_device)
+        return Staged(self._setting, traces, interpreter, device)
 
     @cached_property
     def retraced(self) -> Evaluator | None:
@@ -188,7 +173,7 @@ class Evaluators:
 
     def _retrace(self) -> Evaluator | None:
         if self.traces is None:
-            return Eager(self._setting, widened=True, device=self._wide_device)
+            return Eager(self._setting, widened=True, device=float64_device(self.problem.backend))
         with enable_x64(True):
             xs = [jax.typeof(x).update(dtype=wide(x.dtype)) for x in self.problem.xs]
             if (traces := self.problem.traces(self.mode, xs)) is None:
@@ -201,19 +186,15 @@ class Evaluators:
 
     @cached_property
     def rounded(self) -> Evaluator | None:
-        if not isinstance(self.widened, Staged):
-            return None
-        return self.widened.with_interpreter(Rounded, self.problem.backend)
+        return self.widened and self.widened.with_interpreter(Rounded, self.problem.backend)
 
     @cached_property
     def rounded_as_function(self) -> Evaluator | None:
-        if not isinstance(self.widened, Staged):
+        if self.traces is None or self.widened is None:
             return None
-        primal, backend = self.widened.traces.primal, self.problem.backend
-        coarsest = max(
-            f.working for f in dataflows([primal], primal, len(self.problem.xs), backend)
-        )
-        return self.widened.with_interpreter(Rounded, backend, coarsest)
+        primal, backend = self.traces.primal, self.problem.backend
+        flows = dataflows([primal], primal, len(self.problem.xs), backend)
+        return self.widened.with_interpreter(Rounded, backend, max(f.working for f in flows))
 
 
 def has_same_values(evaluator: Evaluator, own: Evaluator) -> bool:

@@ -171,10 +171,8 @@ class Leaves:
             guide: A gradient whose signs the entries take, in place of random ones.
         """
         rng = np.random.default_rng([self._seed, *purpose, leaf])
-        key, weight = (
-            rng.integers(2**32, dtype=np.uint32),
-            signed(rng, 1).item() if weighted else 1.0,
-        )
+        key = rng.integers(2**32, dtype=np.uint32)
+        weight = signed(rng, 1).item() if weighted else 1.0
         x, typical = self.xs[leaf], self.sizes(leaf)[0]
         drawn = self.apply(leafwise.drawn, x, key, typical, least, weight, guide)
         return drawn if self.large else reals(drawn)

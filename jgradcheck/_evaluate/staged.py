@@ -24,7 +24,7 @@ from jgradcheck._program.core.trace import Program, evaluate
 from jgradcheck._program.core.walk import union
 from jgradcheck._program.interpreters.branches import branches
 from jgradcheck._program.interpreters.interpret import Interpreter
-from jgradcheck._program.interpreters.widen import EXAGGERATION, Dithered, Perturbed, Widened
+from jgradcheck._program.interpreters.widen import EXAGGERATION, Widened
 from jgradcheck._runtime.errors import Attempt
 
 _BATCH = 8  # The four quick steps, on both sides of the point.
@@ -38,9 +38,7 @@ _NOISE_STEPS = 2.0**-36 * np.arange(1, _BATCH + 1)
 class Staged(Evaluator):
     """Runs traces through an interpreter. In the user's dtypes, the derivative is simply jitted."""
 
-    def __init__(
-        self, setting: Setting, traces: Traces, interpreter: Interpreter, device: Any = None
-    ) -> None:
+    def __init__(self, setting: Setting, traces: Traces, interpreter: Interpreter, device: Any):
         widened = isinstance(interpreter, Widened)
         super().__init__(setting, traces.flows, widened=widened, device=device)
         self.traces, self.interpreter = traces, interpreter
@@ -50,7 +48,6 @@ class Staged(Evaluator):
         self._device_weights: tuple[np.ndarray, list[Any]] | None = None
 
     def with_interpreter(self, kind: type[Widened], *options: Any) -> "Staged | None":
-        """A widened evaluator with another kind of arithmetic. None if this one is not widened."""
         if not isinstance(exact := self.interpreter, Widened):
             return None
         interpreter = kind(exact.x64, exact.trip_limit, exact.kernels, *options)
@@ -219,22 +216,13 @@ class Staged(Evaluator):
             self._users_derivative.lower(avals).compile()
         return attempt.error is None
 
-    @cached_property
-    def perturbed(self) -> "Staged | None":
-        return self.with_interpreter(Perturbed)
-
-    @cached_property
-    def dithered(self) -> "Staged | None":
-        return self.with_interpreter(Dithered) if type(self.interpreter) is Widened else None
-
     def _is_clear_of_ties(self) -> bool:
         """A tie changes a branch on one side of the point or the other, so we compare branches.
 
         They are cheaper to compute than gradients, but only a large input repays compiling them.
         """
         interpreter, program = self.interpreter, self.traces.derivative
-        opaque = any(flow.foreign or flow.opaque_in_derivative > FLOAT64 for flow in self.flows)
-        if opaque or not self.large or not isinstance(interpreter, Widened):
+        if self.traces.has_opaque or not self.large or not isinstance(interpreter, Widened):
             return False
         checksums = partial(_checksums, interpreter, program.jaxpr)
         run = jit_once(self._key("branches", program), checksums)

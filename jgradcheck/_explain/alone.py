@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from jgradcheck._measure.rules import Inspection, Inspector, outermost
-from jgradcheck._program.analyses.suspects import Suspect, reached
+from jgradcheck._measure.rules import Inspection, Inspector
+from jgradcheck._program.analyses.suspects import Suspect, outermost, reached
 from jgradcheck._program.core import primitives, source
 from jgradcheck._program.core.rules import rule_kind
 from jgradcheck._program.core.trace import Program

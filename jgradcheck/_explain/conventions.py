@@ -7,10 +7,10 @@ from typing import Any
 import jax.numpy as jnp
 
 from jgradcheck._explain import patterns
+from jgradcheck._explain.fault_search import FaultSearch
 from jgradcheck._judge.findings import GAPS
 from jgradcheck._measure.judged import Judged
 from jgradcheck._measure.rules import Inspection, Inspector, worst_of
-from jgradcheck._measure.search import EntrySearch
 from jgradcheck._measure.subcheck import Subcheck
 from jgradcheck._report.results import Cause, Verdict
 from jgradcheck._runtime.errors import Attempt
@@ -45,7 +45,7 @@ def convention(found: Inspection, inspector: Inspector) -> str:
 def _pattern(judged: Judged) -> Cause | None:
     if judged.group is None or judged.locate is None:
         return None
-    return patterns.rearrangement(EntrySearch(judged.group, judged.locate()))
+    return patterns.rearrangement(FaultSearch(judged.group, judged.locate()))
 
 
 def _decomposes(found: Inspection) -> bool:

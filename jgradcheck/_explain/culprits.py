@@ -23,9 +23,6 @@ from jgradcheck._measure.judged import Judged
 from jgradcheck._measure.rules import (
     Inspection,
     Inspector,
-    by_definition,
-    innermost,
-    outermost,
     worst_of,
 )
 from jgradcheck._measure.subcheck import Subcheck
@@ -33,7 +30,14 @@ from jgradcheck._problem.intended import Departure
 from jgradcheck._program.analyses import forensics
 from jgradcheck._program.analyses.authors import registered_by
 from jgradcheck._program.analyses.forensics import Place
-from jgradcheck._program.analyses.suspects import Suspect, is_composite, is_rule, reached
+from jgradcheck._program.analyses.suspects import (
+    Suspect,
+    by_definition,
+    is_composite,
+    is_rule,
+    outermost,
+    reached,
+)
 from jgradcheck._program.core import source
 from jgradcheck._program.core.trace import Flat
 from jgradcheck._program.core.walk import Site, union
@@ -154,7 +158,7 @@ class _CulpritSearch:
         if values.is_surrogate and not values.is_linear:
             # With a surrogate, some rule or stop is meant to differ from its function. If several
             # rules fail alone, we cannot tell which of them is the mistake.
-            if len(candidates := innermost(faulty)) == 1:
+            if len(candidates := rules.innermost(faulty)) == 1:
                 yield from rules.culprits(candidates[0], self.inspector)
             return
         plainly_wrong, gaps = [x for x in faulty if x.plainly_wrong], self._failing_by(*GAPS)
@@ -204,7 +208,7 @@ class _CulpritSearch:
         """Name the innermost of the faulty rules that affect an unexplained leaf."""
         relevant = [found for found in faulty if found.affected & _mask(self.unexplained)]
         inside = [x for x in faulty if any(y.suspect.contains(x.suspect) for y in relevant)]
-        for found in innermost([*relevant, *inside]):
+        for found in rules.innermost([*relevant, *inside]):
             yield from rules.culprits(found, self.inspector)
             self.deliberate += rules.declarable([found.suspect])
         self._mark_explained(union([found.affected for found in relevant]))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jgradcheck._measure.search import EntrySearch
+from jgradcheck._explain.fault_search import FaultSearch
 from jgradcheck._numerics.arrays import only
 from jgradcheck._numerics.comparison import Comparison
 
@@ -26,7 +26,7 @@ class Extent:
     words: str
 
 
-def find(search: EntrySearch, first: int | None) -> Extent:
+def find(search: FaultSearch, first: int | None) -> Extent:
     """The extent of a fault. `first` is a position that is known to be wrong, if there is one.
 
     In a large leaf we bisect each axis, to find the smallest box outside which all is right.

@@ -13,16 +13,16 @@ from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evaluate.leafwise import LARGE
 from jgradcheck._explain import extent, losses, patterns, rules, steps
 from jgradcheck._explain.entry import quote
+from jgradcheck._explain.fault_search import FaultSearch
 from jgradcheck._explain.values import wrong_value
 from jgradcheck._explain.wording import Wording
 from jgradcheck._judge.differences import Location
-from jgradcheck._judge.findings import GAPS, LOSSES, Doubt, Fault
-from jgradcheck._judge.verdict import SKIPPED
+from jgradcheck._judge.findings import GAPS, LOSSES, Doubt, Fault, Finding
+from jgradcheck._judge.verdict import overall
 from jgradcheck._measure.group import Group
 from jgradcheck._measure.judged import Judged
 from jgradcheck._measure.probe import Probe
 from jgradcheck._measure.rules import Inspector
-from jgradcheck._measure.search import EntrySearch
 from jgradcheck._numerics.arrays import only
 from jgradcheck._numerics.bisection import largest_share
 from jgradcheck._report.phrases import count
@@ -135,13 +135,13 @@ def _explained(result: LeafResult, judged: Judged, inspector: Inspector) -> Leaf
 
 def skipped_result(name: str, mode: str) -> LeafResult:
     """The one result that an audit lists for a rule that could not be checked."""
-    cause, detail = Wording().summary(SKIPPED.finding)
+    cause, detail = Wording().summary(Finding(Doubt.SKIPPED))
     figures: dict[str, Any] = {"error": math.nan, "sensitivity": math.inf}
     return LeafResult(
         path=name,
         order=1,
         mode=mode,
-        verdict=SKIPPED.verdict,
+        verdict=overall([]),
         cause=cause,
         detail=detail,
         **figures,
@@ -204,11 +204,11 @@ def _mismatch(judged: Judged, at: Location) -> tuple[int, dict[str, Any]]:
     """For a wrong formula: the position that is most wrong, and the extent and pattern."""
     group, facts = judged.group, dict[str, Any]()
     assert group is not None
-    search = EntrySearch(group, at)
+    search = FaultSearch(group, at)
     is_linear = patterns.is_linear(search)
     if not is_linear and group.evaluator.reverse and at.weights.size == 1:
         # The error depends on the cotangent. We describe that of `jax.grad`, if it has one.
-        of_grad = EntrySearch(group, replace(at, weights=np.ones(1)))
+        of_grad = FaultSearch(group, replace(at, weights=np.ones(1)))
         if search.is_wrong(of_grad.whole):
             search, at, facts = of_grad, replace(at, entry=None), {"error": of_grad.whole.error}
     found = extent.find(search, at.entry)

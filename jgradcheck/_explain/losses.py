@@ -9,9 +9,9 @@ from jgradcheck._explain import origins, rules
 from jgradcheck._judge.thresholds import NOISE_SAFETY_FACTOR
 from jgradcheck._measure.judged import Judged
 from jgradcheck._measure.rounding import Rounding
-from jgradcheck._measure.rules import Inspector, by_definition, innermost
+from jgradcheck._measure.rules import Inspector
 from jgradcheck._numerics.arrays import norm
-from jgradcheck._program.analyses.suspects import Suspect
+from jgradcheck._program.analyses.suspects import Suspect, by_definition
 from jgradcheck._program.core.walk import union
 from jgradcheck._report.phrases import off_by, ratio
 
@@ -71,5 +71,5 @@ def imprecise_rules(judged: Judged, inspector: Inspector) -> Iterator[tuple[Susp
         where = origins.within_rule(own[0], suspect)
         yield suspect, f"Its {suspect.kind} rule goes out of range or stalls, {where}."
     if not places:
-        for found in innermost(inspector.inspect(on_path)):
+        for found in rules.innermost(inspector.inspect(on_path)):
             yield found.suspect, rules.evidence(found, inspector)

@@ -22,7 +22,12 @@ def line_to_paste(declared: Sequence[Declaration], deliberate: Sequence[str]) ->
 
 def of_evaluators(evaluators: Evaluators) -> Iterator[str]:
     widened = evaluators.widened
-    yield from evaluators.notes
+    if evaluators.traces is None and not evaluators.problem.eager:
+        why = "cannot be compiled as a whole" if evaluators.jit_refused else "cannot be traced"
+        yield f"The function {why}, so it ran step by step, unjitted."
+    if evaluators.widening_error is not None:
+        reason = str(evaluators.widening_error).strip().partition("\n")[0][:200]
+        yield f"jgradcheck could not run the function in float64 ({reason})."
     if isinstance(widened, Staged) and widened.step_kernel.vmap_failed:
         yield "The function cannot be vmapped, so its steps ran in a loop."
 

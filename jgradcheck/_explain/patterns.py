@@ -10,12 +10,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from jgradcheck._explain.fault_search import FaultSearch
 from jgradcheck._explain.triangles import unread_triangle
 from jgradcheck._explain.wording import Wording
 from jgradcheck._judge.thresholds import NOISE_SAFETY_FACTOR
 from jgradcheck._measure.judged import Judged
 from jgradcheck._measure.probe import Probe
-from jgradcheck._measure.search import EntrySearch
 from jgradcheck._numerics.comparison import Comparison
 from jgradcheck._numerics.dataflow import Dataflow
 from jgradcheck._program.analyses.forensics import lengths_of_sums
@@ -54,7 +54,7 @@ _DECLARE_IT = (
 
 
 def recognise(
-    judged: Judged, search: EntrySearch, wrong: Mapping[int, Comparison], *, linear: bool
+    judged: Judged, search: FaultSearch, wrong: Mapping[int, Comparison], *, linear: bool
 ) -> tuple[Cause | None, str]:
     """The cause of a wrong formula, and a sentence about it.
 
@@ -141,7 +141,7 @@ def _hint_for_factor(
     return "Look for a missing or extra scale."
 
 
-def _is_straight_through(search: EntrySearch, flow: Dataflow) -> bool:
+def _is_straight_through(search: FaultSearch, flow: Dataflow) -> bool:
     """Whether the function is constant around the point, and a rule or a stop gives it a slope.
 
     A slope of zero is not enough. `x * abs(x)` has one at zero, but is not constant there.
@@ -156,7 +156,7 @@ def _is_straight_through(search: EntrySearch, flow: Dataflow) -> bool:
     return max(abs(slope), bend) <= NOISE_SAFETY_FACTOR * reading.comparison.bound
 
 
-def rearrangement(search: EntrySearch) -> Cause | None:
+def rearrangement(search: FaultSearch) -> Cause | None:
     """The conjugate or transpose that would make the claimed derivative right, if there is one."""
     for cause, undo in _rearrangements(search):
         if all(_undoes(search, undo) for _ in range(_CONFIRMATIONS)):
@@ -164,7 +164,7 @@ def rearrangement(search: EntrySearch) -> Cause | None:
     return None
 
 
-def is_linear(search: EntrySearch) -> bool:
+def is_linear(search: FaultSearch) -> bool:
     """Whether the claimed derivative is proportional to its cotangent or tangent, as it must be."""
     group, direction, weights = search.group, search.direction, search.weights
     # We divide by a power of two, because that scales a linear rule's answer exactly in any dtype.
@@ -175,7 +175,7 @@ def is_linear(search: EntrySearch) -> bool:
     )
 
 
-def _rearrangements(search: EntrySearch) -> Iterator[tuple[Cause, Undo]]:
+def _rearrangements(search: FaultSearch) -> Iterator[tuple[Cause, Undo]]:
     """The conjugates and transposes that the shapes and dtypes allow, each with its undoing."""
     group = search.group
     shape, outputs = group.x.shape, group.evaluator.outputs
@@ -199,7 +199,7 @@ def _rearrangements(search: EntrySearch) -> Iterator[tuple[Cause, Undo]]:
         yield Cause.TRANSPOSED, lambda v, w: (w, v.astype(np.float64))
 
 
-def _undoes(search: EntrySearch, undo: Undo) -> bool:
+def _undoes(search: FaultSearch, undo: Undo) -> bool:
     """Whether the claim is wrong along a new direction, and right once the mistake is undone."""
     direction = search.redrawn()
     found = search.compare(direction)

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._explain import culprits, notes, rules
 from jgradcheck._explain.leaf import leaf_results, skipped_result
 from jgradcheck._judge.verdict import overall
 from jgradcheck._measure.judged import Judged
-from jgradcheck._measure.rules import Inspection, Inspector, innermost
+from jgradcheck._measure.rules import Inspection, Inspector
 from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem
 from jgradcheck._program.core.source import defined_at
@@ -45,7 +46,7 @@ class ReportBuilder:
         self.notes += [*notes.of_evaluators(evaluators), *notes.gaps_within_tolerance(leaves)]
         self._add_rules(inspector)
         used = [judged.group.evaluator for judged in leaves if judged.group]
-        self.precisions += map(evaluators.describe, used or [evaluators.widened or evaluators.own])
+        self.precisions += map(_precision_of, used or [evaluators.widened or evaluators.own])
 
     def add_audit(self, inspections: Sequence[Inspection], inspector: Inspector) -> None:
         """Add rules that were checked alone. Their operands are listed in place of leaves."""
@@ -56,9 +57,9 @@ class ReportBuilder:
             self.leaves += [replace(leaf, path=f"{name}: {leaf.path}") for leaf in results]
             self.leaves += [] if results else [skipped_result(name, self.options.modes[0])]
             self.notes += notes.gaps_within_tolerance(found.operands, f"{name}: ")
-        for found in innermost(inspections):
+        for found in rules.innermost(inspections):
             self.culprits += rules.culprits(found, inspector)
-        self.deliberate += rules.declarable(found.suspect for found in innermost(inspections))
+        self.deliberate += rules.declarable(found.suspect for found in rules.innermost(inspections))
         self._add_rules(inspector)
         if not inspections:
             self.notes.append(
@@ -92,3 +93,10 @@ class ReportBuilder:
             backend=self.problem.backend,
             route=", and ".join(dict.fromkeys(self.precisions)),
         )
+
+
+def _precision_of(evaluator: Evaluator) -> str:
+    backend = evaluator.setting.problem.backend
+    if not evaluator.widened:
+        return f"the function's own dtype on {backend}"
+    return f"float64 on {backend if evaluator.device is None else 'the host cpu'}"

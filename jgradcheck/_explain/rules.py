@@ -1,7 +1,7 @@
 """What a report says about a rule that was checked alone."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
@@ -11,7 +11,7 @@ from jgradcheck._explain.entry import quote
 from jgradcheck._judge.findings import GAPS, LOSSES, Fault
 from jgradcheck._measure.group import Group
 from jgradcheck._measure.judged import Judged
-from jgradcheck._measure.rules import Inspection, Inspector, innermost, worst_of
+from jgradcheck._measure.rules import Inspection, Inspector, worst_of
 from jgradcheck._measure.search import EntrySearch
 from jgradcheck._problem.intended import Departure
 from jgradcheck._program.analyses.authors import batching_rules
@@ -169,3 +169,9 @@ def declarable(suspects: Iterable[Suspect]) -> list[str]:
 
 def names_for_intended(sites: Iterable[Site]) -> list[str]:
     return sorted({departure.name for departure in map(Departure.at, sites) if departure})
+
+
+def innermost(inspections: Sequence[Inspection]) -> list[Inspection]:
+    """The faulty ones that have no faulty one inside them."""
+    faulty = [found for found in inspections if found.verdict is Verdict.FAIL]
+    return [a for a in faulty if not any(a.suspect.contains(b.suspect) for b in faulty)]

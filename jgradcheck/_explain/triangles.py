@@ -6,14 +6,14 @@ for a step that moves one triangle alone, and right under a constraint.
 
 import numpy as np
 
+from jgradcheck._explain.fault_search import FaultSearch
 from jgradcheck._explain.wording import Wording
-from jgradcheck._measure.search import EntrySearch
 
 _CONFIRMATIONS = 3  # A constraint must make the derivative right along this many new directions.
 _FIT = 1 / 1024  # The share of the gap that may remain. The right constraint leaves only noise.
 
 
-def unread_triangle(search: EntrySearch, path: str | None, wording: Wording) -> str:
+def unread_triangle(search: FaultSearch, path: str | None, wording: Wording) -> str:
     """A sentence about the constraint under which the derivative is right. Empty if there is none.
 
     `path` is the leaf's, if it is one of the user's arguments.

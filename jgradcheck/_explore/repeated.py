@@ -22,7 +22,7 @@ from jgradcheck._judge.tolerance import same_function_rtol
 from jgradcheck._numerics.arrays import distance, finite_sizes, norm
 from jgradcheck._problem.problem import Problem, Traces
 from jgradcheck._problem.vectors import to_vector, width
-from jgradcheck._program.analyses.suspects import is_rule, reached
+from jgradcheck._program.analyses.suspects import rules_of
 from jgradcheck._program.core import primitives, source
 from jgradcheck._program.core.features import expanded_sites
 from jgradcheck._program.core.walk import Site
@@ -161,9 +161,7 @@ def _opaque_sites(traces: Traces) -> list[Site]:
 
 def _culprits(traces: Traces) -> tuple[Culprit, ...]:
     """The rule that runs the opaque code. If several do, we cannot tell which, and name none."""
-    primal = traces.primal
     lines = {line for site in _opaque_sites(traces) for line in source.stack(site)}
-    rules = reached(primal, range(len(primal.jaxpr.invars) - len(primal.consts)), is_rule)
-    custom = [rule for rule in rules if rule.is_custom]
+    custom = [rule for rule in rules_of(traces.primal) if rule.is_custom]
     found = {r.definition: r for r in custom if r.call in lines or len(custom) == 1}
     return tuple(named(rule, _WHY) for rule in found.values()) if len(found) == 1 else ()

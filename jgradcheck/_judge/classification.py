@@ -41,9 +41,7 @@ def classify(evidence: Evidence, at: Evaluation, *, long_steps: bool = False) ->
         return finding.because(Fault.DISAGREES)
     # In a large leaf, a gap inside the tolerance may still come from one very wrong entry.
     if (entry := probes.dominant_entry()) and entry.is_wrong(found.tolerance):
-        return replace(
-            finding, reason=Fault.DISAGREES, gap=entry.comparison, location=entry.location
-        )
+        return replace(at_entry(finding, entry), error=finding.error)
     if found.is_beyond_tolerance:
         return finding.because(Doubt.SMALL_GAP)
     if found.is_resolved:
@@ -53,15 +51,8 @@ def classify(evidence: Evidence, at: Evaluation, *, long_steps: bool = False) ->
 
 def unclassified(at: Evaluation, probes: Probes, found: Differences) -> SlopeFinding:
     """The figures of a measurement, as a finding that is unresolved until a stage says more."""
-    figures = found.error, found.sensitivity
-    return SlopeFinding(
-        Doubt.UNRESOLVED,
-        *figures,
-        evaluation=at,
-        probes=probes,
-        differences=found,
-        gap=found.widest,
-    )
+    figures = Doubt.UNRESOLVED, found.error, found.sensitivity
+    return SlopeFinding(*figures, evaluation=at, probes=probes, differences=found, gap=found.widest)
 
 
 def at_entry(finding: SlopeFinding, entry: EntryGap) -> SlopeFinding:

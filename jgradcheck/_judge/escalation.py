@@ -75,7 +75,5 @@ def is_within_float32_constants(found: Differences) -> bool:
     # error that is large for a weak one.
     relative = found.comparisons.get(Kind.RELATIVE)
     slack = limits.MAX_SMALL_GAP_IN_TOLERANCES
-    may_hide_error = (
-        relative is not None and relative.gap > relative.bound + slack * relative.negligible
-    )
+    may_hide_error = relative and relative.gap > relative.bound + slack * relative.negligible
     return explained and not may_hide_error and not found.is_beyond_tolerance

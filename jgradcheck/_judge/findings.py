@@ -53,9 +53,7 @@ class Doubt(Enum):
     SAMPLER = auto()
     CANCELS_IN_USE = auto()  # A rule is wrong alone, but only in a way that the function cancels.
     STAIRCASE = auto()
-    GUARD = (
-        auto()
-    )  # The point is in a narrow band whose slope is not that of the function around it.
+    GUARD = auto()  # The point is in a narrow band with another slope than the function around it.
     VALUE_OVERFLOWS = auto()
     FLAT_IN_DTYPE = auto()
     ROUNDING_UNKNOWN = auto()

@@ -65,8 +65,7 @@ def _judge_feature(
     """
     if coarse.jump_at_edge() < limits.MIN_JUMP_OF_GUARD * abs(_mean_gap(coarse)):
         return finding
-    reason = Fault.MISSES_SLOPE if _is_meant_to_be_smooth(evidence) else Doubt.GUARD
-    return replace(finding, reason=reason, error=coarse.gaps[0].error)
+    return replace(finding, reason=_fault_or(Doubt.GUARD, evidence), error=coarse.gaps[0].error)
 
 
 def _judge_steps(evidence: Evidence, finding: SlopeFinding, coarse: CoarseEvidence) -> SlopeFinding:
@@ -75,13 +74,13 @@ def _judge_steps(evidence: Evidence, finding: SlopeFinding, coarse: CoarseEviden
     variation = finding.evaluation.slope_variation() * coarse.gaps[0].size
     if variation > limits.MAX_SPREAD_OF_STEADY_GAP * abs(_mean_gap(coarse)):
         return finding.because(Doubt.UNRESOLVED)
-    reason = Fault.MISSES_SLOPE if _is_meant_to_be_smooth(evidence) else Doubt.STAIRCASE
-    return replace(finding, reason=reason, error=coarse.gaps[0].error)
+    return replace(finding, reason=_fault_or(Doubt.STAIRCASE, evidence), error=coarse.gaps[0].error)
 
 
-def _is_meant_to_be_smooth(evidence: Evidence) -> bool:
+def _fault_or(doubt: Doubt, evidence: Evidence) -> Fault | Doubt:
     """A quantiser's author means its steps. A solver or a rule stands for a smooth function."""
     facts = evidence.facts
-    return not facts.flow.quantised and (
-        facts.flow.solver or facts.single_rule or has_wrong_rule(evidence)
-    )
+    if facts.flow.quantised:
+        return doubt
+    is_meant_to_be_smooth = facts.flow.solver or facts.single_rule or has_wrong_rule(evidence)
+    return Fault.MISSES_SLOPE if is_meant_to_be_smooth else doubt

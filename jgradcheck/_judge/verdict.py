@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from jgradcheck._judge import classification, dtype, groups, parts, precision, small_gaps, zeros
 from jgradcheck._judge.evidence import Evidence
-from jgradcheck._judge.findings import Agreement, Decision, Doubt, Fault, Finding, SlopeFinding
+from jgradcheck._judge.findings import Agreement, Decision, Doubt, Fault, SlopeFinding
 from jgradcheck._judge.staircase import judge_staircase
 from jgradcheck._judge.values import judge_values
 from jgradcheck._options import Options
@@ -13,7 +13,6 @@ from jgradcheck._report.results import Verdict, worst
 # Under these doubts about a whole leaf, a single entry can still be shown to be wrong.
 _DOUBTS_TO_SWEEP = (Doubt.KINK, Doubt.JUMP, Doubt.UNRESOLVED, Doubt.SMALL_GAP, Doubt.LOOSE_SOLVER)
 _VERDICTS = {Agreement: Verdict.PASS, Fault: Verdict.FAIL, Doubt: Verdict.INCONCLUSIVE}
-SKIPPED = Decision(Verdict.INCONCLUSIVE, Finding(Doubt.SKIPPED))
 
 
 def judge(evidence: Evidence, options: Options) -> Decision:

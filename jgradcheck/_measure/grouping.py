@@ -42,7 +42,6 @@ class Settlement:
     agreed: bool
     total: WeightedSum
     reading: Reading
-    claims_zero: bool = False
 
     @cached_property
     def careful_reading(self) -> Reading:
@@ -86,22 +85,15 @@ class Grouping:
         zeros = [leaf for leaf in smooth if leaf not in strong and _claims_zero(total, leaf)]
         self._settle(total, sorted(strong))
         if zeros:
-            self._settle(WeightedSum(Group(evaluator, zeros, self._rtol)), zeros, claims_zero=True)
+            self._settle(WeightedSum(Group(evaluator, zeros, self._rtol), claims_zero=True), zeros)
         return self._settled
 
-    def _settle(
-        self,
-        total: WeightedSum,
-        leaves: list[int],
-        *,
-        claims_zero: bool = False,
-        split_up: bool = True,
-    ) -> None:
+    def _settle(self, total: WeightedSum, leaves: list[int], *, split_up: bool = True) -> None:
         """Take the troubled leaves out of a group, until the rest agree."""
-        while len(leaves) >= (1 if claims_zero else self._fewest):
-            outcome, reading = _survey(total, leaves, claims_zero=claims_zero)
+        while len(leaves) >= (1 if total.claims_zero else self._fewest):
+            outcome, reading = _survey(total, leaves)
             agreed = outcome is GroupOutcome.AGREES
-            settlement = Settlement(Precision.WIDENED, agreed, total, reading, claims_zero)
+            settlement = Settlement(Precision.WIDENED, agreed, total, reading)
             if outcome is GroupOutcome.CONSTANTS_MAY_DIFFER:
                 settlement = self._agreement_when_retraced(leaves) or settlement
             if settlement.agreed:
@@ -154,15 +146,13 @@ class Grouping:
         return suspects
 
 
-def _survey(
-    total: WeightedSum, leaves: Sequence[int], *, claims_zero: bool = False
-) -> tuple[GroupOutcome, Reading]:
+def _survey(total: WeightedSum, leaves: Sequence[int]) -> tuple[GroupOutcome, Reading]:
     """Try one kind of direction after another, as far as the first that does not agree."""
-    kinds = [Kind.ABSOLUTE] if claims_zero else [Kind.ALIGNED, Kind.ABSOLUTE]
-    if total.weights.size > 1 and not claims_zero:
+    kinds = [Kind.ABSOLUTE] if total.claims_zero else [Kind.ALIGNED, Kind.ABSOLUTE]
+    if total.weights.size > 1 and not total.claims_zero:
         # A leaf that moves little because it is strong in one output may be wrong in another.
         kinds.append(Kind.RELATIVE)
-    surveys = [SumSurvey(total, leaves, kind, claims_zero=claims_zero) for kind in kinds]
+    surveys = [SumSurvey(total, leaves, kind) for kind in kinds]
     for survey in surveys:
         outcome = judge_group(escalate(survey.measure))
         if outcome is not GroupOutcome.AGREES:

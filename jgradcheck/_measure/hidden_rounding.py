@@ -5,6 +5,7 @@ Differences would take that for a slope of zero.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import jax.numpy as jnp
@@ -19,24 +20,24 @@ from jgradcheck._judge.thresholds import NOISE_SAFETY_FACTOR
 from jgradcheck._measure.group import Group
 from jgradcheck._numerics.arrays import changes
 from jgradcheck._numerics.dataflow import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from jgradcheck._numerics.slopes import both_sides
+from jgradcheck._numerics.slopes import richardson
 from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem
 from jgradcheck._problem.vectors import from_vector, place, to_vector
 from jgradcheck._program.analyses.suspects import operand_watcher, reached
 from jgradcheck._program.core.dtypes import narrowest
-from jgradcheck._program.core.primitives import is_opaque
+from jgradcheck._program.core.primitives import is_foreign
 from jgradcheck._program.core.trace import Flat, Program
-from jgradcheck._program.core.walk import WIDENED_KERNELS, in_kernel
 from jgradcheck._runtime.errors import Attempt
 
-_LONG_STEP = 2.0**-5  # Eight roundings of bfloat16, so that even that responds.
 # From a number that a dtype holds exactly, a step of a quarter of a rounding changes no rounded
-# input, and about one in six of the results that are rounded later. The other two steps move all.
-_STEPS_IN_ROUNDINGS = np.array([1 / 4, 8, 16])
+# input, and about one in six of the results that are rounded later. The other three steps move all.
+_STEPS_IN_ROUNDINGS = np.array([1 / 4, 8, 16, 32])
 # A missing change counts only if it should have been this many roundings of the declared dtype.
 _MIN_VISIBLE_ROUNDINGS = 16
-_DIRECTIONS = 4  # So that a function with one output has several samples too.
+_FLOAT64_NOISE = 256 * FLOAT64  # Ordinary cancellation. A term that it hides is nearly harmless.
+# A function with one output needs several samples too. Most code is cleared by the first two.
+_DIRECTIONS = (2, 4)
 
 
 def with_hidden_rounding(evaluators: Evaluators) -> Evaluator | None:
@@ -60,13 +61,7 @@ def _seeds(own: Evaluator) -> Sequence[Any]:
 
 def _foreign_calls(program: Program, args: Sequence[Any]) -> Iterator[tuple[Flat, list[Any]]]:
     """Each opaque operation as a function of its own, with the operands of its first call."""
-    found = reached(
-        program,
-        range(len(args)),
-        lambda site: (
-            is_opaque(site.eqn) and site.name not in WIDENED_KERNELS and not in_kernel(site)
-        ),
-    )
+    found = reached(program, range(len(args)), is_foreign)
     with Attempt("record the operands of opaque operations"):
         calls = operand_watcher(program, [suspect for suspect in found if suspect.moving])(args)
         return ((s.alone(xs[0]), [xs[0][i] for i in s.moving]) for s, xs in calls.items() if xs)
@@ -78,36 +73,39 @@ def _coarsest(calls: Iterator[tuple[Flat, list[Any]]], own: Evaluator) -> float:
 
 
 def _roundoff(fn: Flat, xs: Sequence[Any], own: Evaluator) -> float:
-    """That of the narrowest dtype whose short steps most of the outputs fail to follow."""
-    roundoffs = [u for u in (BFLOAT16, FLOAT16, FLOAT32) if u > narrowest(xs)]
-    if not roundoffs:
-        return FLOAT64
+    """That of the narrowest dtype whose short steps most entries of some output fail to follow."""
+    found = FLOAT64
     with Attempt("run foreign code alone"):
-        if (evaluator := _at_exact_operands(fn, xs, own)) is None:
-            return FLOAT64
+        if narrowest(xs) >= BFLOAT16 or (evaluator := _at_exact_operands(fn, xs, own)) is None:
+            return found
         group = Group(evaluator, [leaf for leaf, x in enumerate(xs) if x.size])
-        directions = [group.draw(Kind.RELATIVE, k, evaluator.weights) for k in range(_DIRECTIONS)]
 
-        def moved(steps: np.ndarray) -> np.ndarray:
-            each = (evaluator.along(direction, steps) for direction in directions)
-            return np.concatenate([changes(rows, evaluator.base) for rows in each], axis=1)
+        @cache
+        def along(k: int, u: float) -> np.ndarray:
+            direction = group.draw(Kind.RELATIVE, k, evaluator.weights)
+            return changes(group.values(direction, u * _STEPS_IN_ROUNDINGS), evaluator.base)
 
-        long, longer = np.abs(moved(np.array([_LONG_STEP, 2 * _LONG_STEP])))
-        follows = longer > long  # A single jump, as `floor` makes, is the same after both steps.
-        values = np.tile(np.abs(evaluator.base), _DIRECTIONS)
-        least = _MIN_VISIBLE_ROUNDINGS * evaluator.working_roundoff * values
-        sizes = values + long / _LONG_STEP  # A result that cancels has the noise of its terms.
-        for u in roundoffs:
-            steps = u * _STEPS_IN_ROUNDINGS
-            up, down = np.split(moved(both_sides(steps)), 2)
-            expected = long * (steps[0] / _LONG_STEP)
-            should_respond = follows & (expected > least)
-            # Code that is hidden in float32 must not be taken for half precision by its noise.
-            noise = _MIN_VISIBLE_ROUNDINGS * (FLOAT32 if u > FLOAT32 else FLOAT64) * sizes
-            falls_short = (up[0] == 0) | _misses_a_term(steps, up, down, noise)
-            if 2 * np.count_nonzero(should_respond & falls_short) > should_respond.sum():
-                return u
-    return FLOAT64
+        def moved(u: float, directions: int) -> np.ndarray:
+            return np.stack([along(k, u) for k in range(directions)], axis=1)
+
+        def share_missed(u: float, directions: int) -> float:
+            _, long, longer, *_ = np.abs(moved(BFLOAT16, directions))
+            values, slopes = np.abs(evaluator.base), long / (BFLOAT16 * _STEPS_IN_ROUNDINGS[1])
+            least = _MIN_VISIBLE_ROUNDINGS * evaluator.working_roundoff * values
+            # A single jump, as `floor` makes, is the same after both of the long steps.
+            should_respond = (longer > long) & (slopes * u * _STEPS_IN_ROUNDINGS[0] > least)
+            # Code that runs in float32 must not be taken for half precision by its noise. A result
+            # that cancels has the noise of its terms. Any further noise shows in the curvature.
+            known = min(max(found, evaluator.working_roundoff, _FLOAT64_NOISE), FLOAT32)
+            noise = known * (values + slopes)
+            missed = should_respond & _falls_short(moved(u, directions), u, noise)
+            spans = evaluator.outputs.spans
+            return max(missed[:, s].sum() / max(should_respond[:, s].sum(), 1) for s in spans)
+
+        for u in (u for u in (FLOAT32, FLOAT16, BFLOAT16) if u > narrowest(xs)):
+            if share_missed(u, _DIRECTIONS[0]) >= 1 / 2 and share_missed(u, _DIRECTIONS[1]) > 1 / 2:
+                found = u
+    return found
 
 
 def _at_exact_operands(fn: Flat, xs: Sequence[Any], own: Evaluator) -> Evaluator | None:
@@ -132,15 +130,16 @@ def _at_exact_operands(fn: Flat, xs: Sequence[Any], own: Evaluator) -> Evaluator
     return evaluator_at([place(from_vector(v, x.shape, x.dtype), x) for v, x in pairs])
 
 
-def _misses_a_term(
-    steps: np.ndarray, up: np.ndarray, down: np.ndarray, noise: np.ndarray
-) -> np.ndarray:
-    """The outputs whose slope at the first step is not the one on which the other two agree.
+def _falls_short(moved: np.ndarray, u: float, noise: np.ndarray) -> np.ndarray:
+    """The outputs whose slope at the short step is zero, or not what long steps converge to.
 
-    That happens if only one term is rounded, as in `x + half_precision(x)`. Kinks would set the two
-    longer steps apart too, and a fast wave would show its curvature at the short step.
+    The second happens if only one term is rounded, as in `x + half_precision(x)`. A kink or a fast
+    wave sets the slopes apart too, but it also gives the short step another curvature.
     """
-    short, long, longer = (up - down) / (2 * steps[:, None])
-    curvature = np.abs(up[0] + down[0]) / steps[0] ** 2
-    explained = NOISE_SAFETY_FACTOR * np.abs(long - longer) + curvature * steps[1]
-    return np.abs(short - long) > explained + noise / steps[0]
+    steps, (up, down) = u * _STEPS_IN_ROUNDINGS[:, None, None], np.split(moved, 2)
+    slopes, curvatures = (up - down) / (2 * steps), (up + down) / steps**2
+    coarse, fine = richardson(slopes[:0:-1], steps[:0:-1])
+    unseen_curvature = np.abs(curvatures[0] - curvatures[1]) - 2 * noise / steps[0] ** 2
+    truncation = np.abs(coarse - fine) + np.abs(slopes[1] - fine) * (steps[0] / steps[1]) ** 2
+    explained = NOISE_SAFETY_FACTOR * truncation + unseen_curvature.clip(0) * steps[1]
+    return (up[0] == 0) | (np.abs(slopes[0] - fine) > explained + noise / steps[0])

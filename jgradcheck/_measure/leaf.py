@@ -46,9 +46,8 @@ def decide(subcheck: Subcheck, leaf: int, inspector: Inspector | None = None) ->
         settlement = subcheck.settled.get(leaf)
         if settlement is None or (evaluation := at(settlement.precision)) is None:
             return None
-        return GroupResult(
-            evaluation, ProbesInGroup(evaluation.group, settlement), settlement.agreed
-        )
+        probes = ProbesInGroup(evaluation.group, settlement)
+        return GroupResult(evaluation, probes, settlement.agreed)
 
     own = LeafEvaluation(subcheck, rules, Precision.OWN, evaluators.own)
     facts = Facts(
@@ -90,10 +89,8 @@ class LeafEvaluation:
         self._subcheck, self._rules, self._evaluator = subcheck, rules, evaluator
         leaf = self._leaf = rules.leaf
         self.precision, self.group = precision, Group(evaluator, [leaf], subcheck.options.rtol)
-        constants = evaluator.flows[leaf].constants
-        self.roundoffs = Roundoffs(
-            evaluator.value_roundoff(leaf), evaluator.derivative_roundoff(leaf), constants
-        )
+        of_values, of_derivative = self.group.roundoff, evaluator.derivative_roundoff(leaf)
+        self.roundoffs = Roundoffs(of_values, of_derivative, self.group.flow.constants)
 
     def same_values(self) -> bool:
         return self._subcheck.values.same_values(self._evaluator)
@@ -120,9 +117,8 @@ class LeafEvaluation:
         weights = self._evaluator.weights
         vector = self.group.draw(Kind.RELATIVE, 0, weights).vector(self._leaf)
         ranges = self.group.derivative_noise.term_ranges(vector, weights, STAIRCASE_STEPS[0])
-        return size_of(ranges) / (
-            size_of(self._evaluator.terms(self._leaf, vector, weights)) or 1.0
-        )
+        slope = size_of(self._evaluator.terms(self._leaf, vector, weights))
+        return size_of(ranges) / (slope or 1.0)
 
     def has_infinite_slope_elsewhere(self) -> bool:
         evaluator = self._evaluator

@@ -62,9 +62,7 @@ class DerivativeNoise:
         evaluator = self._evaluator
         if evaluator.perturbed is not None and not evaluator.linear:
             with Attempt("perturb the derivative"):
-                noisy = evaluator.perturbed.terms(self._leaf, vector, weights)
-                exact = evaluator.terms(self._leaf, vector, weights)
-                return norm(finite_sizes(noisy - exact)) / EXAGGERATION
+                return self._change_under(evaluator.perturbed, vector, weights) / EXAGGERATION
         return 0.0
 
     def is_all_noise(self, vector: np.ndarray, weights: np.ndarray) -> bool:
@@ -82,12 +80,11 @@ class DerivativeNoise:
     def _of_opaque_operations(self, vector: np.ndarray, weights: np.ndarray) -> float:
         """How far the terms move when the operands of narrow, opaque code are rounded otherwise."""
         dithered = self._evaluator.dithered if self.is_narrow and self._careful else None
-        if dithered is None:
-            return 0.0
-        other, own = (
-            each.terms(self._leaf, vector, weights) for each in (dithered, self._evaluator)
-        )
-        return norm(finite_sizes(other - own))
+        return self._change_under(dithered, vector, weights) if dithered else 0.0
+
+    def _change_under(self, other: Evaluator, vector: np.ndarray, weights: np.ndarray) -> float:
+        changed, exact = (e.terms(self._leaf, vector, weights) for e in (other, self._evaluator))
+        return norm(finite_sizes(changed - exact))
 
     def term_ranges(self, vector: np.ndarray, weights: np.ndarray, step: float) -> np.ndarray:
         """How far each term of the claimed slope ranges over neighbours a relative `step` away."""
@@ -104,9 +101,8 @@ class DerivativeNoise:
                     near = evaluator.push({leaf: vector}, point).tangent()
                 low, high = np.fmin(low, near), np.fmax(high, near)
             self._ranges[step] = weights, finite_sizes(np.subtract(high, low))
-        return np.abs(
-            masked_product(self._ranges[step][1], vector if evaluator.reverse else weights)
-        )
+        factors = vector if evaluator.reverse else weights
+        return np.abs(masked_product(self._ranges[step][1], factors))
 
 
 def relative_scatter(evaluator: Evaluator, leaf: int) -> float:

@@ -14,9 +14,7 @@ from jgradcheck._numerics.arrays import norm
 from jgradcheck._numerics.slopes import Slopes, one_step_estimates
 from jgradcheck._numerics.weights import equalising
 
-_MAX_DIRECTIONS = (
-    72  # Up to 64 aligned ones, which cut the noise of narrow arithmetic to an eighth.
-)
+_MAX_DIRECTIONS = 72  # Up to 64 are aligned, which cuts narrow arithmetic's noise to an eighth.
 _MAX_NOISE_TO_AVERAGE = 4  # As a multiple of the slope. So many directions cannot resolve more.
 # Narrow arithmetic has a narrow range too. This is the square root of float16's largest number.
 _MAX_NARROW_WEIGHT = 2.0**8
@@ -34,9 +32,12 @@ class OutputSurvey(Survey):
         is_gradient = self.evaluator.reverse and self.weights.size == 1
         super().__init__(group, [Kind.ABSOLUTE] if is_gradient else self.repeated_kinds)
 
+    def _overshoots(self, kind: Kind) -> bool:
+        """Whether the steps are absolute, and an entry is so tiny that half of them are longer."""
+        return kind is Kind.ABSOLUTE and self._has_tiny_entry
+
     @cached_property
-    def _absolute_overshoots(self) -> bool:
-        """Whether an entry is so tiny that half of the absolute steps are longer than it is."""
+    def _has_tiny_entry(self) -> bool:
         group, steps = self.group, self.group.all_steps
         scale, middle = group.scale(Kind.RELATIVE), steps[-len(steps) // 2]
         tiny = scale < middle * group.least_scale(group.leaf, Kind.ABSOLUTE)
@@ -76,7 +77,7 @@ class OutputSurvey(Survey):
         steps = self._steps(self.group.quick_steps)
         values = self.group.values(direction, steps)
         found = self.group.slopes(steps, values)
-        if kind is Kind.ABSOLUTE and self._absolute_overshoots:
+        if self._overshoots(kind):
             ignored = ~found.converged  # Such steps say nothing about whether there is a kink.
             slope, bound = (np.where(ignored, 0.0, x) for x in (found.slope, found.bound))
             found = replace(found, slope=slope, bound=bound, too_fast=ignored)
@@ -88,9 +89,7 @@ class OutputSurvey(Survey):
         weights, unusable = evaluator.weights, ~np.isfinite(evaluator.base)
         if weights.size > 1:
             sizes = equalising(pilots, evaluator.outputs.spans, group.tolerance.relative)
-            weights = weights * np.minimum(
-                sizes, np.inf if group.in_float64 else _MAX_NARROW_WEIGHT
-            )
+            weights = weights * (sizes if group.in_float64 else sizes.clip(0, _MAX_NARROW_WEIGHT))
             unusable |= pilots[0].nondifferentiable
         return np.where(unusable, 0.0, weights) if unusable.any() else weights
 
@@ -139,8 +138,7 @@ class OutputSurvey(Survey):
             size = max(comparisons[Kind.ALIGNED].size, comparisons[Kind.RELATIVE].size)
             comparisons[Kind.ALIGNED] = replace(comparisons[Kind.ALIGNED], size=size)
         ignored = any(reading.slopes.too_fast.any() for reading in self.readings)
-        incomplete = ignored and self._absolute_overshoots
-        return replace(found, comparisons=comparisons, incomplete=incomplete)
+        return replace(found, comparisons=comparisons, incomplete=ignored and self._has_tiny_entry)
 
     @property
     def aligned(self) -> Reading:
@@ -149,10 +147,7 @@ class OutputSurvey(Survey):
     def nondifferentiable_reading(self) -> Reading | None:
         """One along which some output has no derivative."""
         found = (reading for reading in self.readings if reading.slopes.nondifferentiable.any())
-        trusted = (
-            r for r in found if r.probe.kind is not Kind.ABSOLUTE or not self._absolute_overshoots
-        )
-        return next(trusted, None)
+        return next((each for each in found if not self._overshoots(each.probe.kind)), None)
 
     def location(self) -> Location:
         """The direction with the widest gap, or else a term that is not finite."""

@@ -1,7 +1,7 @@
 """The judge's `Probes` for a leaf that is measured alone, and for one that its group settled."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cache
 
 from jgradcheck._judge import thresholds as limits
 from jgradcheck._judge.differences import Differences, Effort, EntryGap, Kind, Location
@@ -24,7 +24,7 @@ class ProbesAlone:
 
     def differences(self, effort: Effort) -> Differences:
         found = self._survey.measure(effort)
-        vars(self).pop("_dominant_entry", None)  # It belongs to the readings before these.
+        self._dominant_entry = cache(self._seek_dominant_entry)  # It belongs to these readings.
         return replace(found, nondifferentiable=singularities.is_nondifferentiable(self._survey))
 
     def claims_zero(self) -> bool:
@@ -38,10 +38,9 @@ class ProbesAlone:
         return self._survey.aligned.error_by_step(self._survey.aligned.comparison.scale)
 
     def dominant_entry(self) -> EntryGap | None:
-        return self._dominant_entry
+        return self._dominant_entry()
 
-    @cached_property
-    def _dominant_entry(self) -> EntryGap | None:
+    def _seek_dominant_entry(self) -> EntryGap | None:
         survey, tolerance = self._survey, self._survey.group.tolerance
         reading, found = survey.widest([r for r in survey.readings if not r.probe.is_aligned])
         # A gap below that of one plainly wrong entry among all of them needs no search.
@@ -92,7 +91,7 @@ class ProbesInGroup(ProbesAlone):
         return with_whole_gap(self._reading, probe.claimed(leaf).slope, share_size(probe, leaf))
 
     def claims_zero(self) -> bool:
-        return self._settlement.claims_zero
+        return self._settlement.total.claims_zero
 
     def location(self) -> Location:
         probe, leaf = self._reading.probe, self._group.leaf

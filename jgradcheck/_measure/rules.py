@@ -5,17 +5,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from jgradcheck._evaluate.leaves import Leaves
 from jgradcheck._judge.evidence import PartResult
 from jgradcheck._judge.findings import GAPS, Decision, Fault
 from jgradcheck._judge.parts import any_fails, as_cancelling, cancels_in_use, is_cleared
 from jgradcheck._judge.thresholds import MAX_FAULT_DILUTION
 from jgradcheck._judge.verdict import overall
-from jgradcheck._measure.context import as_used, in_context
 from jgradcheck._measure.judged import Judged, shown
 from jgradcheck._measure.subcheck import Subcheck, subchecks
 from jgradcheck._options import Options
+from jgradcheck._problem.parts import alone, as_used, in_context
 from jgradcheck._problem.problem import Problem
-from jgradcheck._program.analyses.suspects import Suspect, is_rule, operand_watcher, reached
+from jgradcheck._program.analyses import suspects as analysis
+from jgradcheck._program.analyses.suspects import Suspect
 from jgradcheck._program.core.walk import union
 from jgradcheck._report.results import Verdict
 from jgradcheck._runtime.errors import Attempt
@@ -105,15 +107,15 @@ class Inspector:
     def rules(self) -> list[Suspect]:
         """The custom rules that the leaves' derivatives pass through, outermost first."""
         program = self.problem.program
-        return reached(program, range(len(self.problem.xs)), is_rule) if program else []
+        return analysis.rules_of(program) if program else []
 
     @cached_property
     def outermost(self) -> list[Suspect]:
-        return outermost(self.rules)
+        return analysis.outermost(self.rules)
 
     def likeliest(self, suspects: Sequence[Suspect]) -> list[Suspect]:
         """One call of each rule: that which most leaves flow into. The user's own come first."""
-        groups = by_definition(suspects)
+        groups = analysis.by_definition(suspects)
         calls = (max(group, key=lambda call: union(call.masks).bit_count()) for group in groups)
         return sorted(calls, key=lambda suspect: suspect.definition.installed)
 
@@ -137,7 +139,7 @@ class Inspector:
         new = [s for s in dict.fromkeys(suspects) if s.moving and s not in known]
         assert self.problem.program is not None
         with Attempt("record the operands of the rules") as attempt:
-            watch = operand_watcher(self.problem.program, new)
+            watch = analysis.operand_watcher(self.problem.program, new)
             self._calls |= {s: (calls, watch) for s, calls in watch(self.problem.xs).items()}
         if attempt.error:
             self.done |= {suspect: Inspection(suspect) for suspect in new}
@@ -159,13 +161,9 @@ class Inspector:
         return inspections[0]
 
     def _alone(self, suspect: Suspect, operands: list) -> Inspection:
-        xs, masks = (
-            [operands[i] for i in suspect.moving],
-            [suspect.masks[i] for i in suspect.moving],
-        )
-        fn, eager = suspect.alone(operands), self.problem.eager
-        problem = Problem(fn, xs, suspect.names, suspect.output_names, generic=False, eager=eager)
+        problem = replace(alone(suspect, operands), eager=self.problem.eager)
         found = self._check(suspect, problem, self.options)
+        masks = [suspect.masks[i] for i in suspect.moving]
         # The leaves beyond the operands are the seeds of a higher order, which all of them share.
         flows = [masks[j.leaf] if j.leaf < len(masks) else union(masks) for j in found]
         return Inspection(suspect, found, flows)
@@ -184,7 +182,12 @@ class Inspector:
         if len(suspect.masks) < 2 or not error < math.inf:
             return found
         leaves = [leaf for leaf in range(len(self.problem.xs)) if found.affected >> leaf & 1]
-        if not (tied := in_context(self.problem, suspect, leaves, operands_at, self.options.seed)):
+        point = Leaves(self.problem.xs, self.options.seed, widened=False, device=None)
+
+        def moved(leaf: int, k: int, step: float) -> object:
+            return point.moved(leaf, point.draw(leaf, [4, k]), step)
+
+        if not (tied := in_context(self.problem, suspect, leaves, operands_at, moved)):
             return found
         rtol = min(error / MAX_FAULT_DILUTION, _MOTION_ACCURACY)
         again = self._check(suspect, tied, replace(self.options, rtol=rtol))
@@ -209,21 +212,3 @@ class Inspector:
             return found
         excused = [replace(j, decision=as_cancelling(j.decision)) for j in found.operands]
         return replace(found, operands=excused)
-
-
-def by_definition(suspects: Sequence[Suspect]) -> list[list[Suspect]]:
-    """The calls of each rule."""
-    definitions = dict.fromkeys(suspect.definition for suspect in suspects)
-    return [[s for s in suspects if s.definition == definition] for definition in definitions]
-
-
-def outermost(suspects: Sequence[Suspect]) -> list[Suspect]:
-    """Those that lie inside no other. A rule overrides the rules that its function calls."""
-    sites = {suspect.site for suspect in suspects}
-    return [s for s in suspects if sites.isdisjoint(s.site.ancestors())]
-
-
-def innermost(inspections: Sequence[Inspection]) -> list[Inspection]:
-    """The faulty ones that have no faulty one inside them."""
-    faulty = [found for found in inspections if found.verdict is Verdict.FAIL]
-    return [a for a in faulty if not any(a.suspect.contains(b.suspect) for b in faulty)]

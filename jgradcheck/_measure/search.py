@@ -5,21 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from jgradcheck._evaluate import leafwise
 from jgradcheck._judge import thresholds as limits
 from jgradcheck._judge.differences import EntryGap, Location
 from jgradcheck._measure.group import Group
 from jgradcheck._measure.probe import Probe
 from jgradcheck._numerics.arrays import only
 from jgradcheck._numerics.bisection import bisect, largest_share
-from jgradcheck._numerics.comparison import Comparison
 from jgradcheck._numerics.slopes import richardson
 
 # A group is split into this many parts. Where all leaves differ, that takes a seventh more
 # differences than there are leaves. Where one does among 512, it takes 25.
 WAYS_TO_SPLIT = 8
-# A wrong part's error is under this share of the whole's only by an unlikely cancellation.
-_MIN_SHARE_OF_ERROR = 1 / 16
 
 
 def suspect_leaves(leaves: Sequence[int], score: Callable[[Sequence[int]], float]) -> set[int]:
@@ -47,30 +43,9 @@ class EntrySearch:
             self._reading = probe.measure(group.all_steps)
         self.whole, entries = self._reading.comparison, probe.direction.entries
         self.typical = probe.total.norm / entries**0.5
-        self.rng = np.random.default_rng([group.evaluator.seed, 6, group.leaf])
         # One difference is enough for a part if its error is far below an average entry's gap.
         error = max(entries * self._reading.one_step_bound, probe.central(self._reading.step)[1])
         self._one_step = group.in_float64 and limits.MAX_FAULT_DILUTION * error < self.whole.gap
-
-    def claimed(self, vector: np.ndarray, weights: np.ndarray) -> float:
-        return Probe.along(self.group, vector, weights).total.slope
-
-    def redrawn(self) -> np.ndarray:
-        """Another random direction, on the same scale."""
-        key = self.rng.integers(2**32, dtype=np.uint32)
-        return leafwise.drawn(np, self.direction, key, 0.0, 0.0, 1.0, None)
-
-    def compare(self, vector: np.ndarray) -> Comparison:
-        probe = Probe.along(self.group, vector, self.weights)
-        if self._one_step:
-            return self._reading.at_one_step(probe)
-        return probe.measure(self._reading.best_steps).comparison
-
-    def is_wrong(self, part: Comparison) -> bool:
-        """Whether a part shares in the gap of a leaf that is known to be wrong."""
-        # An error near the tolerance is below it in many entries, which are no less wrong.
-        least = min(_MIN_SHARE_OF_ERROR * self.whole.error, self.group.tolerance.relative)
-        return part.exceeds(least)
 
     def widest_gap(self, least: float = 0.0) -> int | None:
         """The position that holds most of the gap, if that is more than `least`."""

@@ -110,9 +110,8 @@ def _locate(survey: OutputSurvey) -> Singularity:
     }
     cause = next(cause for cause, mask in masks.items() if mask.any())
     vector, output = reading.probe.vector, int(np.argmax(masks[cause]))
-    return Singularity(
-        cause, Location(vector, weights, _entry_behind(group, vector, output), output)
-    )
+    entry = _entry_behind(group, vector, output)
+    return Singularity(cause, Location(vector, weights, entry, output))
 
 
 def _entry_behind(group: Group, vector: np.ndarray, output: int) -> int:

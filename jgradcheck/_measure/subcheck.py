@@ -109,9 +109,8 @@ class Subcheck:
             with Attempt("differentiate the function without its rules"):
                 copy = self.of_copy(variants.plain(self.base.program, removed))
                 evaluators = self._evaluators_of(copy.problem)
-                return (
-                    evaluators if evaluators.traces and isinstance(evaluators.own, Staged) else None
-                )
+                if evaluators.traces and isinstance(evaluators.own, Staged):
+                    return evaluators
         return None
 
     @cached_property

@@ -24,10 +24,13 @@ _ALLOWED_GAP_OVER_NOISE = (256, 16)
 
 
 class WeightedSum:
-    """The weights and directions of a group. Its parts reuse them, and so their claimed slopes."""
+    """The weights and directions of a group. Its parts reuse them, and so their claimed slopes.
 
-    def __init__(self, group: Group) -> None:
-        self.group, evaluator = group, group.evaluator
+    With `claims_zero`, the group is one of leaves whose claimed gradient is zero.
+    """
+
+    def __init__(self, group: Group, *, claims_zero: bool = False) -> None:
+        self.group, self.claims_zero, evaluator = group, claims_zero, group.evaluator
         self.weights = evaluator.weights
         self._probes: dict[tuple[Kind, int], Probe] = {}
         if self.weights.size > 1:
@@ -90,11 +93,9 @@ def with_whole_gap(reading: Reading, slope: float, size: float) -> Comparison:
 class SumSurvey(Survey):
     """For some of a weighted sum's leaves, starting from one kind of direction."""
 
-    def __init__(
-        self, total: WeightedSum, leaves: Sequence[int], kind: Kind, *, claims_zero: bool = False
-    ) -> None:
+    def __init__(self, total: WeightedSum, leaves: Sequence[int], kind: Kind) -> None:
         super().__init__(replace(total.group, leaves=leaves), [kind])
-        self._total, self._claims_zero = total, claims_zero
+        self._total, self._claims_zero = total, total.claims_zero
         self.repeated_kinds = [Kind.ABSOLUTE if kind is Kind.ALIGNED else kind]
 
     def _read(self, kind: Kind, index: int) -> Reading:
@@ -108,9 +109,8 @@ class SumSurvey(Survey):
             factors = dict(zip(factors, powers.tolist(), strict=True))
             longer = self._total.steps_to_resolve(allowed.min())
             quick = quick if longer is None else longer
-        probe = replace(
-            probe, group=self.group, direction=replace(probe.direction, factors=factors)
-        )
+        direction = replace(probe.direction, factors=factors)
+        probe = replace(probe, group=self.group, direction=direction)
         reading = probe.measure(self._steps(quick))
         if Effort.CLOSE_STEPS in self.effort:
             return probe.measure(reading.best_steps[0] / 2.0 ** np.arange(MIN_STEPS))

@@ -40,11 +40,9 @@ class Survey(ABC):
     def measure(self, effort: Effort) -> Differences:
         """More directions are added to the readings that there are. Other efforts start anew."""
         # In narrow arithmetic the quick steps are all the steps.
-        keeps = Effort.MORE_DIRECTIONS | (
-            Effort.QUICK if self.group.in_float64 else Effort.ALL_STEPS
-        )
+        free = Effort.QUICK if self.group.in_float64 else Effort.ALL_STEPS
         added, self.effort = effort & ~self.effort, effort
-        if added not in keeps or not self.readings:
+        if added not in free | Effort.MORE_DIRECTIONS or not self.readings:
             self.group = replace(self.group, careful=Effort.MEASURED_NOISE in effort)
             self.readings = []
             self._start()

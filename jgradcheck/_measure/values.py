@@ -34,9 +34,7 @@ class ValueChecks:
         self._own, self._problem = evaluators.own, evaluators.problem
         self._same_function = same_function_rtol(self._own.working_roundoff)
         self._same_values: dict[Evaluator, bool] = {}
-        self.finite_share = (
-            float(np.mean(self._own.weights != 0)) if self._own.weights.size else 1.0
-        )
+        self.finite_share = float(self._own.finite.mean()) if self._own.finite.size else 1.0
 
     @cached_property
     def is_repeatable(self) -> bool:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jgradcheck._numerics.arrays import signed
-from jgradcheck._numerics.dataflow import Dataflow
+from jgradcheck._numerics.dataflow import FLOAT64, Dataflow
 from jgradcheck._options import Options
 from jgradcheck._problem.sides import Claim, Values
 from jgradcheck._problem.vectors import Layout, from_vector, place, width
@@ -27,6 +27,11 @@ class Traces:
     values: Program  # The same as `primal`, unless differences are taken on another function.
     derivative: Program
     flows: list[Dataflow]
+
+    @property
+    def has_opaque(self) -> bool:
+        """Whether some leaf meets foreign code, or an operation that cannot be widened."""
+        return any(flow.foreign or flow.opaque_in_derivative > FLOAT64 for flow in self.flows)
 
     def on_host(self, backend: str) -> "Traces":
         """The same programs, as they must be written to run on the host in `backend`'s place."""

@@ -79,6 +79,23 @@ def test_a_callback_that_rounds_only_one_of_its_terms(outside, inside, factor, v
         assert check(rule, jnp.linspace(-0.7, 0.9, 12, dtype=outside)).verdict == verdict
 
 
+@pytest.mark.parametrize(("outside", "share"), [("f4", 2e-2), ("f4", 3e-3), ("f8", 2e-4)])
+def test_a_small_rounded_term_in_a_curved_callback(outside, share):
+    def curved(x):
+        return on_host(lambda x: np.sin(2 * x) + share * np.tanh(through(BF16, x)), x)
+
+    def rule(weight):
+        return with_backward(
+            curved, lambda g, x: (g * (2 * jnp.cos(2 * x) + weight / jnp.cosh(x) ** 2),)
+        )
+
+    with enable_x64(True):
+        x = jnp.linspace(-0.7, 1.9, 12, dtype=outside)
+        sound, without_term = check(rule(share), x), check(rule(0), x)
+    assert sound.ok
+    assert not without_term.ok or without_term.leaves[0].sensitivity > share
+
+
 @pytest.mark.parametrize(
     "fn", [lambda x: x + np.sin(300 * x) / 300, lambda x: np.maximum(np.diff(x, append=0), 0)]
 )

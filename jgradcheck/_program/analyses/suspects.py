@@ -200,6 +200,11 @@ def reached(
     return [Suspect(site, masks, live(site)) for site, masks in found.items() if live(site)]
 
 
+def rules_of(program: Program) -> list[Suspect]:
+    """The custom rules that the derivatives of a program's arguments pass through."""
+    return reached(program, range(len(program.jaxpr.invars) - len(program.consts)), is_rule)
+
+
 def is_rule(site: Site) -> bool:
     """Whether an equation is a custom rule that can be checked alone. One in a kernel cannot."""
     return rule_kind(site) is not None and not in_kernel(site)
@@ -287,3 +292,15 @@ def restored(atoms: Sequence[Any], call: Sequence[Any], placed: Sequence[Any]) -
         return jax.random.wrap_key_data(jax.device_put(np.asarray(value)), impl=impls[0])
 
     return [restore(value, var.aval) for value, var in zip(call, atoms, strict=True)]
+
+
+def by_definition(suspects: Sequence[Suspect]) -> list[list[Suspect]]:
+    """The calls of each rule."""
+    definitions = dict.fromkeys(suspect.definition for suspect in suspects)
+    return [[s for s in suspects if s.definition == definition] for definition in definitions]
+
+
+def outermost(suspects: Sequence[Suspect]) -> list[Suspect]:
+    """Those that lie inside no other. A rule overrides the rules that its function calls."""
+    sites = {suspect.site for suspect in suspects}
+    return [s for s in suspects if sites.isdisjoint(s.site.ancestors())]

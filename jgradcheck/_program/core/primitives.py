@@ -15,9 +15,11 @@ from jgradcheck._program.core.hijax import hijax_object
 from jgradcheck._program.core.known import OPAQUE, belongs_to_jax, is_known
 from jgradcheck._program.core.rules import primal_jaxpr, rule_kind
 from jgradcheck._program.core.walk import (
+    WIDENED_KERNELS,
     Site,
     bodies,
     dtype_of,
+    in_kernel,
     is_call,
     is_float,
     sites,
@@ -141,6 +143,11 @@ def is_opaque(eqn: core.JaxprEqn) -> bool:
     This does not consider `expansion`. Callers that can run an expansion try that first.
     """
     return not is_known(eqn.primitive) and not is_call(eqn)
+
+
+def is_foreign(site: Site) -> bool:
+    """Whether an equation is opaque, and not a Pallas kernel or a part of one."""
+    return is_opaque(site.eqn) and site.name not in WIDENED_KERNELS and not in_kernel(site)
 
 
 def is_irreplaceable(site: Site) -> bool:

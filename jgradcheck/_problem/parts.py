@@ -1,17 +1,18 @@
-"""A rule may be wrong alone, and right for all that its program asks of it.
+"""The problems that one rule of a program poses: alone, and as its program uses it.
 
-Its operands may be tied together, as `x` is to its precomputed logsumexp. Or its results may have
-a freedom that the program ignores, as two potentials do if only their sum is used.
+A rule may be wrong alone, and right for all that its program asks of it. Its operands may be tied
+together, as `x` is to its precomputed logsumexp. Or its results may have a freedom that the program
+ignores, as two potentials do if only their sum is used.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgradcheck._evaluate.leaves import Leaves
 from jgradcheck._numerics.arrays import signed
 from jgradcheck._problem.problem import Problem
 from jgradcheck._problem.vectors import from_vector, to_host, width
@@ -24,24 +25,31 @@ from jgradcheck._program.core.walk import is_float
 _DIRECTIONS = 4  # A real fault does not all but vanish along this many.
 
 
+def alone(suspect: Suspect, operands: Sequence[Any]) -> Problem:
+    """The suspect as a function of those of its operands that are differentiated."""
+    xs = [operands[i] for i in suspect.moving]
+    return Problem(suspect.alone(operands), xs, suspect.names, suspect.output_names, generic=False)
+
+
 def in_context(
     problem: Problem,
     suspect: Suspect,
     leaves: Sequence[int],
     operands_at: Callable[[Sequence[Any]], list[Any]],
-    seed: int,
+    moved: Callable[[int, int, float], Any],
 ) -> Problem | None:
     """The suspect as a function of how far `leaves` move along a few directions.
 
-    None if no leaf moves two operands at once.
+    None if no leaf moves two operands at once. `moved(leaf, k, step)` gives a leaf after a step
+    along its k-th direction.
     """
-    point, here = Leaves(problem.xs, seed, widened=False, device=None), operands_at(problem.xs)
+    here = operands_at(problem.xs)
     floats = [i for i, value in enumerate(here) if is_float(value)]
     motions, tied = [], False
     for k in range(max(_DIRECTIONS, min(len(leaves), 2 * _DIRECTIONS))):
         leaf = leaves[k % len(leaves)]
         step = roundoff(problem.xs[leaf].dtype) ** (1 / 3)  # Balances truncation and rounding.
-        sides = (point.moved(leaf, point.draw(leaf, [4, k]), h) for h in (step, -step))
+        sides = (moved(leaf, k, h) for h in (step, -step))
         up, down = (operands_at([*problem.xs[:leaf], x, *problem.xs[leaf + 1 :]]) for x in sides)
         motions.append({i: (np.asarray(up[i]) - np.asarray(down[i])) / (2 * step) for i in floats})
         tied |= sum(motion.any() for motion in motions[-1].values()) > 1
@@ -83,10 +91,9 @@ def as_used(problem: Problem, suspect: Suspect, seed: int) -> Iterator[tuple[Pro
 
 
 def _weighted(suspect: Suspect, operands: list[Any], cotangents: Sequence[Any]) -> Problem:
-    rule = suspect.alone(operands)
+    rule = alone(suspect, operands)
 
     def total(*xs: Any) -> list[Any]:
-        return [sum((c * y).sum().real for c, y in zip(cotangents, rule(*xs), strict=True))]
+        return [sum((c * y).sum().real for c, y in zip(cotangents, rule.fn(*xs), strict=True))]
 
-    xs = [operands[i] for i in suspect.moving]
-    return Problem(total, xs, suspect.names, lambda: ["output"], generic=False)
+    return replace(rule, fn=total, output_paths=lambda: ["output"])
