@@ -10,10 +10,15 @@ gc.set_threshold(50_000, 20, 50)
 # For the tests of sharding and of float64 on the host. Everything else runs on the first device.
 jax.config.update("jax_num_cpu_devices", 8)
 
-# The tests mostly compile small programs, and this flag saves a third of that time. Later versions
-# have dropped it, and XLA aborts on a flag that it does not know.
+# The tests mostly compile small programs, and these flags save over half of that time. Later
+# versions have dropped the last one, and XLA aborts on a flag that it does not know.
+QUICK_COMPILATION = [
+    "--xla_backend_optimization_level=0",
+    "--xla_cpu_parallel_codegen_split_count=1",
+]
 if jax.__version__.startswith("0.10."):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    QUICK_COMPILATION.append("--xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILATION))
 
 
 @pytest.fixture
