@@ -6,6 +6,7 @@ from typing import Any, Unpack
 
 from jgradcheck._explore.search import search_around
 from jgradcheck._options import (
+    ONLY_OF_CHECK,
     SEARCH_SECONDS,
     VARIATIONS,
     CheckOptions,
@@ -16,6 +17,7 @@ from jgradcheck._options import (
     Wrt,
 )
 from jgradcheck._problem import pose
+from jgradcheck._problem.gradient import prepared
 from jgradcheck._report.errors import require_pass
 from jgradcheck._report.listeners import publish
 from jgradcheck._report.results import Report
@@ -40,8 +42,9 @@ def check(
     max_rounding: float | None = None,
     has_aux: bool = False,
     intended: Sequence[Declaration] = (),
+    grad: Callable[..., Any] | bool | None = None,
 ) -> Report:
-    """Compare the derivatives of `fn(*args)` by autodiff with finite differences.
+    """Compare the derivatives of `fn(*args)` by autodiff, or by `grad`, with finite differences.
 
     A pass holds at this point only, and for errors above the sensitivity that it states.
 
@@ -69,6 +72,10 @@ def check(
         intended: Deliberate departures from the true derivative, which are trusted while all the
             rest is judged. An item is a custom rule or its name, the name of a function whose own
             `stop_gradient` calls are meant, or `"stop_gradient"` for all of those.
+        grad: Your own gradient function, to be judged in place of autodiff. It takes `*args`, and
+            returns what `jax.grad` or `jax.jacobian` would for `wrt`. Without `wrt`, that is the
+            first argument, or the leading arguments if it returns a tuple that matches them. It
+            may be JAX code or NumPy code. True means that `fn` returns `(value, gradient)`.
 
     Returns:
         The report. A wrong gradient is a verdict, not an exception.
@@ -90,9 +97,10 @@ def check(
         max_rounding,
         has_aux,
         intended,
+        grad,
     )
-    with checking():
-        report = report_on(fn, pose.check(fn, args, options), options, "check")
+    with checking(), prepared(fn, args, options) as (function, point, options):
+        report = report_on(fn, pose.check(function, point, options), options, "check")
     return publish(report)
 
 
@@ -121,15 +129,16 @@ def compare(
 ) -> Report:
     """Check that `fn` has the values and the derivatives of a plain implementation, `reference`.
 
-    It takes the options of `check`, except `surrogate`. With `has_aux`, both return a pair. With
-    `intended`, the reference gives the values, and the derivatives are judged as by `check`.
+    It takes the options of `check`, except `surrogate` and `grad`. With `has_aux`, both return a
+    pair. With `intended`, the reference gives the values, and the derivatives are judged as by
+    `check`.
     """
     if not callable(reference):
         raise TypeError(
             f"`reference` must be callable, not {type(reference).__name__}. "
             "Call compare(fn, reference, *args)."
         )
-    parsed = Options.parse(options, without="surrogate")
+    parsed = Options.parse(options, without=ONLY_OF_CHECK)
     with checking():
         report = report_on(fn, pose.compare(fn, reference, args, parsed), parsed, "compare")
     return publish(report)
@@ -138,10 +147,10 @@ def compare(
 def audit(fn: Callable[..., Any], *args: Any, **options: Unpack[CommonOptions]) -> Report:
     """Check every custom rule inside `fn`, each alone, at the values that it sees in `fn(*args)`.
 
-    It takes the options of `check`, except `surrogate`. The report's leaves are the rules'
-    operands. With no rule to check, the verdict is inconclusive.
+    It takes the options of `check`, except `surrogate` and `grad`. The report's leaves are the
+    rules' operands. With no rule to check, the verdict is inconclusive.
     """
-    parsed = Options.parse(options, without="surrogate")
+    parsed = Options.parse(options, without=ONLY_OF_CHECK)
     with checking():
         report = report_on_rules(fn, pose.check(fn, args, parsed), parsed)
     return publish(report)
@@ -183,6 +192,15 @@ def explore(
             "`reference` and `surrogate` cannot be used together. Pass `reference` if the values "
             "must match too, and `surrogate` if only the derivatives must."
         )
-    with checking(), progress_bar(1, parsed.progress) as bar:
-        report = search_around(fn, args, replace(parsed, progress=False), search, bar)
+    if reference is not None and parsed.grad is not None:
+        raise TypeError(
+            "`reference` and `grad` cannot be used together. To judge `grad` against the plain "
+            "version, pass that as `fn`."
+        )
+    with (
+        checking(),
+        prepared(fn, args, parsed) as (function, point, parsed),
+        progress_bar(1, parsed.progress) as bar,
+    ):
+        report = search_around(function, point, replace(parsed, progress=False), search, bar)
     return publish(report)

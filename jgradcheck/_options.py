@@ -13,6 +13,7 @@ Declaration = str | Callable[..., Any]
 
 MODES = ("rev", "fwd", "lin")
 VARIATIONS = ("values", "integers", "shapes", "contexts")
+ONLY_OF_CHECK = ("surrogate", "grad")  # The options that `compare` and `audit` lack.
 SEARCH_SECONDS = 60.0  # About as long as anyone waits for one test.
 
 # Even for the sine, order 8 takes seconds, order 10 minutes, and order 12 would take an hour.
@@ -38,6 +39,7 @@ class CommonOptions(TypedDict, total=False):
 
 class CheckOptions(CommonOptions, total=False):
     surrogate: Callable[..., Any] | None
+    grad: Callable[..., Any] | bool | None
 
 
 class ExploreOptions(CheckOptions, total=False):
@@ -65,10 +67,11 @@ class Options:
     max_rounding: float | None = None
     has_aux: bool = False
     intended: Sequence[Declaration] = ()
+    grad: Callable[..., Any] | bool | None = None
 
     @staticmethod
-    def parse(options: Mapping[str, Any], *, without: str = "") -> "Options":
-        known = [field.name for field in fields(Options) if field.name != without]
+    def parse(options: Mapping[str, Any], *, without: Collection[str] = ()) -> "Options":
+        known = [field.name for field in fields(Options) if field.name not in without]
         if unknown := [name for name in options if name not in known]:
             raise TypeError(
                 f"`{unknown[0]}` is not an option here. The options are {', '.join(known)}; "
@@ -105,6 +108,25 @@ class Options:
         object.__setattr__(self, "intended", _declarations(self.intended))
         if not isinstance(self.progress, bool | None):
             _reject("progress", self.progress, "True, False or None")
+        if self.grad is False:  # As with SciPy's `jac`.
+            object.__setattr__(self, "grad", None)
+        if self.grad is not None:
+            self._validate_grad()
+
+    def _validate_grad(self) -> None:
+        if not (callable(self.grad) or self.grad is True):
+            wanted = "a function of the same arguments, or True if `fn` returns (value, gradient)"
+            _reject("grad", self.grad, wanted)
+        if self.order != 1:
+            raise ValueError(
+                f"`order={self.order}` cannot be used with `grad`, which is a first derivative. To "
+                "check a Hessian, pass the gradient as `fn` and the Hessian as `grad`."
+            )
+        if self.modes != ("rev",):
+            raise ValueError(
+                "`modes` cannot be used with `grad`, since it chooses a mode of autodiff and "
+                "`grad` takes autodiff's place. Leave `modes` out."
+            )
 
 
 @dataclass(frozen=True)

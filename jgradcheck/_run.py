@@ -60,7 +60,7 @@ def _decide_all(subcheck: Subcheck, inspector: Inspector) -> list[Judged]:
     meter.expect(_GROUP_EVALUATIONS + sum(swept))
     leaves = [decide(subcheck, 0, inspector)]
     # Where the values at the point decide everything, no leaf moves and there are no groups.
-    settled = subcheck.settled if leaves[0].group else {}
+    settled = (subcheck.autodiff or subcheck).settled if leaves[0].group else {}
     alone, costs = sum(leaf not in settled for leaf in range(1, len(xs))), [_LEAF_EVALUATIONS]
     for leaf in range(1, len(xs)):
         meter.expect((alone - len(costs) + 1) * sum(costs) / len(costs) + sum(swept[leaf:]))

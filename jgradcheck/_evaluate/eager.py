@@ -25,7 +25,7 @@ class Eager(Evaluator):
     def __init__(self, setting: Setting, *, widened: bool, device: Any = None):
         problem = setting.problem
         inside = max(narrowest(problem.outputs.arrays), narrowest_cast(problem.fn, problem.xs))
-        working = [max(roundoff(x.dtype), inside) for x in problem.xs]
+        working = [max(roundoff(x.dtype), inside, problem.claim.roundoff) for x in problem.xs]
         flows = [Dataflow(u, u, FLOAT64, FLOAT64, **_MAY_HOLD_ANYTHING) for u in working]
         super().__init__(setting, flows, widened=widened, device=device)
         self._fn, self._values = problem.fn, problem.value_function(setting.mode)

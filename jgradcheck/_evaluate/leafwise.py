@@ -109,9 +109,9 @@ def distances(xp: Any, found: Any, true: Any) -> Sequence[Any]:
 
 
 def effects(xp: Any, gradient: Any, x: Any, typical: float) -> Sequence[Any]:
-    """The sum of squares of a gradient times the entries' scale."""
+    """The sums of squares of a gradient, and of that gradient times the entries' scale."""
     size = xp.abs(gradient)
-    return _sums(xp, (size * scale(xp, x, typical, 0.0).astype(size.dtype)) ** 2)
+    return _sums(xp, size**2, (size * scale(xp, x, typical, 0.0).astype(size.dtype)) ** 2)
 
 
 def count_lost(

@@ -181,3 +181,12 @@ class Leaves:
         """Between two gradients of a leaf, of which `true` is in these dtypes."""
         *squares, total = self.sums(leafwise.distances, found, true)
         return Distance(*(math.nan if 0 < total < MIN_SQUARABLE else x**0.5 for x in squares))
+
+    def has_entry_beyond(
+        self, leaf: int, found: Any, true: Any, share: float, floor: float
+    ) -> bool:
+        """Whether some entry is off by a `share` of itself, and by `floor` times a typical one."""
+        x, typical = self.xs[leaf], self.sizes(leaf)[0]
+        squares = self.sums(leafwise.effects, true, x, typical)
+        least = [floor * (total / x.size) ** 0.5 for total in squares]
+        return self.sums(leafwise.count_lost, found, true, x, typical, share, least)[0] > 0

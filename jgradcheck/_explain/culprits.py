@@ -14,12 +14,13 @@ from typing import TypeVar
 
 import jax
 
-from jgradcheck._explain import origins, rules
+from jgradcheck._explain import origins, rules, training_step
 from jgradcheck._explain.alone import RuleSearch
 from jgradcheck._explain.experiments import Experiments
 from jgradcheck._explain.losses import imprecise_rules
 from jgradcheck._judge.findings import GAPS, LOSSES, Fault
 from jgradcheck._measure.judged import Judged
+from jgradcheck._measure.leaf import of_autodiff
 from jgradcheck._measure.rules import (
     Inspection,
     Inspector,
@@ -52,16 +53,13 @@ T = TypeVar("T")
 # rounding of a few operations.
 _TIE_BREAK = 16
 
-_NAN_ORIGIN = "The NaN or infinity that reaches the gradient originates in this line, at {}."
 _WHERE_DOES_NOT_HELP = " Masking its result with `where` does not help: make its input safe."
 _NAN_IN_RULE = "The NaN or infinity that reaches the gradient originates in its {} rule, {}."
-_UNDERFLOW = "The derivative of this line underflows or stalls, at {}."
 _STOP = "The path is cut here, at {}. Without it, the gradient is right."
 _HELD_STOP = "The path is cut here, at {}. If its result is taken as constant, the rest is right."
 _IN_PLACE = "Without its {} rule the gradient is right, though the rule did not fail alone."
 _WRONG_IN_JAX = "Checked alone, JAX's own derivative of {} is wrong for the operands of this call."
 _LOST_BY_JAX = "Checked alone, JAX's own derivative of {} is lost in the dtype of this call."
-_SUPPLIED = "The derivative under test comes from `{}` at {}."
 _TIE = (
     "This line is exactly at a tie, at {}. The function is smooth, but the slopes that autodiff "
     "picks at ties do not add up to its derivative."
@@ -84,13 +82,13 @@ def find(
             # A higher order's seed is checked as an extra leaf. If it fails, any leaf may be why.
             failed |= dict.fromkeys([judged.leaf] if judged.leaf < count else range(count), judged)
     found: list[Culprit] = []
-    if failed and (author := subcheck.base.claim.author) is not None:
-        subcheck, by_autodiff = _failures_of_autodiff(subcheck, failed, inspector)
-        if failed.keys() - by_autodiff.keys():
-            why = _SUPPLIED.format(author.name, author)
-            name, file, line = author.name, author.file, author.line
-            found.append(Culprit(name=name, file=file, line=line, call_site=None, why=why))
-        failed = by_autodiff
+    if failed and subcheck.base.claim.author is not None:
+        # A supplied derivative may be wrong only because it calls autodiff on a wrong rule.
+        each = (of_autodiff(subcheck, leaf) for leaf in failed)
+        inherited = {j.leaf: j for j in each if j and j.verdict is Verdict.FAIL}
+        if own := [judged for leaf, judged in failed.items() if leaf not in inherited]:
+            found += training_step.culprits(leaves, own)
+        subcheck, failed = subcheck.autodiff or subcheck, inherited
     if not failed or subcheck.base.program is None:
         return found
     search = _CulpritSearch(subcheck, failed, inspector)
@@ -105,21 +103,6 @@ def find(
             "Check a smaller part of the function, or run `audit` for every rule."
         )
     return found
-
-
-def _failures_of_autodiff(
-    subcheck: Subcheck, leaves: Iterable[int], inspector: Inspector
-) -> tuple[Subcheck, dict[int, Judged]]:
-    """The check of the function's own autodiff, and those of `leaves` that fail it too.
-
-    A supplied derivative may be wrong only because it calls autodiff on a wrong rule.
-    """
-    if subcheck.base.program is not None:
-        with Attempt("check autodiff of the function"):
-            autodiff = subcheck.of_copy(subcheck.base.program)
-            each = (inspector.decide(autodiff, leaf) for leaf in leaves)
-            return autodiff, {j.leaf: j for j in each if j.verdict is Verdict.FAIL}
-    return subcheck, {}
 
 
 class _CulpritSearch:
@@ -168,7 +151,7 @@ class _CulpritSearch:
         yield from self._nan_origins()
         lost = self._failing_by(Fault.LOST_IN_DTYPE)
         underflows = origins.out_of_range(self.subcheck, lost, finite=True)
-        yield from self._blame_lines(underflows, lost, _UNDERFLOW)
+        yield from self._blame_lines(underflows, lost, origins.UNDERFLOW)
         yield from self._blame_lines(*self._stops(), _STOP)
         maybe_cut = [*behind_rules, *self._failing_by(*GAPS)]
         yield from self._blame_lines(*self._held_stops(plainly_wrong, maybe_cut), _HELD_STOP)
@@ -241,7 +224,7 @@ class _CulpritSearch:
             self._mark_explained(union(suspect.masks) & _mask(leaves))
             places = [place for place in places if place not in own]
         may_be_masked = places and forensics.calls_where(self.program)
-        why = _NAN_ORIGIN + _WHERE_DOES_NOT_HELP if may_be_masked else _NAN_ORIGIN
+        why = origins.NAN_ORIGIN + _WHERE_DOES_NOT_HELP if may_be_masked else origins.NAN_ORIGIN
         yield from self._blame_lines(places, leaves, why)
 
     def _stops(self) -> tuple[list[Place], list[int]]:

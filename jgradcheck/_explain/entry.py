@@ -75,7 +75,7 @@ class _Figures:
         return self.gap > self.bound + relative * np.abs(self.measured).max()
 
     def fields(self) -> dict[str, Any]:
-        claimed, measured = _number(self.claimed), _number(self.measured)
+        claimed, measured = as_number(self.claimed), as_number(self.measured)
         return {"analytic": claimed, "numeric": measured, "uncertainty": self.bound}
 
 
@@ -149,7 +149,8 @@ class _Entry:
         return {
             "index": tuple(int(i) for i in np.unravel_index(self._index, group.x.shape)),
             "output": group.evaluator.outputs.name(self.output),
-            "slopes": tuple(_number(side / self._step) for side in sides.T),
+            "jacobian_entry": (self.output, self._index) if self._weights.size > 1 else None,
+            "slopes": tuple(as_number(side / self._step) for side in sides.T),
         }
 
     def of_output(self, evaluator: Evaluator, seed: float) -> _Figures:
@@ -191,7 +192,7 @@ class _Entry:
         return np.array([evaluator.terms(leaf, move, weights).sum() for move in moves])
 
 
-def _number(parts: np.ndarray) -> float | complex:
+def as_number(parts: np.ndarray) -> float | complex:
     """JAX's gradient of a real output in a complex entry is d/d(real) - i d/d(imaginary)."""
     return complex(parts[0], -parts[1]) if len(parts) == 2 else float(parts[0])
 

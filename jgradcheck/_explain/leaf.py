@@ -11,7 +11,15 @@ import numpy as np
 
 from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evaluate.leafwise import LARGE
-from jgradcheck._explain import extent, losses, patterns, rules, steps
+from jgradcheck._explain import (
+    against_autodiff,
+    extent,
+    losses,
+    patterns,
+    rules,
+    steps,
+    training_step,
+)
 from jgradcheck._explain.entry import quote
 from jgradcheck._explain.fault_search import FaultSearch
 from jgradcheck._explain.values import wrong_value
@@ -25,6 +33,7 @@ from jgradcheck._measure.probe import Probe
 from jgradcheck._measure.rules import Inspector
 from jgradcheck._numerics.arrays import only
 from jgradcheck._numerics.bisection import largest_share
+from jgradcheck._problem.gradient import SuppliedGradient
 from jgradcheck._report.phrases import count
 from jgradcheck._report.results import Cause, LeafResult, Verdict
 from jgradcheck._runtime.errors import Attempt
@@ -77,7 +86,7 @@ def _out_of_budget(left: Sequence[Judged]) -> str:
         f"entry was not sought in {count(len(left), 'leaf', 'leaves')}."
     )
     is_argument = subcheck.whole and leaf < len(subcheck.base.xs)
-    if not is_argument or subcheck.base.claim.author:  # Then `wrt` cannot select it.
+    if not is_argument or not subcheck.base.claim.takes_options:  # Then `wrt` cannot select it.
         return note
     return f"{note} To have one explained, check it alone: wrt={subcheck.base.paths[leaf]!r}."
 
@@ -161,7 +170,23 @@ def _particulars(judged: Judged, detail: str, inspector: Inspector) -> dict[str,
         return steps.guarded_entry(judged, wording)
     if reason in _TINY_STEPS:
         return {"detail": steps.sentence(judged, wording) or detail}
-    return _worst_entry(judged, judged.locate(), detail) if judged.locate else {}
+    if judged.locate is None:
+        return {}
+    is_gradient = isinstance(subcheck.base.claim, SuppliedGradient)
+    if is_gradient and judged.by_autodiff and reason is Fault.DISAGREES:
+        facts = against_autodiff.particulars(judged, judged.locate())
+    else:
+        facts = _worst_entry(judged, judged.locate(), detail)
+    return facts | _for_supplied(judged, facts) if wording.supplied_by and subcheck.whole else facts
+
+
+def _for_supplied(judged: Judged, facts: dict[str, Any]) -> dict[str, Any]:
+    """What is known to go wrong in training steps and hand-written gradients."""
+    reason, detail = judged.finding.reason, facts["detail"]
+    if reason in LOSSES:
+        return {"detail": training_step.loss_sentence(judged, detail)}
+    hint = reason in GAPS and training_step.hint(judged, has_pattern=facts["cause"] is not None)
+    return {"detail": f"{detail.replace(patterns.NO_PATTERN, '')} {hint}".strip()} if hint else {}
 
 
 def _worst_entry(judged: Judged, at: Location, detail: str) -> dict[str, Any]:

@@ -22,7 +22,12 @@ def of_jax_grad(judged: Judged) -> str:
     The judge's figure is for the check's own cotangent, and rounding depends on the cotangent.
     """
     own, exact = judged.subcheck.evaluators.own, judged.subcheck.evaluators.widened
-    if exact is None or not own.reverse or own.weights.size != 1:
+    if (
+        exact is None
+        or not own.reverse
+        or own.weights.size != 1
+        or judged.subcheck.base.claim.author
+    ):
         return ""
     real, true = (side.pull(np.ones(1)).gradient(judged.leaf) for side in (own, exact))
     error = norm(real - true) / (norm(true) or math.inf)

@@ -1,14 +1,19 @@
 """The notes at the end of a report. A note never changes a verdict."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from jgradcheck._evaluate.evaluators import Evaluators
 from jgradcheck._evaluate.staged import Staged
 from jgradcheck._measure.judged import Judged
 from jgradcheck._measure.rules import Inspection
 from jgradcheck._options import Declaration
+from jgradcheck._problem.arguments import argument_of, listing
 from jgradcheck._problem.intended import name_of
+from jgradcheck._problem.problem import Problem
+from jgradcheck._program.analyses.inner_gradients import is_training_step
+from jgradcheck._program.core.source import defined_at
 from jgradcheck._report.phrases import ratio
 from jgradcheck._report.results import Verdict
 
@@ -20,11 +25,27 @@ def line_to_paste(declared: Sequence[Declaration], deliberate: Sequence[str]) ->
         yield f"If that is meant, pass intended={json.dumps(names, ensure_ascii=False)}"
 
 
+def preface(fn: Callable[..., Any], problem: Problem) -> str:
+    """For a plain check of a training step: what was differentiated, and what to call instead."""
+    is_plain_check = problem.claim.author is None and problem.reference is None
+    if not (is_plain_check and problem.program and is_training_step(problem.program)):
+        return ""
+    name, arguments = defined_at(fn).name, dict.fromkeys(map(argument_of, problem.paths))
+    return (
+        f"The gradient that `{name}` takes inside was not judged. This check differentiated what "
+        f"`{name}` returns, with respect to {listing(list(arguments))}. To judge that gradient, "
+        "call `jgradcheck.check(loss, params, batch, grad=my_gradient)`, where `my_gradient` takes "
+        "the loss's arguments and returns the gradient as the step computes it."
+    )
+
+
 def of_evaluators(evaluators: Evaluators) -> Iterator[str]:
     widened = evaluators.widened
     if evaluators.traces is None and not evaluators.problem.eager:
         why = "cannot be compiled as a whole" if evaluators.jit_refused else "cannot be traced"
-        yield f"The function {why}, so it ran step by step, unjitted."
+        author = evaluators.problem.claim.author
+        subject = f"`{author.name}`" if author and evaluators.problem.program else "The function"
+        yield f"{subject} {why}, so it ran step by step, unjitted."
     if evaluators.widening_error is not None:
         reason = str(evaluators.widening_error).strip().partition("\n")[0][:200]
         yield f"jgradcheck could not run the function in float64 ({reason})."

@@ -13,6 +13,9 @@ from jgradcheck._program.core import source
 from jgradcheck._program.core.walk import Site
 from jgradcheck._runtime.errors import Attempt
 
+NAN_ORIGIN = "The NaN or infinity that reaches the gradient originates in this line, at {}."
+UNDERFLOW = "The derivative of this line underflows or stalls, at {}."
+
 
 def out_of_range(subcheck: Subcheck, leaves: Sequence[int], *, finite: bool) -> list[Place]:
     """The operations that put the derivative of `leaves` out of its dtype's range.

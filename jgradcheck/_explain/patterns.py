@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from jgradcheck._explain import training_step
 from jgradcheck._explain.fault_search import FaultSearch
 from jgradcheck._explain.triangles import unread_triangle
 from jgradcheck._explain.wording import Wording
@@ -95,7 +96,7 @@ def recognise(
     if not analytic.any():
         return Cause.ZERO, wording.fill(_zero_sentence(flow, wording))
     if not wording.compared_with and _is_straight_through(search, flow):
-        advice = "" if wording.supplied_by else _DECLARE_IT
+        advice = _DECLARE_IT if wording.takes_options else ""
         return Cause.STRAIGHT_THROUGH, wording.fill(_STRAIGHT_THROUGH + advice)
     if (np.abs(numeric) <= bound).all() and (gap > bound).all():
         return None, NO_PATTERN  # Every factor and every sign fits a slope of zero.
@@ -130,7 +131,10 @@ def _hint_for_factor(
     judged: Judged, fits: Callable[[np.ndarray], bool], numeric: np.ndarray, factor: float
 ) -> str:
     """A mean and a sum differ by the number of terms, so the factor must be such a number."""
-    traces = judged.subcheck.evaluators.traces
+    traces, is_supplied = judged.subcheck.evaluators.traces, judged.subcheck.base.claim.author
+    for ratio, sentence in training_step.mistakes_by_factor(judged, factor) if is_supplied else ():
+        if math.isclose(factor, ratio, rel_tol=_FIT / max(ratio, 1 / ratio)):
+            return sentence
     lengths = lengths_of_sums(traces.primal) | lengths_of_sums(traces.derivative) if traces else {1}
     for length in sorted(lengths - {0, 1}):
         ratio = length if factor > 1 else 1 / length

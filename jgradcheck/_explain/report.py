@@ -77,13 +77,13 @@ class ReportBuilder:
         if verdict is Verdict.FAIL and not found and kind not in ("compare", "audit"):
             found = culprits.untraced_culprit(self.fn)
         first_of_each = {(c.name, c.file, c.line): c for c in reversed(found)}
-        takes_intended = self.problem.claim.author is None  # `check_vjp` and `check_jvp` do not.
-        deliberate = self.deliberate if takes_intended else []
+        deliberate = self.deliberate if self.problem.claim.takes_options else []
         to_paste = notes.line_to_paste(self.options.intended, deliberate)
         return Report(
             kind=kind,
             function=defined_at(self.fn).name,
             verdict=verdict,
+            preface="" if kind == "audit" else notes.preface(self.fn, self.problem),
             leaves=tuple(self.leaves),
             culprits=tuple(reversed(first_of_each.values())),
             rules=tuple(self.rules),

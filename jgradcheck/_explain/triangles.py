@@ -57,7 +57,7 @@ def _sentence(read: str, kind: str, path: str | None, wording: Wording) -> str:
         f"Only the {read} triangle affects {{function}}, while {{claim}} gives the other a "
         f"gradient too. It is right for a matrix that stays {matrix}."
     )
-    if wording.supplied_by:  # `check_vjp` and `check_jvp` take no constraints.
+    if not wording.takes_options:
         return facts
     mend = f"pass constrain={ {path: kind} }" if path else "use `check` with `constrain`"
     return f"{facts} If yours does, {mend}."

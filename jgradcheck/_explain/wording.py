@@ -1,13 +1,13 @@
 """What a report calls the two sides of a check, and what advice it may give.
 
-Usually autodiff is compared with finite differences. But in `check_vjp` the caller supplies the
+Usually autodiff is compared with finite differences. But with `grad` the caller supplies the
 derivative, and in `compare` a reference takes the place of the truth. A sentence about either side
 is therefore written with placeholders, which `Wording.fill` replaces:
 
 | Placeholder | Usually | Otherwise |
 |---|---|---|
-| `{claim}`, `{Claim}` | autodiff | the supplied derivative |
-| `{rule}` | the rule | the supplied derivative |
+| `{claim}`, `{Claim}` | autodiff | your gradient, your derivative |
+| `{rule}` | the rule | your gradient, your derivative |
 | `{function}` | the function | the reference, the surrogate |
 | `{truth}` | the true derivative | the reference's derivative, the surrogate's derivative |
 """
@@ -17,10 +17,11 @@ from dataclasses import dataclass
 from jgradcheck._explain.sentences import MOVE, SENTENCES
 from jgradcheck._judge.findings import Doubt, Fault, Finding, Reason
 from jgradcheck._problem.problem import Problem
+from jgradcheck._problem.supplied import SuppliedJvp
 from jgradcheck._report.phrases import ratio
 from jgradcheck._report.results import Cause
 
-_MOVE_IF_SUPPLIED = "Check at a point a little way off."
+_MOVE_WITHOUT_OPTIONS = "Check at a point a little way off."
 _NOTHING_TO_COMPARE = (
     "The reference's value or its own derivative is NaN or infinite here, so there is nothing to "
     "compare with. Check at another point, or use `check`, which needs no reference."
@@ -30,8 +31,8 @@ _CANCELLATION = (
     "the function so that they do not, as with `expm1`, `log1p` or a series near the point."
 )
 
-# `check_vjp` and `check_jvp` take no options but tolerances, and what they check need not have any
-# rules. These sentences replace the ones in `SENTENCES` that assume otherwise.
+# A supplied derivative need not have any rules, and `check_vjp` and `check_jvp` take no options but
+# tolerances. These sentences replace the ones in `SENTENCES` that assume otherwise.
 _IF_SUPPLIED: dict[Reason, str] = {
     Fault.LOST_IN_DTYPE: "{Claim} is right in float64, but in its own dtype it is off by more than "
     "ordinary rounding. Look for an overflow, an underflow or a stalled sum.",
@@ -55,25 +56,32 @@ class Wording:
     Attributes:
         supplied_by: The name of the function that supplied the derivative. Empty for autodiff.
         compared_with: "reference" or "surrogate". Empty if the function is compared with itself.
+        takes_options: Whether the call has the options of `check`.
+        supplied_as: What the supplied derivative is called.
     """
 
     supplied_by: str = ""
     compared_with: str = ""
+    takes_options: bool = True
+    supplied_as: str = "your gradient"
 
     @staticmethod
     def of(problem: Problem) -> "Wording":
-        author, values = problem.claim.author, problem.values
+        claim, values = problem.claim, problem.values
         other = "reference" if values.is_linear else "surrogate" if values.is_surrogate else ""
-        return Wording(author.name if author else "", other)
+        supplied_as = "your derivative" if isinstance(claim, SuppliedJvp) else "your gradient"
+        return Wording(
+            claim.author.name if claim.author else "", other, claim.takes_options, supplied_as
+        )
 
     @property
     def advice_to_move(self) -> str:
         """What to try at a point that has no derivative."""
-        return _MOVE_IF_SUPPLIED if self.supplied_by else MOVE
+        return MOVE if self.takes_options else _MOVE_WITHOUT_OPTIONS
 
     def fill(self, sentence: str, **figures: str) -> str:
         """`sentence` with its placeholders replaced. `figures` gives any further ones."""
-        claim = "the supplied derivative" if self.supplied_by else "autodiff"
+        claim = self.supplied_as if self.supplied_by else "autodiff"
         other = self.compared_with
         return sentence.format(
             claim=claim,
@@ -88,7 +96,7 @@ class Wording:
         """The cause and the sentence that follow from the judge's reason alone."""
         cause, sentence = SENTENCES.get(finding.reason, (None, ""))
         if self.supplied_by:
-            sentence = _IF_SUPPLIED.get(finding.reason, sentence).replace(MOVE, _MOVE_IF_SUPPLIED)
+            sentence = _IF_SUPPLIED.get(finding.reason, sentence).replace(MOVE, self.advice_to_move)
         if finding.by_cancellation:
             cause, sentence = Cause.LOST_IN_DTYPE, _CANCELLATION
         if self.compared_with == "reference" and finding.reason is Doubt.UNDEFINED:

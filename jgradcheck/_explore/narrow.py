@@ -47,6 +47,8 @@ def narrow_branch_trial(
 ) -> Trial | None:
     """The check that shows a wrong narrow branch at the point. None if it lies in none."""
     space, one = screen.space, stacked([point])
+    if space.options.grad is not None:  # The branch belongs to the function, and `grad` follows it.
+        return None
     outer = float(screen(one, reference=reference).outer_slopes[0])
     direction = screen.directions(one, reference)[1]
     steps = np.concatenate([_DISTANCES, -_DISTANCES, [0]])

@@ -2,8 +2,9 @@
 
 import keyword
 import math
+import re
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ import numpy as np
 from jgradcheck._explore.trial import Trial
 from jgradcheck._options import Options
 from jgradcheck._problem.arguments import parameter_names
+from jgradcheck._problem.gradient import UsersGradient
 from jgradcheck._problem.intended import name_of
 from jgradcheck._problem.vectors import to_host
 from jgradcheck._program.core.source import bound_name
@@ -24,12 +26,13 @@ _INDENT = "x = jnp.array("
 # The names that the generated code defines or imports, which the user's must not hide.
 _TAKEN = {"jax", "jnp", "jgradcheck", "report", "leaves", "tree", "shifts", "batch", "kept"}
 _TAKEN |= {"factors", "mapped", "examples", "of_one", "mean_of_sides", "weighted", "is_float"}
-_TAKEN |= {"used", "eager", "without_aux", "wraps"}
+_TAKEN |= {"np", "used", "eager", "without_aux", "wraps"}
 
 _IMPORTS = {
     "wraps(": "from functools import wraps",
     "jax.": "import jax",
     "jnp.": "import jax.numpy as jnp",
+    "np.": "import numpy as np",
     "jgradcheck.": "import jgradcheck",
 }
 _WITHOUT_AUX = """\
@@ -48,6 +51,10 @@ def code(
     reference: Callable[..., Any] | None = None,
 ) -> str:
     """A script that makes the trial's check. It assumes that `fn` is defined under its name."""
+    gradient = user_options.grad if isinstance(user_options.grad, UsersGradient) else None
+    if gradient:  # The script makes the user's own call, and not its prepared form.
+        fn, grad, wrt = gradient.given
+        trial = replace(trial, options=replace(trial.options, grad=grad, wrt=wrt))
     script, name = trial.script, _name(fn, "fn")
     plain = _name(reference, "reference") if reference else name
     plain = "reference" if reference and plain == name else plain
@@ -83,7 +90,8 @@ def code(
         helpers.append(script.helpers.format(args=listed))
     gap = "\n\n\n" if helpers else "\n"
     body = gap.join(["\n".join(values), *helpers, f"jgradcheck.{called}({', '.join(call)})"])
-    imports = [line for use, line in _IMPORTS.items() if use in body]
+    body = body.replace("jnp.", "np.") if gradient and gradient.fn_in_numpy else body
+    imports = [line for use, line in _IMPORTS.items() if re.search(rf"\b{re.escape(use)}", body)]
     return "\n".join([*imports, "", body])
 
 

@@ -95,7 +95,9 @@ def _stages(searcher: Searcher) -> Iterator[tuple[str, Iterator[Find]]]:
         # Contexts and shapes are tried at a point where the gradient is right. Without one, we
         # could not tell whether they or the point caused a failure.
         return
-    for screen in searcher.screens if "contexts" in searcher.vary else ():
+    # A supplied gradient gets no cotangent, and is called only in the way that its author wrote.
+    has_contexts = "contexts" in searcher.vary and searcher.space.options.grad is None
+    for screen in searcher.screens if has_contexts else ():
         yield "the remaining contexts", _among_contexts(searcher, screen, sound)
     for screen in searcher.screens if "shapes" in searcher.vary else ():
         yield "the remaining shapes", among_shapes(searcher, screen, sound)

@@ -124,6 +124,8 @@ class Searcher:
 
     def raising(self, trial: Trial, summary: str) -> Find | None:
         """A find if the trial's function runs, and its derivative raises an error."""
+        if trial.options.grad is not None:  # A step may refuse a batch that it cannot split evenly.
+            return None
         self.clock.require()
         return raising_find(trial, summary, self.trip_limit)
 

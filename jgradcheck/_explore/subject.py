@@ -11,8 +11,11 @@ import numpy as np
 from jgradcheck._explore.space import Space
 from jgradcheck._numerics.arrays import signed
 from jgradcheck._problem import intended
-from jgradcheck._problem.constraints import constrained
+from jgradcheck._problem.arguments import Arguments
+from jgradcheck._problem.constraints import constrained, projector
+from jgradcheck._problem.gradient import SuppliedGradient, UsersGradient
 from jgradcheck._problem.problem import Traces
+from jgradcheck._problem.sides import Claim
 from jgradcheck._problem.vectors import from_vector, width
 from jgradcheck._program.analyses.dataflow import dataflows
 from jgradcheck._program.core.features import has_loop
@@ -43,23 +46,29 @@ class SearchSubject:
 
     def __init__(self, space: Space, mode: str) -> None:
         self.space, self.mode, self.count = space, mode, space.checked
+        self._projections = {k: s.projection for k, s in enumerate(space.slots) if s.projection}
         self.fn = self._flattened(space.fn)
         surrogate = space.options.surrogate
         self.target = self._flattened(surrogate) if surrogate else self.fn
 
+    def _arguments_at(self, point: Sequence[Any]) -> Arguments:
+        """The arguments, with the slots that are not differentiated as they are at a point."""
+        pairs = zip(self.space.slots[self.count :], point[self.count :], strict=True)
+        return self.space.arguments.with_leaves({slot.position: x for slot, x in pairs})
+
+    def _claim_at(self, point: Sequence[Any]) -> Claim:
+        if not isinstance(gradient := self.space.options.grad, UsersGradient):
+            return Claim()
+        project = projector(point, self._projections)
+        return SuppliedGradient(gradient, self._arguments_at(point), project)
+
     def _flattened(self, user_fn: Callable[..., Any]) -> Flat:
-        space, options, count = self.space, self.space.options, self.count
-        kept = {k: slot.projection for k, slot in enumerate(space.slots) if slot.projection}
+        options, count = self.space.options, self.count
 
         def flattened(*args: Any) -> Sequence[Any]:
             xs, point = args[:count], args[count:]
-            others = {
-                s.position: x for s, x in zip(space.slots[count:], point[count:], strict=True)
-            }
-            flat = space.arguments.with_leaves(others).flat_function(
-                user_fn, has_aux=options.has_aux
-            )
-            fn = constrained(flat, point, kept)
+            flat = self._arguments_at(point).flat_function(user_fn, has_aux=options.has_aux)
+            fn = constrained(flat, point, self._projections)
             fn = intended.without(fn, point[:count], options.intended) if options.intended else fn
             for order in range(1, options.order):
                 fn = _with_derivatives(fn, options.modes, [options.seed, 8, order])
@@ -72,7 +81,8 @@ class SearchSubject:
         count, end = self.count, self.count + len(self.space.slots)
 
         def derivative(*args: Any) -> Sequence[Any]:
-            moving = differentiate(lambda *xs: fn(*xs, *args[count:end]), self.mode, count)
+            point = args[count:end]
+            moving = self._claim_at(point).derivative(lambda *xs: fn(*xs, *point), self.mode, count)
             return moving(*args[:count], *args[end:])
 
         return derivative
@@ -123,7 +133,8 @@ class SearchSubject:
         if attempt.error is not None:
             return None
         primals = [primal] if target is primal else [primal, target]
-        found = dataflows(primals, derivative, self.count, jax.default_backend())
+        backend, supplied = jax.default_backend(), self.space.options.grad is not None
+        found = dataflows(primals, derivative, self.count, backend, hand_written=supplied)
         return Traces(primal, target, derivative, found)
 
     def trip_limit(self) -> int | None:

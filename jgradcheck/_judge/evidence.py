@@ -221,6 +221,16 @@ class RuleEvidence(Protocol):
         """The function with its irreplaceable rules cut out."""
 
 
+class AutodiffEvidence(Probes, Protocol):
+    """A supplied gradient against autodiff that has passed, entry by entry in float64.
+
+    Its `differences` take no step. Only `dominant_entry`, the worst outlier, is measured anew.
+    """
+
+    def has_outlier(self) -> bool:
+        """Whether some entry is further from autodiff's than rounded constants can explain."""
+
+
 @dataclass(frozen=True)
 class GroupResult:
     """What moving the leaf together with others showed."""
@@ -240,3 +250,5 @@ class Evidence:
     at: Callable[[Precision], Evaluation | None]  # None if the function cannot run that way.
     own: Evaluation  # The one at `Precision.OWN`, which always runs.
     group: Callable[[], GroupResult | None]  # None if the leaf has to be measured alone.
+    # None unless the gradient was supplied, and autodiff of the function is right for this leaf.
+    autodiff: Callable[[], tuple[Evaluation, AutodiffEvidence] | None]

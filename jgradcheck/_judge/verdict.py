@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from jgradcheck._judge import classification, dtype, groups, parts, precision, small_gaps, zeros
+from jgradcheck._judge.autodiff import judge_by_autodiff
 from jgradcheck._judge.evidence import Evidence
 from jgradcheck._judge.findings import Agreement, Decision, Doubt, Fault, SlopeFinding
 from jgradcheck._judge.staircase import judge_staircase
@@ -23,7 +24,7 @@ def judge(evidence: Evidence, options: Options) -> Decision:
 
 def _judge_derivative(evidence: Evidence, options: Options) -> SlopeFinding:
     """A formula that agrees with differences still has to survive three more stages."""
-    finding = _judge_formula(evidence)
+    finding = judge_by_autodiff(evidence) or _judge_formula(evidence)
     if options.exhaustive:
         finding = _judge_every_entry(evidence, finding)
     if isinstance(finding.reason, Agreement):

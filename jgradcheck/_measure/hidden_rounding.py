@@ -45,6 +45,10 @@ def with_hidden_rounding(evaluators: Evaluators) -> Evaluator | None:
     own, traces, problem = evaluators.own, evaluators.traces, evaluators.problem
     if traces is None:
         in_values = in_derivative = _roundoff(problem.fn, problem.xs, own)
+        if problem.claim.author and own.working_roundoff > FLOAT64:
+            claim = problem.claim.derivative(problem.fn, evaluators.mode, len(own.xs))
+            in_claim = _roundoff(lambda *xs: claim(*xs, *_seeds(own)), problem.xs, own)
+            in_derivative = max(in_values, in_claim)
     else:
         in_values = _coarsest(_foreign_calls(traces.values, own.xs), own)
         in_derivative = _coarsest(_foreign_calls(traces.derivative, [*own.xs, *_seeds(own)]), own)

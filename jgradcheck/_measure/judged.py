@@ -13,7 +13,7 @@ from jgradcheck._report.results import Verdict
 
 @dataclass(frozen=True, eq=False)
 class Judged:
-    """The last three fields are set only if differences were taken."""
+    """The last four fields are set only if differences were taken."""
 
     subcheck: Subcheck
     leaf: int
@@ -21,6 +21,7 @@ class Judged:
     group: Group | None = None  # The leaf alone, on the evaluator that took the differences.
     locate: Callable[[], Location] | None = None
     error_by_step: tuple[tuple[float, float], ...] = ()
+    by_autodiff: bool = False  # Whether it was compared with autodiff that had passed.
 
     @property
     def verdict(self) -> Verdict:

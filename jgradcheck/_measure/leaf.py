@@ -10,10 +10,11 @@ import numpy as np
 from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._judge.differences import Effort, Kind, Location
 from jgradcheck._judge.evidence import Evidence, Facts, GroupResult, Precision, Roundoffs
-from jgradcheck._judge.findings import GAPS, SlopeFinding
+from jgradcheck._judge.findings import GAPS, Agreement, SlopeFinding
 from jgradcheck._judge.thresholds import STAIRCASE_STEPS
 from jgradcheck._judge.tolerance import same_function_rtol
 from jgradcheck._judge.verdict import judge
+from jgradcheck._measure.autodiff import AgainstAutodiff
 from jgradcheck._measure.group import Group
 from jgradcheck._measure.judged import Judged
 from jgradcheck._measure.leaf_rules import LeafRules
@@ -23,7 +24,7 @@ from jgradcheck._measure.rules import Inspector
 from jgradcheck._measure.subcheck import Subcheck
 from jgradcheck._numerics.arrays import close, only, size_of
 from jgradcheck._numerics.dataflow import FLOAT64
-from jgradcheck._runtime.errors import log
+from jgradcheck._runtime.errors import Attempt, log
 
 
 def decide(subcheck: Subcheck, leaf: int, inspector: Inspector | None = None) -> Judged:
@@ -49,6 +50,16 @@ def decide(subcheck: Subcheck, leaf: int, inspector: Inspector | None = None) ->
         probes = ProbesInGroup(evaluation.group, settlement)
         return GroupResult(evaluation, probes, settlement.agreed)
 
+    def autodiff() -> tuple[LeafEvaluation, AgainstAutodiff] | None:
+        passed = of_autodiff(subcheck, leaf) if subcheck.mode == "rev" else None
+        if passed is None or not _can_stand_for_truth(passed):
+            return None
+        is_plain_float64 = problem.claim.in_numpy and problem.claim.roundoff <= FLOAT64
+        exact = at(Precision.RETRACED if is_plain_float64 else Precision.WIDENED)
+        if exact is None or exact.roundoffs.derivative > FLOAT64:
+            return None
+        return exact, AgainstAutodiff(exact.group, evaluators.own, passed)
+
     own = LeafEvaluation(subcheck, rules, Precision.OWN, evaluators.own)
     facts = Facts(
         evaluators.own.flows[leaf],
@@ -58,7 +69,8 @@ def decide(subcheck: Subcheck, leaf: int, inspector: Inspector | None = None) ->
         overflowed=problem.overflowed,
         single_rule=not subcheck.whole or subcheck.base.claim.author is not None,
     )
-    decision = judge(Evidence(facts, subcheck.values, rules, at, own, group), subcheck.options)
+    evidence = Evidence(facts, subcheck.values, rules, at, own, group, autodiff)
+    decision = judge(evidence, subcheck.options)
     finding = decision.finding
     judged = Judged(subcheck, leaf, replace(decision, finding=finding.without_measurements()))
     precision = finding.evaluation.precision if isinstance(finding, SlopeFinding) else Precision.OWN
@@ -72,12 +84,30 @@ def decide(subcheck: Subcheck, leaf: int, inspector: Inspector | None = None) ->
     assert isinstance(finding.evaluation, LeafEvaluation)
     careful = Effort.MEASURED_NOISE in found.effort
     judged = replace(judged, group=replace(finding.evaluation.group, careful=careful))
-    judged = replace(judged, error_by_step=finding.probes.error_by_step())
+    by_autodiff = isinstance(finding.probes, AgainstAutodiff)
+    judged = replace(judged, error_by_step=finding.probes.error_by_step(), by_autodiff=by_autodiff)
     if found.in_group and not finding.location:
         # Only the few leaves of a large input that get explained are ever brought to the host.
         return replace(judged, locate=finding.probes.location)
     location = finding.locate() if finding.reason in GAPS else finding.location
     return replace(judged, locate=lambda: location) if location else judged
+
+
+def of_autodiff(subcheck: Subcheck, leaf: int) -> Judged | None:
+    """For a supplied derivative: the decision on autodiff of the same function, if that can run."""
+    if subcheck.autodiff is not None and leaf not in subcheck.judged:
+        with Attempt("check autodiff of the function"):
+            subcheck.judged[leaf] = decide(subcheck.autodiff, leaf)
+    return subcheck.judged.get(leaf)
+
+
+def _can_stand_for_truth(autodiff: Judged) -> bool:
+    """Whether its widened gradient is exact, and was confirmed with no gap to explain away."""
+    finding, widened = autodiff.finding, autodiff.subcheck.evaluators.widened
+    if not autodiff.group or autodiff.group.evaluator is not widened or finding.failing_rtol:
+        return False
+    is_exact = autodiff.group.evaluator.derivative_roundoff(autodiff.leaf) <= FLOAT64
+    return is_exact and finding.reason in (Agreement.MEASURED, Agreement.ZERO_GRADIENT)
 
 
 class LeafEvaluation:

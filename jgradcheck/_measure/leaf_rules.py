@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from jgradcheck._evaluate.evaluator import Evaluator
+from jgradcheck._evaluate.evaluators import Evaluators
 from jgradcheck._judge.differences import Location
 from jgradcheck._judge.evidence import PartResult, PlainSlope
 from jgradcheck._judge.thresholds import MAX_SENSITIVITY_FOR_PASS
@@ -16,7 +17,10 @@ from jgradcheck._measure.rules import Inspector, part_result
 from jgradcheck._measure.subcheck import Subcheck
 from jgradcheck._numerics.arrays import only, size_of
 from jgradcheck._program.analyses.suspects import Suspect
+from jgradcheck._program.analyses.training_step import dtype_of_pass
+from jgradcheck._program.core.dtypes import roundoff
 from jgradcheck._program.core.walk import union
+from jgradcheck._program.interpreters.widen import Rounded
 from jgradcheck._program.transforms import variants
 from jgradcheck._report.results import Verdict
 from jgradcheck._runtime.errors import Attempt
@@ -77,6 +81,12 @@ class LeafRules:
             return part_result([self._inspector.decide(subcheck.of_copy(fn, options), self.leaf)])
         return part_result([])
 
+    def _narrower_pass(self, plain: Evaluators) -> object:
+        """In mixed precision: the dtype of a supplied gradient's pass, if that is narrower."""
+        traces, count = self._subcheck.evaluators.traces, len(self._subcheck.base.xs)
+        dtype = traces and dtype_of_pass(traces.derivative, count)
+        return dtype if dtype and roundoff(dtype) > plain.own.flows[self.leaf].working else None
+
     def plain_autodiff(self, error_of: Callable[[Evaluator], float]) -> Evaluator | None:
         """What the rules' rounding is held to. None if plain autodiff cannot serve for that."""
         subcheck = self._subcheck
@@ -86,6 +96,8 @@ class LeafRules:
             return None
         # Without a reference, autodiff has no plain version of a kernel to run, so we emulate one.
         baseline = plain.rounded_as_function if is_kernel and not reference else plain.own
+        if subcheck.base.claim.author and plain.widened and (dtype := self._narrower_pass(plain)):
+            baseline = plain.widened.with_interpreter(Rounded, subcheck.base.backend, 1.0, dtype)
         if baseline is None or math.isinf(error := error_of(baseline)):
             return None
         if error <= MAX_SENSITIVITY_FOR_PASS:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from jgradcheck._evaluate import leafwise
 from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evaluate.evaluators import Evaluators
 from jgradcheck._evaluate.leaves import Direction, reals
@@ -50,11 +49,8 @@ class Rounding:
             return
         # The same test as `_lost`, made on the device for a large input.
         real, true = (side.at_point.derivatives[leaf] for side in (own, exact))
-        x, typical, share = own.xs[leaf], exact.leaves.sizes(leaf)[0], MIN_ERROR_OF_LOST_ENTRY
-        (effects,) = exact.leaves.sums(leafwise.effects, true, x, typical)
-        least = [share * size / x.size**0.5 for size in (found.size, effects**0.5)]
-        (lost,) = exact.leaves.sums(leafwise.count_lost, real, true, x, typical, share, least)
-        self.error, self.has_lost_entries = found.gap / (found.size or np.inf), lost > 0
+        self.error, share = found.gap / (found.size or np.inf), MIN_ERROR_OF_LOST_ENTRY
+        self.has_lost_entries = exact.leaves.has_entry_beyond(leaf, real, true, share, share)
 
     @cached_property
     def _scale(self) -> np.ndarray:
@@ -82,7 +78,7 @@ class Rounding:
 
     @cached_property
     def _lost(self) -> np.ndarray:
-        return _stands_out(self._gap, MIN_ERROR_OF_LOST_ENTRY * np.abs(self._true), self._scale)
+        return stands_out(self._gap, MIN_ERROR_OF_LOST_ENTRY * np.abs(self._true), self._scale)
 
     def is_lost_beyond_rounding(self) -> bool:
         """We emulate the rounding at a few points nearby, and see how far it moves each entry."""
@@ -91,7 +87,7 @@ class Rounding:
         for point in self._exact.neighbours(self._sample_step, _SAMPLES):
             sample = self._distance(emulation.derivative(self._leaf, point), self._true)
             spread = np.maximum(spread, np.where(np.isfinite(sample), sample, self._gap))
-            lost = lost & _stands_out(self._gap, NOISE_SAFETY_FACTOR * spread, self._scale)
+            lost = lost & stands_out(self._gap, NOISE_SAFETY_FACTOR * spread, self._scale)
             if not lost.any():
                 return False
         self._lost = lost
@@ -158,7 +154,7 @@ class Rounding:
         return Location(vector, own.weights, entry=worst, errors=errors)
 
 
-def _stands_out(gap: np.ndarray, allowed: np.ndarray, scale: np.ndarray) -> np.ndarray:
+def stands_out(gap: np.ndarray, allowed: np.ndarray, scale: np.ndarray) -> np.ndarray:
     """The entries whose gap exceeds both their own allowance and the leaf's typical one.
 
     The second test leaves out minor entries. It is made on the gaps as they are, and also on their

@@ -1,8 +1,10 @@
 """One order and one mode of a check, with the measurements that all of its leaves share."""
 
+import math
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evaluate.evaluators import Evaluators
@@ -33,6 +35,7 @@ class Subcheck:
             are those of `base`, followed by the seeds of those derivatives.
         options: With this order, and the modes that lead to it.
         whole: Whether `base` is the user's function, and not a rule or another part of it.
+        judged: The `Judged` of each leaf that `leaf.of_autodiff` has been asked about.
     """
 
     base: Problem
@@ -41,6 +44,7 @@ class Subcheck:
     options: Options
     meter: Meter
     whole: bool
+    judged: dict[int, Any] = field(default_factory=dict, init=False)
 
     def _evaluators_of(self, problem: Problem) -> Evaluators:
         return Evaluators(problem, self.mode, self.options, self.meter)
@@ -84,6 +88,17 @@ class Subcheck:
             return evaluators if evaluators.traces and evaluators.own else None
         return None
 
+    @cached_property
+    def autodiff(self) -> "Subcheck | None":
+        """For a supplied derivative: the check of autodiff's formula, if autodiff can run."""
+        if self.base.claim.author is None or self.base.program is None:
+            return None
+        base, options = self.base.with_autodiff(), replace(self.options, max_rounding=math.inf)
+        other = Subcheck(base, base, self.mode, options, self.meter, whole=False)
+        with Attempt("differentiate the function by autodiff"):
+            return other if other.evaluators.traces and other.evaluators.own else None
+        return None
+
     # Edited copies of the function. JAX may refuse to run one, though the user's own has run.
 
     def of_copy(self, fn: Flat, options: Options | None = None) -> "Subcheck":
@@ -103,8 +118,9 @@ class Subcheck:
 
     def without(self, removed: Collection[Site]) -> Evaluators | None:
         """Autodiff with some rules and stops taken out. None if there is then no derivative."""
-        if not removed and self.base.claim.author is None:
-            return self.evaluators
+        if not removed:
+            same = self.autodiff if self.base.claim.author else self
+            return same.evaluators if same else None
         if self.base.program is not None:
             with Attempt("differentiate the function without its rules"):
                 copy = self.of_copy(variants.plain(self.base.program, removed))

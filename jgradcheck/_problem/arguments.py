@@ -52,6 +52,19 @@ def listing(paths: Sequence[str]) -> str:
     return ", ".join(paths[:_MAX_PATHS_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
+def first_of_pair(result: Any, label: str) -> Any:
+    """The output of a function that also returns auxiliary data. `label` names it in errors."""
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        length = f" of length {len(result)}" if isinstance(result, tuple | list) else ""
+        is_array = is_floating(result) or hasattr(result, "shape")
+        kind = "one array" if is_array else f"a {type(result).__name__}{length}"
+        raise TypeError(
+            f"With `has_aux=True`, `{label}` must return a pair (output, aux), but it "
+            f"returned {kind}. Return a pair, or leave `has_aux` out."
+        )
+    return result[0]
+
+
 class FlatFunction:
     """A function of the chosen leaves that returns a list of its floating-point outputs.
 
@@ -68,16 +81,7 @@ class FlatFunction:
 
     def _call(self, *leaves: Any) -> Any:
         result = self._function(*leaves)
-        if not self._has_aux:
-            return result
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            length = f" of length {len(result)}" if isinstance(result, tuple | list) else ""
-            kind = "one array" if is_floating(result) else f"a {type(result).__name__}{length}"
-            raise TypeError(
-                f"With `has_aux=True`, `{self._label}` must return a pair (output, aux), but it "
-                f"returned {kind}. Return a pair, or leave `has_aux` out."
-            )
-        return result[0]
+        return first_of_pair(result, self._label) if self._has_aux else result
 
     def __call__(self, *leaves: Any) -> list[jax.Array]:
         result = self._call(*leaves)
@@ -87,7 +91,7 @@ class FlatFunction:
                 f"`{self._label}` returned nothing to differentiate: its result, of type "
                 f"{type(result).__name__}, holds no floating-point value. Return a float array."
             )
-        self.output_paths = ["output" + _spell(keys) for keys, _ in outputs]
+        self.output_paths = ["output" + spelled(keys) for keys, _ in outputs]
         self.output_positions = [k for k, y in enumerate(jax.tree.leaves(result)) if is_floating(y)]
         self._has_discrete = any(map(_is_discrete, jax.tree.leaves(result)))
         return [sharding.plain(jnp.asarray(y)) for _, y in outputs]
@@ -95,7 +99,7 @@ class FlatFunction:
     def discrete_outputs(self, *leaves: Any) -> dict[str, Any]:
         """The integer and boolean outputs, by path."""
         outputs = jax.tree.leaves_with_path(self._call(*leaves)) if self._has_discrete else []
-        return {"output" + _spell(keys): y for keys, y in outputs if _is_discrete(y)}
+        return {"output" + spelled(keys): y for keys, y in outputs if _is_discrete(y)}
 
 
 @dataclass(frozen=True)
@@ -141,7 +145,7 @@ class Arguments:
                 "`args` holds a tracer. Call the checker outside jit, vmap and grad, "
                 "with concrete arrays."
             )
-        paths = [names[keys[0].idx] + _spell(keys[1:]) for keys, _ in keyed]
+        paths = [names[keys[0].idx] + spelled(keys[1:]) for keys, _ in keyed]
         floating = {i: path for i, path in enumerate(paths) if is_floating(leaves[i])}
         # A `Ref` usually holds state and not parameters. So it is differentiated only if `wrt`
         # selects it, or if there is nothing else.
@@ -244,7 +248,7 @@ def _is_float_ref(leaf: Any) -> bool:
     return isinstance(leaf, jax.Ref) and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
-def _spell(keys: Sequence[Any]) -> str:
+def spelled(keys: Sequence[Any]) -> str:
     return jax.tree_util.keystr(tuple(keys)).replace("[<flat index ", "[").replace(">]", "]")
 
 

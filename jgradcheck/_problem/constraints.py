@@ -56,6 +56,11 @@ def constrained(fn: Flat, xs: Sequence[jax.Array], chosen: Mapping[int, Projecti
     return (lambda *args: fn(*map(keep, range(len(args)), args))) if chosen else fn
 
 
+def projector(xs: Sequence[jax.Array], chosen: Mapping[int, Projection]) -> Flat | None:
+    """The function that `constrained` applies to the leaves. None if no leaf is constrained."""
+    return constrained(lambda *leaves: list(leaves), xs, chosen) if chosen else None
+
+
 def _projection(kind: Any, x: jax.Array, path: str) -> Projection:
     if callable(kind):
         _require_linear(kind, x, path)

@@ -4,7 +4,7 @@
 |---|---|---|
 | `check`, and each rule in `audit` | The function, or its `surrogate` | Autodiff |
 | `compare` | The reference's tangent map | Autodiff |
-| `check_vjp`, `check_jvp` | The function | The caller's function |
+| `check` with `grad`, `check_vjp`, `check_jvp` | The function | The caller's function |
 """
 
 from collections.abc import Callable, Sequence
@@ -17,12 +17,13 @@ import numpy as np
 from jgradcheck._options import Declaration, Options
 from jgradcheck._problem import intended
 from jgradcheck._problem.arguments import Arguments, FlatFunction
-from jgradcheck._problem.constraints import constrained, projections
+from jgradcheck._problem.constraints import constrained, projections, projector
+from jgradcheck._problem.gradient import SuppliedGradient, UsersGradient
 from jgradcheck._problem.problem import Problem
 from jgradcheck._problem.sides import Claim, ReferenceTangents, Surrogate, Values
 from jgradcheck._problem.static import hold_settings
 from jgradcheck._problem.vectors import to_host, width
-from jgradcheck._program.core.trace import Flat
+from jgradcheck._program.core.trace import Flat, without_dead_code
 
 Function = Callable[..., Any]
 
@@ -30,13 +31,31 @@ Function = Callable[..., Any]
 def check(
     fn: Function, args: Sequence[Any], options: Options, *, every_float: bool = False
 ) -> Problem:
-    """With `every_float`, no Python float in a module is taken for a setting and held fixed."""
-    call = _Call(fn, args, options, every_float=every_float)
-    problem = call.problem
+    """With `every_float`, no Python float in a module is taken for a setting and held fixed.
+
+    A call with `grad` must have been through `gradient.prepared`.
+    """
+    call = _Call(fn, args, options, every_float=every_float or options.grad is not None)
+    problem = call.problem if options.grad is None else _with_gradient(call, options.grad)
     if options.surrogate is not None:
         surrogate, _ = call.counterpart(options.surrogate, "surrogate")
         problem = replace(problem, values=Surrogate(surrogate))
     return _with_trust(problem, options.intended)
+
+
+def _with_gradient(call: "_Call", gradient: Any) -> Problem:
+    assert isinstance(gradient, UsersGradient)
+    problem = call.problem
+    claim = SuppliedGradient(gradient, call.arguments, projector(problem.xs, call.projections))
+    return replace(
+        problem,
+        # The value may come with a gradient, which must not be differentiated or judged with it.
+        fn=without_dead_code(problem.fn) if gradient.given[1] is True else problem.fn,
+        claim=claim,
+        generic=not gradient.fn_in_numpy,  # It gets float64 already.
+        eager=gradient.in_numpy,
+        notes=[*gradient.notes, *problem.notes],
+    )
 
 
 def compare(fn: Function, reference: Function, args: Sequence[Any], options: Options) -> Problem:
@@ -76,9 +95,9 @@ class _Call:
         arguments = arguments if every_float else hold_settings(arguments, fn, options)
         xs, flat = arguments.values, arguments.flat_function(fn, has_aux=options.has_aux)
         self.arguments, self.flat, self._has_aux = arguments, flat, options.has_aux
-        self._projections = projections(options.constrain or {}, xs, arguments.paths)
+        self.projections = projections(options.constrain or {}, xs, arguments.paths)
         self.problem = Problem(
-            constrained(flat, xs, self._projections),
+            constrained(flat, xs, self.projections),
             xs,
             arguments.paths,
             lambda: flat.output_paths,
@@ -89,7 +108,7 @@ class _Call:
     def counterpart(self, other: Function, label: str) -> tuple[Flat, FlatFunction]:
         """Another function of the same arguments and outputs: with the constraints, and without."""
         flat = self.arguments.flat_function(other, label, has_aux=self._has_aux)
-        function = constrained(flat, self.problem.xs, self._projections)
+        function = constrained(flat, self.problem.xs, self.projections)
         ours, theirs = (
             [f"{'complex ' * (width(y.dtype) - 1)}{y.shape}" for y in side.outputs.arrays]
             for side in (self.problem, replace(self.problem, fn=function))

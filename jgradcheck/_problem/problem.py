@@ -92,6 +92,12 @@ class Problem:
         """The same point and values, with autodiff of an edited copy of the trace as the claim."""
         return replace(self, fn=fn, claim=Claim(), generic=False)
 
+    def with_autodiff(self) -> "Problem":
+        """The same function, with autodiff as the claim. It keeps the trace."""
+        other = replace(self, claim=Claim(), eager=False)
+        vars(other)["program"] = self.program
+        return other
+
     def require_program(self, consequence: str) -> Program:
         """The trace. Without one, the function's own error or else a `TypeError`."""
         if self.program is None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+from jgradcheck._numerics.dataflow import FLOAT64
 from jgradcheck._program.core.source import Line
 from jgradcheck._program.core.trace import Flat, differentiate, linearise
 
@@ -66,9 +67,16 @@ class Claim:
         author: The user's function that computes the derivative, which every subclass must set.
             Such a claim is judged as one hand-written rule around the whole function, and is
             named as the culprit unless autodiff of the function is wrong too.
+        takes_options: Whether the call that made it has the options of `check`, so that a report
+            may advise them.
+        in_numpy: Whether it is NumPy code, which computes in float64 whatever the leaves' dtypes.
+        roundoff: The unit roundoff of arithmetic in it that no trace shows, as far as it is known.
     """
 
     author: Line | None = None
+    takes_options = True
+    in_numpy = False
+    roundoff = FLOAT64
 
     def derivative(self, fn: Flat, mode: str, count: int) -> Flat:
         """A function from `count` leaves and their seeds, to the outputs and then the derivatives.

@@ -17,6 +17,8 @@ from jgradcheck._runtime.errors import call_user
 class SuppliedVjp(Claim):
     """`f_vjp(*args)` returns the value and a pullback, which gives a gradient for each argument."""
 
+    takes_options = False
+
     def __init__(self, f_vjp: Callable[..., Any], arguments: Arguments) -> None:
         self._f_vjp, self._arguments, self.author = f_vjp, arguments, defined_at(f_vjp)
 
@@ -41,6 +43,8 @@ class SuppliedVjp(Claim):
 
 class SuppliedJvp(Claim):
     """`f_jvp(args, tangents)` returns the value and its tangent."""
+
+    takes_options = False
 
     def __init__(self, f_jvp: Callable[..., Any], arguments: Arguments) -> None:
         self._f_jvp, self._arguments, self.author = f_jvp, arguments, defined_at(f_jvp)

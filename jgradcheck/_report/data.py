@@ -86,7 +86,10 @@ class LeafResult:
         entry_shows_fault: False if a leaf is wrong, but `analytic` and `numeric` are too close to
             show it. The text then leaves them out.
         supplied_by: The function that supplied the derivative under test. Empty for autodiff.
-        compared_with: `"reference"` or `"surrogate"`, if that gave `numeric`. Otherwise empty.
+        compared_with: `"reference"`, `"surrogate"` or `"autodiff"`, if that gave `numeric`.
+            Otherwise empty.
+        jacobian_entry: If there are several outputs, the row and column of the quoted derivative
+            in the leaf's Jacobian, with the outputs and the leaf each flattened.
     """
 
     path: str
@@ -114,6 +117,7 @@ class LeafResult:
     entry_shows_fault: bool = True
     supplied_by: str = ""
     compared_with: str = ""
+    jacobian_entry: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -217,6 +221,7 @@ class ReportData:
     kind: str = "check"
     witness: Witness | None = None
     search: Search | None = None
+    preface: str = ""
 
     @property
     def ok(self) -> bool:

@@ -1,5 +1,7 @@
 """The errors that an assertion raises."""
 
+import warnings
+
 from jgradcheck._report.results import Report, Verdict
 
 
@@ -24,4 +26,6 @@ def require_pass(report: Report, *, allow_inconclusive: bool = False) -> Report:
         raise GradientError(report)
     if report.verdict is Verdict.INCONCLUSIVE and not allow_inconclusive:
         raise InconclusiveError(report)
+    if report.preface:  # A test that passes shows no report.
+        warnings.warn(report.preface, stacklevel=3)
     return report

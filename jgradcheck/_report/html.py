@@ -70,9 +70,11 @@ def _report(report: ReportData) -> str:
     leaves = phrases.worst_first(report.leaves)
     sentences = [*phrases.findings(report), *phrases.unreached(report), *phrases.assurance(report)]
     parts = [
+        f"<p>{_prose(report.preface)}</p>" if report.preface else "",
         f"<p>{_badge(report.verdict)} <strong>{_prose(phrases.headline(report))}</strong></p>",
         *(f"<p>{_prose(sentence)}</p>" for sentence in sentences),
         *map(_leaf, phrases.troubles(report)[:_IN_FULL]),
+        f"<p>{_prose(right)}</p>" if (right := phrases.right_leaves(report)) else "",
         *map(_culprit, report.culprits),
         f"<p>To reproduce:</p><pre>{escape(report.witness.code)}</pre>" if report.witness else "",
         *(f"<p>Note: {_prose(note)}</p>" for note in report.notes),

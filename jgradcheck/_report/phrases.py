@@ -19,6 +19,7 @@ from jgradcheck._report.data import (
 SEVERITY = (Verdict.FAIL, Verdict.INCONCLUSIVE, Verdict.PASS)
 _MODES = {"rev": "reverse mode", "fwd": "forward mode", "lin": "linearized"}
 _NAMES_LISTED = 3
+_RIGHT_LISTED = 8
 # A larger relative error mostly shows how near to zero the true value is, so we do not quote it.
 _MAX_QUOTED_ERROR = 10
 
@@ -70,7 +71,7 @@ def headline(report: ReportData) -> str:
         return of_search
     total = len(_paths(report.leaves))
     leaves = count(total, "leaf", "leaves")
-    subject = f"Gradient of `{report.function}`"
+    subject = _subject(report)
     rounding = _rounding(report)
     if report.verdict is Verdict.PASS and report.kind == "explore":
         return f"{subject} is right wherever it was tried ({leaves}{_coverage(report)})."
@@ -94,7 +95,7 @@ def headline(report: ReportData) -> str:
         return f"{subject} {state}."
     if (first := alike[0]).cause is Cause.FORWARD_DIFFERS and report.kind != "audit":
         return _headline_of_values(report, first)
-    if report.verdict is Verdict.FAIL and first.compared_with:
+    if report.verdict is Verdict.FAIL and first.compared_with not in ("", "autodiff"):
         state = f"does not match the {first.compared_with}"
     affected = _paths(alike)
     tally = f"{len(affected):,} of {leaves}"
@@ -106,6 +107,22 @@ def headline(report: ReportData) -> str:
         if others := set(undecided) - set(affected):
             tally += f", {len(others):,} undecided"
     return f"{subject} {state} at {entry(first)} ({tally})."
+
+
+def _subject(report: ReportData) -> str:
+    supplied = next((leaf for leaf in report.leaves if leaf.supplied_by), None)
+    if supplied is None:
+        return f"Gradient of `{report.function}`"
+    subject = derivative(supplied).capitalize()
+    if supplied.supplied_by == report.function:
+        return f"{subject} from `{report.function}`"
+    return f"{subject} `{supplied.supplied_by}` of `{report.function}`"
+
+
+def right_leaves(report: ReportData) -> str:
+    """Where a supplied gradient is right, which narrows down the code that made it wrong."""
+    right = _paths(x for x in report.leaves if x.supplied_by and x.verdict is Verdict.PASS)
+    return f"It is right in {_listing(right, _RIGHT_LISTED)}." if right and not report.ok else ""
 
 
 def _headline_of_values(report: ReportData, leaf: LeafResult) -> str:
@@ -210,6 +227,8 @@ def array_type(leaf: LeafResult) -> str:
 
 def derivative(leaf: LeafResult) -> str:
     """Such as "reverse mode, order 2"."""
+    if leaf.supplied_by:
+        return "your gradient" if leaf.mode == "rev" else "your derivative"
     return _mode(leaf.mode) + (f", order {leaf.order}" if leaf.order > 1 else "")
 
 
@@ -260,7 +279,8 @@ def for_cotangent(size: float, mode: str) -> str:
 
 def evidence(leaf: LeafResult) -> list[tuple[str, str]]:
     """The labelled figures behind a leaf that did not pass."""
-    labels = [derivative(leaf), leaf.compared_with or "finite differences"]
+    truth = "verified autodiff" if leaf.compared_with == "autodiff" else leaf.compared_with
+    labels = [derivative(leaf), truth or "finite differences"]
     if leaf.cause is Cause.FORWARD_DIFFERS:
         labels = ["value", leaf.compared_with or "expected value"]
     digits = _digits_that_differ(leaf.analytic, leaf.numeric)
@@ -268,7 +288,7 @@ def evidence(leaf: LeafResult) -> list[tuple[str, str]]:
     if leaf.analytic is not None and leaf.entry_shows_fault:
         rows.append((labels[0], _number(leaf.analytic, digits)))
     if leaf.numeric is not None and leaf.entry_shows_fault:
-        is_estimate = leaf.uncertainty is not None and leaf.compared_with != "reference"
+        is_estimate = leaf.uncertainty is not None and leaf.compared_with in ("", "surrogate")
         error_bound = f" ± {leaf.uncertainty:.2g}" if is_estimate else ""
         rows.append((labels[1], _number(leaf.numeric, digits) + error_bound))
     if is_reference_value(leaf):  # No leaf and no derivative has a part in that.
@@ -280,6 +300,8 @@ def evidence(leaf: LeafResult) -> list[tuple[str, str]]:
         rows.append(("slope from the right", _number(leaf.slopes[1], digits)))
     if leaf.output and leaf.output != "output" and leaf.entry_shows_fault:
         rows.append(("measured on", leaf.output))
+    if leaf.supplied_by and leaf.jacobian_entry and leaf.entry_shows_fault:
+        rows.append(("in the Jacobian", "row {}, column {}".format(*leaf.jacobian_entry)))
     if leaf.dtype:
         rows.append(("leaf", array_type(leaf)))
     if leaf.extent:
@@ -330,14 +352,16 @@ def _paths(leaves: Iterable[LeafResult]) -> list[str]:
 
 
 def _coverage(report: ReportData) -> str:
+    if any(leaf.supplied_by for leaf in report.leaves):  # It has no modes and no higher orders.
+        return ""
     modes = " and ".join(map(_mode, dict.fromkeys(leaf.mode for leaf in report.leaves)))
     order = max(leaf.order for leaf in report.leaves)
     return f", {modes}" + (f", up to order {order}" if order > 1 else "")
 
 
-def _listing(names: Sequence[str]) -> str:
-    rest = len(names) - _NAMES_LISTED
-    return ", ".join(names[:_NAMES_LISTED]) + (f" and {rest:,} more" if rest > 0 else "")
+def _listing(names: Sequence[str], most: int = _NAMES_LISTED) -> str:
+    rest = len(names) - most
+    return ", ".join(names[:most]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 def pair(a: Number, b: Number) -> tuple[str, str]:

@@ -65,6 +65,8 @@ class Report(ReportData):
             `"watch"`.
         witness: Where `explore` found the gradient wrong. The leaves and culprits are from there.
         search: What `explore` tried.
+        preface: What must be read before the verdict, if anything: that the function is a training
+            step, whose own gradient was not judged.
     """
 
     rules: tuple[RuleResult, ...] = ()

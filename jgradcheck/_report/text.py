@@ -18,9 +18,15 @@ def render(report: ReportData) -> str:
         return _watch(report)
     troubled = phrases.troubles(report)
     sections = [
-        [phrases.headline(report), *_search(report), *phrases.assurance(report)],
+        [
+            *_wrap(report.preface, ""),
+            phrases.headline(report),
+            *_search(report),
+            *phrases.assurance(report),
+        ],
         *_worst_leaves(troubled[:_IN_FULL]),
         list(_other_leaves(troubled[_IN_FULL:])),
+        _wrap(phrases.right_leaves(report), ""),
         list(_culprits(report)),
         ["To reproduce:", "", textwrap.indent(report.witness.code, "    ")]
         if report.witness
@@ -77,7 +83,7 @@ def _other_leaves(leaves: Sequence[LeafResult]) -> Iterator[str]:
 
 
 def _one_line(leaf: LeafResult, *, name_mode: bool) -> str:
-    has_mode = name_mode and not phrases.is_reference_value(leaf)
+    has_mode = name_mode and not leaf.supplied_by and not phrases.is_reference_value(leaf)
     mode = f" ({phrases.derivative(leaf)})" if has_mode else ""
     return f"{phrases.title(leaf)}: {phrases.finding(leaf)}{mode}"
 

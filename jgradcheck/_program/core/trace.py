@@ -14,7 +14,7 @@ from jgradcheck._program.core import hijax
 from jgradcheck._program.core.fingerprint import fingerprint
 from jgradcheck._program.core.walk import bodies, is_ref, propagate, sites
 from jgradcheck._runtime import conversions
-from jgradcheck._runtime.errors import marking_own_bugs
+from jgradcheck._runtime.errors import Attempt, marking_own_bugs
 from jgradcheck._runtime.x64 import x64_enabled
 
 # A function that takes arrays, one for each leaf, and returns a list of arrays.
@@ -106,6 +106,18 @@ def with_refs(jaxpr: core.Jaxpr, inputs: Sequence[Any]) -> list[Any]:
 def evaluate(jaxpr: core.Jaxpr, inputs: Sequence[Any]) -> list[Any]:
     """Run a program's jaxpr exactly as it was traced, custom rules included."""
     return core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, []))(*with_refs(jaxpr, inputs))
+
+
+def without_dead_code(fn: Flat) -> Flat:
+    """`fn` without the operations that its results do not need, wherever it can be traced."""
+
+    def pruned(*xs: Any) -> Sequence[Any]:
+        if any(isinstance(x, jax.core.Tracer) for x in xs):
+            with Attempt("trace a function to prune it"):
+                return Program.trace(fn, xs).pruned(*xs)
+        return fn(*xs)
+
+    return pruned
 
 
 def differentiate(fn: Flat, mode: str, count: int) -> Flat:

@@ -172,14 +172,25 @@ class Rounded(Widened):
     Unlike the real dtype, it never overflows or underflows, and running sums lose nothing. Its
     distance from the widened program is therefore what ordinary rounding alone can do, including
     cancellation and comparisons that go the other way. A dtype whose unit roundoff is over
-    `coarsest` is not rounded to at all.
+    `coarsest` is not rounded to at all. With `narrowed`, the program runs as if every wider dtype
+    were that one.
     """
 
     def __init__(
-        self, x64: bool, trip_limit: int | None, kernels: bool, backend: str, coarsest: float = 1.0
+        self,
+        x64: bool,
+        trip_limit: int | None,
+        kernels: bool,
+        backend: str,
+        coarsest: float = 1.0,
+        narrowed: Any = None,
     ) -> None:
         super().__init__(x64, trip_limit, kernels)
-        self._backend, self._coarsest = backend, coarsest
+        self._backend, self._coarsest, self._narrowed = backend, coarsest, narrowed
+
+    def _round(self, value: Any, dtype: Any) -> Any:
+        is_wider = self._narrowed and is_float(value) and roundoff(dtype) < roundoff(self._narrowed)
+        return _round(value, self._narrowed if is_wider else dtype)
 
     def apply(self, site: Site, operands: list[Any]) -> Sequence[Any]:
         results = super().apply(site, operands)
@@ -207,13 +218,16 @@ class Rounded(Widened):
             return is_float(aval) and not is_ref(aval) and roundoff(aval.dtype) <= self._coarsest
 
         pairs = zip(site.eqn.outvars, results, strict=True)
-        return [_round(value, dtype_of(var)) if rounds(var.aval) else value for var, value in pairs]
+        return [
+            self._round(value, dtype_of(var)) if rounds(var.aval) else value for var, value in pairs
+        ]
 
     def __call__(self, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
         # The inputs are rounded too. Otherwise `x == max(x)` would be false, because only the
         # maximum was rounded. It also shows how sensitive the function itself is to its inputs.
         pairs = zip(jaxpr.invars, inputs, strict=True)
-        return super().__call__(jaxpr, [_round(self.cast(x), var.aval.dtype) for var, x in pairs])
+        rounded = [self._round(self.cast(x), var.aval.dtype) for var, x in pairs]
+        return super().__call__(jaxpr, rounded)
 
 
 def _accumulates(site: Site) -> bool:
