@@ -41,7 +41,7 @@ def transformer(
     def norm(h, gain):
         return h * jax.lax.rsqrt(jnp.mean(h * h, -1, keepdims=True) + 1e-5) * gain
 
-    def loss(params):
+    def loss(params, ids=ids):
         h = params["embedding"][ids[:, :-1]]
         for p in params["layers"]:
             x = norm(h, p["g1"])

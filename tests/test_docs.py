@@ -64,7 +64,8 @@ def test_page(page, run_script, request, capsys):
     run_script(code)
     printed = capsys.readouterr().out
     headlines = [text.splitlines()[0] for text in blocks(page.read_text(), "text")]
-    assert [line for line in headlines if line.startswith("Gradient") and line not in printed] == []
+    verdicts = [line for line in headlines if line.startswith(("Gradient", "Your gradient"))]
+    assert [line for line in verdicts if line not in printed] == []
 
 
 @pytest.mark.slow

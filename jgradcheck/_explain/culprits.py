@@ -14,11 +14,12 @@ from typing import TypeVar
 
 import jax
 
-from jgradcheck._explain import origins, rules, training_step
+from jgradcheck._explain import origins, rules, supplied_culprits
 from jgradcheck._explain.alone import RuleSearch
 from jgradcheck._explain.experiments import Experiments
 from jgradcheck._explain.losses import imprecise_rules
 from jgradcheck._judge.findings import GAPS, LOSSES, Fault
+from jgradcheck._judge.tolerance import same_function_rtol
 from jgradcheck._measure.judged import Judged
 from jgradcheck._measure.leaf import of_autodiff
 from jgradcheck._measure.rules import (
@@ -27,6 +28,7 @@ from jgradcheck._measure.rules import (
     worst_of,
 )
 from jgradcheck._measure.subcheck import Subcheck
+from jgradcheck._numerics.arrays import close
 from jgradcheck._problem.intended import Departure
 from jgradcheck._program.analyses import forensics
 from jgradcheck._program.analyses.authors import registered_by
@@ -84,10 +86,9 @@ def find(
     found: list[Culprit] = []
     if failed and subcheck.base.claim.author is not None:
         # A supplied derivative may be wrong only because it calls autodiff on a wrong rule.
-        each = (of_autodiff(subcheck, leaf) for leaf in failed)
-        inherited = {j.leaf: j for j in each if j and j.verdict is Verdict.FAIL}
+        inherited = {i: j for i in failed if (j := _same_failure_of_autodiff(subcheck, i))}
         if own := [judged for leaf, judged in failed.items() if leaf not in inherited]:
-            found += training_step.culprits(leaves, own)
+            found += supplied_culprits.find(leaves, own)
         subcheck, failed = subcheck.autodiff or subcheck, inherited
     if not failed or subcheck.base.program is None:
         return found
@@ -103,6 +104,15 @@ def find(
             "Check a smaller part of the function, or run `audit` for every rule."
         )
     return found
+
+
+def _same_failure_of_autodiff(subcheck: Subcheck, leaf: int) -> Judged | None:
+    autodiff = of_autodiff(subcheck, leaf)
+    if autodiff is None or autodiff.verdict is not Verdict.FAIL:
+        return None
+    ours, theirs = subcheck.evaluators.own, autodiff.subcheck.evaluators.own
+    rtol = same_function_rtol(ours.working_roundoff)
+    return autodiff if close(ours.derivative(leaf), theirs.derivative(leaf), rtol) else None
 
 
 class _CulpritSearch:

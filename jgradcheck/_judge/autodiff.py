@@ -27,5 +27,6 @@ def judge_by_autodiff(evidence: Evidence) -> SlopeFinding | None:
         return finding.because(Fault.DISAGREES)
     # Autodiff's own check could have missed so small a gap, so differences say which side is wrong.
     entry, tolerance = autodiff.dominant_entry(), finding.differences.tolerance
-    is_wrong = entry and entry.comparison.exceeds(tolerance.small_gap_limit, tolerance.of_curvature)
-    return at_entry(finding, entry) if entry and is_wrong else None
+    if entry and entry.comparison.exceeds(tolerance.small_gap_limit, tolerance.of_curvature):
+        return at_entry(finding, entry)
+    return None

@@ -41,10 +41,11 @@ class AgainstAutodiff(ProbesAlone):
         self._floor = max(group.tolerance.of_curvature, group.tolerance.negligible(1))
 
     def differences(self, effort: Effort) -> Differences:
-        gap, size, tolerance = self._distance.gap, self._distance.size, self._group.tolerance
+        gap, true, tolerance = self._distance.gap, self._distance.size, self._group.tolerance
+        size = true or gap
         bound = self._accuracy * size + (norm(self._noise()) if effort else 0.0)
         unnoted = limits.MIN_NOTED_GAP_IN_TOLERANCES * tolerance.relative * size
-        found = Comparison(size + gap, size, bound, size, negligible=unnoted)
+        found = Comparison(true + gap, true, bound, size, negligible=unnoted)
         return Differences({Kind.ALIGNED: found}, tolerance)
 
     def claims_zero(self) -> bool:

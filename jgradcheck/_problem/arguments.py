@@ -29,6 +29,11 @@ def is_floating(leaf: Any) -> bool:
     return isinstance(leaf, float | complex)
 
 
+def dtype_of_leaf(leaf: Any) -> np.dtype:
+    """That of an array, or the one that NumPy gives to a Python number."""
+    return np.dtype(getattr(leaf, "dtype", type(leaf)))
+
+
 def _is_discrete(leaf: Any) -> bool:
     if isinstance(leaf, jax.Array | np.ndarray | np.generic):
         return jnp.issubdtype(leaf.dtype, jnp.integer) or leaf.dtype == bool

@@ -14,7 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgradcheck._options import Wrt
-from jgradcheck._problem.arguments import Arguments, has_prefix, is_floating, listing, spelled
+from jgradcheck._problem.arguments import (
+    Arguments,
+    dtype_of_leaf,
+    has_prefix,
+    is_floating,
+    listing,
+    spelled,
+)
 from jgradcheck._problem.numpy_code import is_list_of_numbers
 from jgradcheck._program.core.walk import is_float
 
@@ -93,33 +100,34 @@ class _Mismatch(ValueError):
         self.kind, self.is_at_root = kind, is_at_root
 
 
-def _templates(arguments: Arguments, wrt: Wrt, outputs: Any, result: Any) -> Iterator[Any]:
+def _templates(arguments: Arguments, wrt: Wrt, outputs: Any, result: Any) -> list[Any]:
     """What the result may be shaped like, the likeliest first."""
     args = arguments.tree.unflatten(range(len(arguments.leaves)))
-    first, lengths = result, []
-    for _ in range(_depth(outputs)):
-        first = next(iter((_children(first) or {"": None}).values()))
-    if isinstance(first, tuple | list) and 0 < len(first) <= len(args):
-        lengths.append(len(first))
-    candidates = [args[0], *(args[:length] for length in lengths)]
-    if lengths and _children(args[0]) is None and not is_list_of_numbers(first):
-        candidates.reverse()
+    tree = _for_first_output(result, outputs)
+    is_tuple = isinstance(tree, tuple | list) and 0 < len(tree) <= len(args)
+    leading = [args[: len(tree)]] if is_tuple else []
+    first_is_array = _children(args[0]) is None and not is_list_of_numbers(tree)
+    by_default = [*leading, args[0]] if first_is_array else [args[0], *leading]
     if wrt is None:
-        yield from candidates
-        return
+        return by_default
+    # With a path or a predicate, the same `grad` may serve to check only some of its leaves. So it
+    # may also be shaped like the whole arguments that hold them.
     chosen = set(arguments.chosen)
     selectors = wrt if isinstance(wrt, Sequence) and not isinstance(wrt, str) else [wrt]
-    selected = [node for selector in selectors for node in _selected(selector, args, arguments)]
-    holders = [arg for arg in args if chosen & set(jax.tree.leaves(arg))]
-    options = [tuple(selected), tuple(holders)]
-    singles = [group[0] for group in options if len(group) == 1]
-    ordered = [*options, *singles] if selectors is wrt and lengths else [*singles, *options]
-    # With a path or a predicate, the same `grad` may serve to check only some of its leaves.
-    yield from (each for each in [*ordered, *candidates] if chosen <= set(jax.tree.leaves(each)))
+    named = tuple(node for selector in selectors for node in _selected(selector, args, arguments))
+    holders = tuple(arg for arg in args if chosen.intersection(jax.tree.leaves(arg)))
+    tuples, singles = [named, holders], [group[0] for group in (named, holders) if len(group) == 1]
+    expects_tuple = is_tuple and selectors is wrt
+    candidates = [*(tuples + singles if expects_tuple else singles + tuples), *by_default]
+    return [each for each in candidates if chosen.issubset(jax.tree.leaves(each))]
 
 
-def _depth(outputs: Any) -> int:
-    return len(jax.tree.leaves_with_path(outputs.unflatten([0] * outputs.num_leaves))[0][0])
+def _for_first_output(result: Any, outputs: Any) -> Any:
+    """The part of a Jacobian that belongs to the first output, as far as it has such a part."""
+    keys, _ = jax.tree.leaves_with_path(outputs.unflatten(range(outputs.num_leaves)))[0]
+    for key in keys:
+        result = (_children(result) or {}).get(_name(key))
+    return result
 
 
 def _selected(selector: Any, args: tuple[Any, ...], arguments: Arguments) -> list[Any]:
@@ -198,8 +206,7 @@ def _described(result: Any) -> str:
 
 def is_matrix(block: Any) -> bool:
     """Whether a block is a sparse matrix or a linear operator, which can only be multiplied by."""
-    is_dense = isinstance(block, jax.Array | np.ndarray | np.generic)
-    return not is_dense and all(hasattr(block, name) for name in ("T", "shape", "dtype"))
+    return hasattr(block, "todense") or hasattr(block, "rmatvec")
 
 
 def _block(block: Any, y: Any, x: Any, path: str) -> Any:
@@ -216,15 +223,15 @@ def _block(block: Any, y: Any, x: Any, path: str) -> Any:
         mend = "Transpose it" if is_transposed else "Return that shape"
         rows = ": a row belongs to an output" if is_transposed and np.shape(y) else ""
         raise _Mismatch(
-            f"`grad` returns a {what} of shape {block.shape} for {path}, which has shape "
-            f"{np.shape(x)}. It must have shape {wanted}. {mend}{rows}.",
+            f"`grad` returns a {what} of shape {block.shape} for {path}, where it must have shape "
+            f"{wanted}. {mend}{rows}.",
             ValueError,
         )
     is_real = not (np.iscomplexobj(x) or np.iscomplexobj(y))
     if not jnp.issubdtype(block.dtype, jnp.floating if is_real else jnp.inexact):
         raise _Mismatch(
-            f"`grad` returns {block.dtype}{list(block.shape)} for {path}, which is "
-            f"{jnp.result_type(x) if not hasattr(x, 'dtype') else x.dtype}{list(np.shape(x))}. "
-            f"Return {'real ' * is_real}floats of shape {wanted}, of any width."
+            f"`grad` returns {block.dtype} of shape {block.shape} for {path}, which is "
+            f"{dtype_of_leaf(x)} of shape {np.shape(x)}. "
+            f"Return {'real ' * is_real}floats, of any width."
         )
     return block

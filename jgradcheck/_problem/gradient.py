@@ -16,6 +16,7 @@ from jgradcheck._problem import numpy_code
 from jgradcheck._problem.arguments import Arguments, first_of_pair, listing
 from jgradcheck._problem.coverage import Coverage, is_matrix
 from jgradcheck._problem.sides import Claim
+from jgradcheck._program.analyses.dataflow import narrowest_cast
 from jgradcheck._program.core.source import defined_at
 from jgradcheck._program.core.trace import Flat, Program
 from jgradcheck._runtime.errors import Attempt, call_user
@@ -34,7 +35,7 @@ class UsersGradient:
         given: The user's own `fn`, `grad` and `wrt`.
         in_numpy: Whether it is NumPy code.
         fn_in_numpy: Whether `fn` is.
-        roundoff: For code that has no trace, the unit roundoff that its result shows.
+        roundoff: For code that has no trace, the unit roundoff of its arithmetic.
         notes: Sentences for the report.
     """
 
@@ -77,11 +78,14 @@ class SuppliedGradient(Claim):
         xp = np if gradient.in_numpy else jnp
 
         def of_leaf(position: int, x: Any) -> Any:
-            pairs = ((seed, each[position]) for seed, each in zip(seeds, blocks, strict=True))
-            terms = [_times(xp, seed, block) for seed, block in pairs if block is not None]
+            terms = [
+                _times(xp, seed, of_output[position]).reshape(x.shape)
+                for seed, of_output in zip(seeds, blocks, strict=True)
+                if of_output[position] is not None
+            ]
             if not terms:
                 return xp.zeros(x.shape, x.dtype)
-            total = sum(terms[1:], terms[0]).reshape(x.shape)
+            total = sum(terms[1:], terms[0])
             return total + 0j if np.iscomplexobj(x) else total.real
 
         return list(map(of_leaf, arguments.chosen, xs))
@@ -127,7 +131,7 @@ def prepared(
         given,
         in_numpy,
         fn_in_numpy,
-        numpy_code.apparent_roundoff(result) if in_numpy else FLOAT64,
+        _roundoff(gradient_of, result, arguments, in_numpy=in_numpy),
         notes,
     )
     options = replace(options, grad=gradient, wrt=covered.__contains__)
@@ -164,6 +168,15 @@ def _covered(
     omitted = [arguments.all_paths[i] for i in wanted if i not in blocks]
     notes = [f"Not checked, since `grad` leaves them out: {listing(omitted)}."] if omitted else []
     return {arguments.all_paths[i] for i in wanted if i in blocks}, notes
+
+
+def _roundoff(fn: Function, result: Any, arguments: Arguments, *, in_numpy: bool) -> float:
+    """The narrowest arithmetic of a gradient function, if there is no trace to read that from."""
+    if in_numpy:
+        return numpy_code.apparent_roundoff(result)
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(result)):
+        return FLOAT64
+    return narrowest_cast(arguments.flat_function(fn, "grad"), arguments.values)
 
 
 def _halves(fn: Function) -> tuple[Function, Function]:

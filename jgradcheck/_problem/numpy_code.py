@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jgradcheck._numerics.dataflow import FLOAT32, FLOAT64
-from jgradcheck._problem.arguments import is_floating
+from jgradcheck._problem.arguments import dtype_of_leaf, is_floating
 from jgradcheck._program.analyses.suspects import is_key
 from jgradcheck._program.core.dtypes import narrowest
 from jgradcheck._program.interpreters.widen import wide
@@ -44,7 +44,7 @@ def in_float64(tree: Any) -> Any:
 
     def converted(leaf: Any) -> Any:
         if is_floating(leaf):
-            return np.array(leaf, wide(np.result_type(leaf)))[()]
+            return np.array(leaf, wide(dtype_of_leaf(leaf)))[()]
         return np.array(leaf) if isinstance(leaf, jax.Array) and not is_key(leaf.dtype) else leaf
 
     return jax.tree.map(converted, tree)
@@ -65,7 +65,7 @@ def is_list_of_numbers(node: Any) -> bool:
 
 def is_float64(leaf: Any) -> bool:
     """Whether a leaf is a float64 number or array that does not belong to JAX."""
-    return not isinstance(leaf, jax.Array) and np.result_type(leaf) == wide(np.result_type(leaf))
+    return not isinstance(leaf, jax.Array) and dtype_of_leaf(leaf) in (np.float64, np.complex128)
 
 
 def apparent_roundoff(result: Any) -> float:

@@ -72,6 +72,9 @@ SOUND = {
     "group_precision": Precision.WIDENED,
     "group_agreed": True,
     "group_nondifferentiable": False,
+    # Autodiff that has passed. Without differences from it, the gradient is autodiff's own.
+    "autodiff_differences": None,
+    "has_outlier": False,
     # The rules.
     "plain_slope": PlainSlope(change=0.0, size=1.0),
     "checked_alone": (),
@@ -120,7 +123,8 @@ class FakeLeaf:
     def decide(self):
         self.measured = set()
         values, rules, own = FakeValues(self), FakeRules(self), self._at(Precision.OWN)
-        return judge(Evidence(self.facts, values, rules, self._at, own, self._group), self.options)
+        evidence = Evidence(self.facts, values, rules, self._at, own, self._group, self._autodiff)
+        return judge(evidence, self.options)
 
     def read(self, name, precision=None, argument=None):
         self.measured.add(name)
@@ -131,6 +135,12 @@ class FakeLeaf:
 
     def _at(self, precision):
         return FakeEvaluation(self, precision) if precision in self.results["roundoffs"] else None
+
+    def _autodiff(self):
+        if self.results["autodiff_differences"] is None:
+            return None
+        at = self._at(Precision.WIDENED)
+        return at, FakeProbes(self, at, "autodiff_differences")
 
     def _group(self):
         if self.results["group_differences"] is None:
@@ -198,6 +208,7 @@ class FakeProbes(_Fake):
     dominant_entry = _method("dominant_entry")
     worst_entry = _method("worst_entry")
     singularity = _method("singularity")
+    has_outlier = _method("has_outlier")
 
     def __init__(self, leaf, evaluation, measurement):
         super().__init__(leaf, evaluation.precision)

@@ -11,6 +11,7 @@ FAKES = {
     protocols.ValueEvidence: fakes.FakeValues,
     protocols.CoarseEvidence: fakes.FakeCoarseSteps,
     protocols.Probes: fakes.FakeProbes,
+    protocols.AutodiffEvidence: fakes.FakeProbes,
     protocols.RoundingEvidence: fakes.FakeRounding,
     protocols.Evaluation: fakes.FakeEvaluation,
     protocols.RuleEvidence: fakes.FakeRules,

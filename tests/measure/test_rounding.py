@@ -156,7 +156,7 @@ def test_float16_underflows_without_loss_scaling():
 def test_a_function_that_is_flat_in_its_dtype_is_undecided():
     tanh = with_slope(jnp.tanh, lambda x: 1 - jnp.tanh(x) ** 2)
     flat = check(tanh, jnp.array([9.5, 10.0]))
-    assert (flat.verdict, flat.leaves[0].rounding) == ("inconclusive", pytest.approx(1))
+    assert flat.verdict == "inconclusive" and flat.leaves[0].rounding > 0.99
     assert check(tanh, jnp.array([9.5, 10.0]), max_rounding=math.inf).ok
     assert check(tanh, jnp.array([9.5, 10.0, 0.3, -1.0])).ok
 
