@@ -116,7 +116,7 @@ def _reverse_mode(problem: Problem) -> Evaluator:
     """The function as it stands, after one backward pass, which an empty output must have too."""
     empty = problem.outputs.size == 0
     try:
-        own = Evaluators(problem, "rev", Options(), Meter()).own
+        own = Evaluators(problem, "rev", Options(), Meter(), {}).own
     except ValueError as error:
         if not (empty and (refused := _REFUSED_SHAPE.search(str(error)))):
             raise

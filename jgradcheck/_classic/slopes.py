@@ -31,7 +31,7 @@ def central_slopes(
     problem: Problem, positions: Sequence[np.ndarray], delta: float, store: Store
 ) -> None:
     """Give `store` the slopes at `positions`, which has an array for each leaf."""
-    evaluators = Evaluators(problem, "values", Options(), Meter())
+    evaluators = Evaluators(problem, "values", Options(), Meter(), {})
     for evaluator in _wide_forms(evaluators):
         # An error rules out only this precision. The function's own errors are raised below.
         with Attempt("take differences in float64", unless=(TooLargeError,)):

@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -39,6 +39,7 @@ class Setting:
     options: Options
     meter: Meter
     weights: np.ndarray  # The default cotangent: random, such as a user's program might give.
+    leaves: dict[tuple[bool, Any], Leaves]  # By precision and device, for evaluators to share.
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Evaluator(ABC):
         widened: Whether it computes in float64, or in the user's dtypes.
         device: Where it runs; None for where the arguments are.
         flows: What each leaf passes through on its way to the outputs.
-        leaves: The arrays that it runs on. Evaluators of one precision may share them.
+        leaves: The arrays that it runs on.
         linear: Whether the values are those of a tangent map, so that only the point matters.
     """
 
@@ -78,7 +79,9 @@ class Evaluator(ABC):
         problem, self.seed = setting.problem, setting.options.seed
         self.xs, self.outputs, self.weights = problem.xs, problem.outputs, setting.weights
         self.meter, self.reverse = setting.meter, setting.mode == "rev"
-        self.leaves = Leaves(self.xs, self.seed, widened=widened, device=device)
+        shared = setting.leaves
+        new = partial(Leaves, self.xs, self.seed, widened=widened, device=device)
+        self.leaves = shared[widened, device] = shared.get((widened, device)) or new()
         self.large, self.scope = self.leaves.large, self.leaves.scope
         self.working_roundoff = max(flow.working for flow in flows)
         self.linear = problem.values.is_linear

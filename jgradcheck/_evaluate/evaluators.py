@@ -52,6 +52,8 @@ def float64_device(backend: str) -> Any:
 class Evaluators:
     """The evaluators. One that cannot be built or run is None.
 
+    They keep their arrays in `leaves`, which other problems at the same point may share.
+
     Attributes:
         own: The function as it stands, on the user's device. Its derivative is the one under test.
         widened: Its trace in float64, with the bodies of Pallas kernels if they allow it.
@@ -64,12 +66,14 @@ class Evaluators:
         widening_error: What kept a traced function from running in float64, if anything did.
     """
 
-    def __init__(self, problem: Problem, mode: str, options: Options, meter: Meter) -> None:
+    def __init__(
+        self, problem: Problem, mode: str, options: Options, meter: Meter, leaves: dict
+    ) -> None:
         self.problem, self.mode, self.x64 = problem, mode, x64_enabled()
         self.jit_refused = False
         self.widening_error: Exception | None = None
         weights = _default_weights(options.seed, problem.outputs.size)
-        self._setting = Setting(problem, mode, options, meter, weights)
+        self._setting = Setting(problem, mode, options, meter, weights, leaves)
         self._early_widened: Evaluator | Exception | None = None
 
     @cached_property

@@ -51,9 +51,7 @@ class Staged(Evaluator):
         if not isinstance(exact := self.interpreter, Widened):
             return None
         interpreter = kind(exact.x64, exact.trip_limit, exact.kernels, *options)
-        other = Staged(self.setting, self.traces, interpreter, self.device)
-        other.leaves = self.leaves
-        return other
+        return Staged(self.setting, self.traces, interpreter, self.device)
 
     def consts(self, program: Program) -> list[Any]:
         """What a program closes over, on this evaluator's device."""

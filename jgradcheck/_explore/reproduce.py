@@ -90,7 +90,7 @@ def code(
         helpers.append(script.helpers.format(args=listed))
     gap = "\n\n\n" if helpers else "\n"
     body = gap.join(["\n".join(values), *helpers, f"jgradcheck.{called}({', '.join(call)})"])
-    body = body.replace("jnp.", "np.") if gradient and gradient.fn_in_numpy else body
+    body = body.replace("jnp.", "np.") if gradient and gradient.of_value.in_numpy else body
     imports = [line for use, line in _IMPORTS.items() if re.search(rf"\b{re.escape(use)}", body)]
     return "\n".join([*imports, "", body])
 

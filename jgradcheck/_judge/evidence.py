@@ -152,8 +152,11 @@ class RoundingEvidence(Protocol):
     """The gradient that the user really gets, against the same gradient in float64."""
 
     error: float  # Relative to the leaf's gradient. Infinite if the real one is not finite.
-    has_lost_entries: bool  # Some entry that matters is off by `MIN_ERROR_OF_LOST_ENTRY`.
     value_overflows: bool
+
+    @property
+    def has_lost_entries(self) -> bool:
+        """Whether some entry that matters is off by `MIN_ERROR_OF_LOST_ENTRY`."""
 
     def is_lost_beyond_rounding(self) -> bool:
         """Whether entries are lost that rounding would keep, given full range and wide sums."""

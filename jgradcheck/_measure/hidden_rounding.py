@@ -121,7 +121,7 @@ def _at_exact_operands(fn: Flat, xs: Sequence[Any], own: Evaluator) -> Evaluator
     def evaluator_at(point: Sequence[Any]) -> Evaluator:
         names, eager = [""] * len(xs), isinstance(own, Eager)
         problem = Problem(fn, point, names, lambda: [], generic=False, eager=eager)
-        evaluator = Evaluators(problem, "values", Options(seed=own.seed), own.meter).own
+        evaluator = Evaluators(problem, "values", Options(seed=own.seed), own.meter, {}).own
         _ = evaluator.base  # The first run has no time limit, and sets that of the others.
         return evaluator
 

@@ -43,14 +43,17 @@ class Rounding:
         # Even where the leaf meets an 8-bit float, the samples must stay near the point.
         self._sample_step = _SAMPLE_ROUNDINGS * min(own.flows[leaf].working, BFLOAT16)
         self.value_overflows = bool((exact.finite > own.finite).any())
-        if (found := exact.distance(leaf, own)) is None:
-            self.error = _relative(self._gap, self._true)
-            self.has_lost_entries = bool(self._lost.any())
-            return
-        # The same test as `_lost`, made on the device for a large input.
-        real, true = (side.at_point.derivatives[leaf] for side in (own, exact))
-        self.error, share = found.gap / (found.size or np.inf), MIN_ERROR_OF_LOST_ENTRY
-        self.has_lost_entries = exact.leaves.has_entry_beyond(leaf, real, true, share, share)
+        found = exact.distance(leaf, own)
+        self._on_device = found is not None
+        self.error = found.gap / (found.size or np.inf) if found else self.error_of(own)
+
+    @cached_property
+    def has_lost_entries(self) -> bool:
+        exact, leaf, share = self._exact, self._leaf, MIN_ERROR_OF_LOST_ENTRY
+        if not self._on_device:
+            return bool(self._lost.any())
+        real, true = (side.at_point.derivatives[leaf] for side in (self._own, exact))
+        return exact.leaves.has_entry_beyond(leaf, real, true, share, share)
 
     @cached_property
     def _scale(self) -> np.ndarray:

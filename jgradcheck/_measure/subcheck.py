@@ -35,6 +35,7 @@ class Subcheck:
             are those of `base`, followed by the seeds of those derivatives.
         options: With this order, and the modes that lead to it.
         whole: Whether `base` is the user's function, and not a rule or another part of it.
+        leaves: The arrays of the point at each precision, which its evaluators share.
         judged: The `Judged` of each leaf that `leaf.of_autodiff` has been asked about.
     """
 
@@ -44,10 +45,11 @@ class Subcheck:
     options: Options
     meter: Meter
     whole: bool
+    leaves: dict = field(default_factory=dict)
     judged: dict[int, Any] = field(default_factory=dict, init=False)
 
     def _evaluators_of(self, problem: Problem) -> Evaluators:
-        return Evaluators(problem, self.mode, self.options, self.meter)
+        return Evaluators(problem, self.mode, self.options, self.meter, self.leaves)
 
     @cached_property
     def evaluators(self) -> Evaluators:
@@ -94,7 +96,7 @@ class Subcheck:
         if self.base.claim.author is None or self.base.program is None:
             return None
         base, options = self.base.with_autodiff(), replace(self.options, max_rounding=math.inf)
-        other = Subcheck(base, base, self.mode, options, self.meter, whole=False)
+        other = replace(self, base=base, problem=base, options=options, whole=False)
         with Attempt("differentiate the function by autodiff"):
             return other if other.evaluators.traces and other.evaluators.own else None
         return None

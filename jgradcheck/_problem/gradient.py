@@ -10,16 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgradcheck._numerics.dataflow import FLOAT64
-from jgradcheck._options import Options
+from jgradcheck._options import Options, Wrt
 from jgradcheck._problem import numpy_code
-from jgradcheck._problem.arguments import Arguments, first_of_pair, listing
+from jgradcheck._problem.arguments import Arguments, first_of_pair
 from jgradcheck._problem.coverage import Coverage, is_matrix
+from jgradcheck._problem.first_call import FirstCall, first_call
 from jgradcheck._problem.sides import Claim
-from jgradcheck._program.analyses.dataflow import narrowest_cast
 from jgradcheck._program.core.source import defined_at
-from jgradcheck._program.core.trace import Flat, Program
-from jgradcheck._runtime.errors import Attempt, call_user
+from jgradcheck._program.core.trace import Flat
+from jgradcheck._runtime.errors import call_user
 from jgradcheck._runtime.x64 import enable_x64, x64_enabled
 
 Function = Callable[..., Any]
@@ -34,18 +33,18 @@ class UsersGradient:
         coverage: Which leaves that is a gradient for.
         given: The user's own `fn`, `grad` and `wrt`.
         in_numpy: Whether it is NumPy code.
-        fn_in_numpy: Whether `fn` is.
         roundoff: For code that has no trace, the unit roundoff of its arithmetic.
-        notes: Sentences for the report.
+        of_value: The first call of the function that gives the value.
+        omitted: The paths of the leaves that it leaves out, as NNX does with batch statistics.
     """
 
     function: Function
     coverage: Coverage
     given: tuple[Function, Any, Any]
     in_numpy: bool
-    fn_in_numpy: bool
     roundoff: float
-    notes: Sequence[str]
+    of_value: FirstCall
+    omitted: Sequence[str]
 
     def __call__(self, *args: Any) -> Any:
         return call_user(self.function, *args)
@@ -118,65 +117,54 @@ def prepared(
         return
     if args and numpy_code.is_list_of_numbers(args[0]):  # A starting point, as SciPy takes it.
         args = (np.array(args[0]), *args[1:])
-    given, arguments = (fn, options.grad, options.wrt), _covered_at_least(fn, args, options)
+    selected = Arguments.split(fn, args, options.wrt)
+    arguments = _certainly_covered(fn, args, selected, options.wrt)
     value_of, gradient_of = (fn, options.grad) if callable(options.grad) else _halves(fn)
-    value, fn_in_numpy = _first_result(value_of, arguments)
-    result, in_numpy = _first_result(gradient_of, arguments, as_numpy=fn_in_numpy)
-    value = first_of_pair(value, "fn") if options.has_aux else value
-    coverage = Coverage.of(result, value, arguments, options.wrt, options.has_aux)
-    covered, notes = _covered(coverage, result, value, arguments, options)
+    of_value = first_call(value_of, arguments, has_aux=options.has_aux)
+    of_gradient = first_call(gradient_of, arguments, as_numpy=of_value.in_numpy)
+    value = first_of_pair(of_value.result, "fn") if options.has_aux else of_value.result
+    coverage = Coverage.of(of_gradient.result, value, arguments, options.wrt, options.has_aux)
+
+    ys = [jax.tree.leaves(value)[k] for k in coverage.floats]
+    blocks = coverage.blocks(of_gradient.result, ys, arguments)[0]
+    covered = {
+        path
+        for i, path in zip(selected.chosen, selected.paths, strict=True)
+        if i in blocks and (i in arguments.chosen or blocks[i] is not None)
+    }
+    omitted = [path for path in arguments.paths if path not in covered]
     gradient = UsersGradient(
-        numpy_code.on_numpy(gradient_of) if in_numpy else gradient_of,
-        coverage,
-        given,
-        in_numpy,
-        fn_in_numpy,
-        _roundoff(gradient_of, result, arguments, in_numpy=in_numpy),
-        notes,
+        function=numpy_code.on_numpy(gradient_of) if of_gradient.in_numpy else gradient_of,
+        coverage=coverage,
+        given=(fn, options.grad, options.wrt),
+        in_numpy=of_gradient.in_numpy,
+        roundoff=of_gradient.roundoff(),
+        of_value=of_value,
+        omitted=omitted,
     )
     options = replace(options, grad=gradient, wrt=covered.__contains__)
-    if fn_in_numpy:
+    if of_value.in_numpy:
         surrogate = options.surrogate and numpy_code.on_numpy(options.surrogate)
         value_of, args = numpy_code.on_numpy(value_of), numpy_code.in_float64(tuple(args))
         options = replace(options, surrogate=surrogate)
-    with enable_x64(fn_in_numpy or x64_enabled()):
+    with enable_x64(of_value.in_numpy or x64_enabled()):
         yield value_of, args, options
 
 
-def _covered_at_least(fn: Function, args: Sequence[Any], options: Options) -> Arguments:
-    """The arguments with the leaves of `wrt` chosen, or else those of the first argument."""
-    arguments = Arguments.split(fn, args, options.wrt)
-    if options.wrt is not None:
-        return arguments.holding(arguments.optional_floats)
-    if arguments.chosen[0] >= len(jax.tree.leaves(args[0])):
+def _certainly_covered(
+    fn: Function, args: Sequence[Any], selected: Arguments, wrt: Wrt
+) -> Arguments:
+    """The leaves that `grad` must cover: those of `wrt`, or else those of the first argument.
+
+    A module's Python floats may be settings, so they count only if `grad` has a gradient for them.
+    """
+    if wrt is None and selected.chosen[0] >= len(jax.tree.leaves(args[0])):
         raise ValueError(
             "Without `wrt`, `grad` is the gradient for the first argument, which holds no float. "
             "Give the position of the right argument, as in wrt=1."
         )
-    first = Arguments.split(fn, args, 0)
-    return first.holding(first.optional_floats)
-
-
-def _covered(
-    coverage: Coverage, result: Any, value: Any, arguments: Arguments, options: Options
-) -> tuple[set[str], list[str]]:
-    """The paths of the leaves to check, and a note on those that `grad` leaves out."""
-    ys = [jax.tree.leaves(value)[k] for k in coverage.floats]
-    blocks = coverage.blocks(result, ys, arguments)[0]
-    later = [i for i in blocks if i > arguments.chosen[-1] and blocks[i] is not None]
-    wanted = [*arguments.chosen, *(later if options.wrt is None else [])]
-    omitted = [arguments.all_paths[i] for i in wanted if i not in blocks]
-    notes = [f"Not checked, since `grad` leaves them out: {listing(omitted)}."] if omitted else []
-    return {arguments.all_paths[i] for i in wanted if i in blocks}, notes
-
-
-def _roundoff(fn: Function, result: Any, arguments: Arguments, *, in_numpy: bool) -> float:
-    """The narrowest arithmetic of a gradient function, if there is no trace to read that from."""
-    if in_numpy:
-        return numpy_code.apparent_roundoff(result)
-    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(result)):
-        return FLOAT64
-    return narrowest_cast(arguments.flat_function(fn, "grad"), arguments.values)
+    arguments = Arguments.split(fn, args, 0) if wrt is None else selected
+    return arguments.holding(arguments.optional_floats)
 
 
 def _halves(fn: Function) -> tuple[Function, Function]:
@@ -197,45 +185,3 @@ def _halves(fn: Function) -> tuple[Function, Function]:
         return called
 
     return half(0), half(1)
-
-
-def _first_result(
-    fn: Function, arguments: Arguments, *, as_numpy: bool = False
-) -> tuple[Any, bool]:
-    """A result of `fn`, which may have shapes in place of arrays, and whether `fn` is NumPy code.
-
-    It is if it runs on NumPy arrays and returns no array of JAX's. We try that first if those are
-    what the user passed, so that such code never sees a tracer, and otherwise if it has no trace.
-    """
-    args, plain = arguments.tree.unflatten(arguments.leaves), numpy_code.on_numpy(fn)
-    if as_numpy:
-        return plain(*args), True
-    has_numpy_args = all(numpy_code.is_float64(arguments.leaves[i]) for i in arguments.chosen)
-    if not has_numpy_args and (shapes := _traced_result(fn, arguments)):
-        return shapes[0], False
-    with Attempt("call a function on NumPy arrays") as attempt:
-        result = plain(*args)
-        if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(result)):
-            return result, True
-    if has_numpy_args and (shapes := _traced_result(fn, arguments)):
-        return shapes[0], False
-    if has_numpy_args and attempt.error:
-        raise attempt.error
-    return call_user(fn, *arguments.rebuilt(arguments.values)), False
-
-
-def _traced_result(fn: Function, arguments: Arguments) -> list[Any]:
-    """The result with shapes in place of its tracers, in a list. Empty if `fn` has no trace."""
-    found = []
-
-    def shape_of(leaf: Any) -> Any:
-        is_traced = isinstance(leaf, jax.core.Tracer)
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if is_traced else leaf
-
-    def noting_result(*xs: Any) -> list[Any]:
-        found.append(jax.tree.map(shape_of, call_user(fn, *arguments.rebuilt(xs))))
-        return []
-
-    with Attempt("trace a function for its result's structure"):
-        Program.trace(noting_result, arguments.values)
-    return found

@@ -16,7 +16,7 @@ import numpy as np
 
 from jgradcheck._options import Declaration, Options
 from jgradcheck._problem import intended
-from jgradcheck._problem.arguments import Arguments, FlatFunction
+from jgradcheck._problem.arguments import Arguments, FlatFunction, listing
 from jgradcheck._problem.constraints import constrained, projections, projector
 from jgradcheck._problem.gradient import SuppliedGradient, UsersGradient
 from jgradcheck._problem.problem import Problem
@@ -45,17 +45,21 @@ def check(
 
 def _with_gradient(call: "_Call", gradient: Any) -> Problem:
     assert isinstance(gradient, UsersGradient)
-    problem = call.problem
-    claim = SuppliedGradient(gradient, call.arguments, projector(problem.xs, call.projections))
-    return replace(
+    problem, first, omitted = call.problem, gradient.of_value, listing(gradient.omitted)
+    notes = [f"Not checked, since `grad` leaves them out: {omitted}."] if omitted else []
+    problem = replace(
         problem,
-        # The value may come with a gradient, which must not be differentiated or judged with it.
-        fn=without_dead_code(problem.fn) if gradient.given[1] is True else problem.fn,
-        claim=claim,
-        generic=not gradient.fn_in_numpy,  # It gets float64 already.
+        claim=SuppliedGradient(gradient, call.arguments, projector(problem.xs, call.projections)),
+        generic=not first.in_numpy,  # NumPy code gets float64 already.
         eager=gradient.in_numpy,
-        notes=[*gradient.notes, *problem.notes],
+        notes=[*notes, *problem.notes],
     )
+    if gradient.given[1] is True:  # The gradient that comes with the value is no part of that.
+        return replace(problem, fn=without_dead_code(problem.fn))
+    if first.program and first.was_made_with(call.arguments) and not call.projections:
+        problem = replace(problem, output_paths=lambda: first.flat.output_paths)
+        return problem.with_trace(first.program)
+    return problem
 
 
 def compare(fn: Function, reference: Function, args: Sequence[Any], options: Options) -> Problem:

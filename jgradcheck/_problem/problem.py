@@ -94,8 +94,12 @@ class Problem:
 
     def with_autodiff(self) -> "Problem":
         """The same function, with autodiff as the claim. It keeps the trace."""
-        other = replace(self, claim=Claim(), eager=False)
-        vars(other)["program"] = self.program
+        return replace(self, claim=Claim(), eager=False).with_trace(self.program)
+
+    def with_trace(self, program: Program | None) -> "Problem":
+        """The same problem, which need not trace `fn` because `program` is that trace."""
+        other = replace(self)
+        vars(other)["program"] = program
         return other
 
     def require_program(self, consequence: str) -> Program:
