@@ -10,8 +10,9 @@ from pathlib import Path
 
 from jgradcheck._report.results import Verdict
 from jgradcheck._runtime.errors import is_own_bug
-from jgradcheck._watch.scope import Scope, declared_intended
+from jgradcheck._watch.scope import Scope
 from jgradcheck._watch.session import Session
+from jgradcheck._watch.settings import Settings
 from jgradcheck.testing._run_file import (
     parse_report_path,
     parse_seed,
@@ -46,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """The exit status: the script's own if it failed, and else 1 for a wrong rule."""
+    """The exit status: the script's own if it failed, and else 1 if the watch fails."""
     words = list(sys.argv[1:] if argv is None else argv)
     parser = _parser()
     options = parser.parse_args(words)
@@ -56,7 +57,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     folder = script.resolve().parent
     try:
         scope = Scope.of(options.package, [folder])
-        intended = declared_intended(folder) or declared_intended(Path.cwd())
+        settings = Settings.nearest(folder)
+        settings = Settings.nearest(Path.cwd()) if settings == Settings() else settings
         if path:
             require_writable(path)
     except ValueError as error:
@@ -64,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         parser.error(f"A file cannot be opened: {error}.")
 
-    session = Session(scope, intended, explore=options.explore, seed=options.seed)
+    session = Session(scope, settings, explore=options.explore, seed=options.seed)
     session.start()
     try:
         status = _run(script, options.arguments)

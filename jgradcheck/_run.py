@@ -11,6 +11,7 @@ from jgradcheck._measure.rules import Inspector
 from jgradcheck._measure.subcheck import Subcheck, subchecks
 from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem
+from jgradcheck._program.analyses.suspects import rules_of
 from jgradcheck._report.results import Report
 from jgradcheck._runtime.progress import Meter, progress_bar
 
@@ -37,13 +38,13 @@ def report_on(fn: Callable[..., Any], problem: Problem, options: Options, kind: 
 
 def report_on_rules(fn: Callable[..., Any], problem: Problem, options: Options) -> Report:
     """Check each custom rule of the function alone."""
-    problem.require_program(
+    program = problem.require_program(
         "its rules cannot be found. Use `check`, which runs such a function step by step, on `fn` "
         "or on each rule."
     )
     report = ReportBuilder(fn, problem, options, meter := Meter())
     inspector = Inspector(problem, options, meter, decide, tries_real_cotangents=True)
-    report.add_audit(inspector.inspect(inspector.rules), inspector)
+    report.add_audit(inspector.inspect(rules_of(program, of_every_kind=True)), inspector)
     return report.build("audit")
 
 

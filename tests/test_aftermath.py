@@ -8,7 +8,7 @@ from twins import normal, sine
 
 from jgradcheck import check, watch
 from jgradcheck._runtime.x64 import enable_x64
-from jgradcheck._watch.scope import declared_intended
+from jgradcheck._watch.settings import Settings
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(1.0, "pass"), (1.5, "fail")])
@@ -62,4 +62,4 @@ def test_a_closed_over_numpy_array_is_converted_afresh_after_a_check(wrap):
 def test_a_toml_file_that_is_nested_too_deeply(setting, tmp_path):
     (tmp_path / "pyproject.toml").write_text(setting)
     with pytest.raises(ValueError, match=r"pyproject\.toml"):
-        declared_intended(tmp_path)
+        Settings.nearest(tmp_path)

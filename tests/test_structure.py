@@ -45,7 +45,7 @@ LAYERS = [
     "__main__",
 ]
 LAYERS_WITHOUT_JAX = ("_judge", "_numerics", "_report")
-MAY_USE_JAX_INTERNALS = "_watch.internals"
+MAY_USE_JAX_INTERNALS = ("_watch.internals", "_watch.hooks")
 
 
 @cache
@@ -140,7 +140,9 @@ def users_of_jax_internals(sources):
         names = [text, *imported_names(module, text)]  # The text misses `from jax import _src`.
         return any("jax._src" in name for name in names)
 
-    return [m for m, text in sources.items() if m != MAY_USE_JAX_INTERNALS and uses_them(m, text)]
+    return [
+        m for m, text in sources.items() if m not in MAY_USE_JAX_INTERNALS and uses_them(m, text)
+    ]
 
 
 def first_to_load_jax(modules, folder):
@@ -170,7 +172,7 @@ def test_no_two_classes_share_a_name():
     assert shared_class_names(package_sources()) == []
 
 
-def test_one_module_alone_uses_jax_internals():
+def test_only_the_watch_uses_jax_internals():
     assert users_of_jax_internals(package_sources()) == []
 
 

@@ -77,13 +77,23 @@ class Departure:
         return None
 
 
+@dataclass(frozen=True)
+class RuleAt:
+    """An item of `intended` that a watch makes: the rule whose function is defined at one line."""
+
+    line: Line
+
+    def __call__(self) -> None:
+        """Never called. `Options` takes only names and callables as items."""
+
+
 def declared(program: Program, items: Iterable[Declaration]) -> list[list[Departure]]:
     """The departures that each item stands for."""
-    present = _departures(program)
+    present = departures(program)
     return [_matching(item, present) for item in items]
 
 
-def _departures(program: Program) -> list[Departure]:
+def departures(program: Program) -> list[Departure]:
     return list(filter(None, map(Departure.at, sites(program.jaxpr))))
 
 
@@ -97,6 +107,8 @@ def _matching(item: Declaration, present: Sequence[Departure]) -> list[Departure
     """
     stops = [departure for departure in present if departure.is_stop]
     rules = [departure for departure in present if not departure.is_stop]
+    if isinstance(item, RuleAt):
+        return [rule for rule in rules if rule.owners[0] == item.line]
     if item == ALL_STOPS or item is jax.lax.stop_gradient:
         return stops + [rule for rule in rules if rule.name == ALL_STOPS]
     if callable(item) and (registered := registered_by(item)) is not None:
@@ -108,8 +120,8 @@ def _matching(item: Declaration, present: Sequence[Departure]) -> list[Departure
         lines = {(item.__code__.co_filename, line) for *_, line in item.__code__.co_lines()}
         return [stop for stop in stops if stop.owners[-1].file_and_line in lines]
 
-    def owned(departures: Sequence[Departure], test: Callable[[Line], bool]) -> list[Departure]:
-        return [departure for departure in departures if any(map(test, departure.owners))]
+    def owned(some: Sequence[Departure], test: Callable[[Line], bool]) -> list[Departure]:
+        return [departure for departure in some if any(map(test, departure.owners))]
 
     own = owned(rules, lambda line: line.name == name)
     own += owned(stops, lambda line: line.is_in(name, nested=False))
@@ -122,6 +134,8 @@ def name_of(item: Declaration) -> str:
     """The name that an item of `intended` goes by."""
     if isinstance(item, str):
         return item
+    if isinstance(item, RuleAt):
+        return item.line.name
     # Equinox's wrappers do not copy their function's name or set `__wrapped__`, so look inside.
     line = source.defined_at(item)
     return (decorated_in(item) or line).name if line.in_library else line.name
@@ -130,17 +144,17 @@ def name_of(item: Declaration) -> str:
 def trusted(program: Program, items: Sequence[Declaration]) -> list[Departure]:
     """All the departures that `items` declare. Raises `ValueError` if an item matches none."""
     found = declared(program, items)
-    for item, departures in zip(items, found, strict=True):
-        if not departures:
+    for item, matched in zip(items, found, strict=True):
+        if not matched:
             raise ValueError(
                 f"`intended` item {name_of(item)!r} matches nothing. {_choices(program)}"
             )
-    return [departure for departures in found for departure in departures]
+    return [departure for matched in found for departure in matched]
 
 
 def _choices(program: Program) -> str:
     """A sentence for an error message, on what `intended` could name in this program."""
-    present = [departure for departure in _departures(program) if not departure.owners[0].in_jax]
+    present = [departure for departure in departures(program) if not departure.owners[0].in_jax]
     present.sort(key=lambda departure: departure.owners[0].in_library)
     if not present:
         return (
@@ -161,6 +175,6 @@ def without(fn: Flat, point: Sequence[Any], items: Sequence[Declaration]) -> Fla
     return remainder
 
 
-def note(departures: Sequence[Departure]) -> str:
+def note(trusted: Sequence[Departure]) -> str:
     """The sentence by which a report lists the departures that were trusted."""
-    return f"Trusted as intended: {'; '.join(dict.fromkeys(map(str, departures)))}."
+    return f"Trusted as intended: {'; '.join(dict.fromkeys(map(str, trusted)))}."

@@ -158,6 +158,10 @@ class RuleData:
     detail: str = ""
     replay: str = ""
     report: "ReportData | None" = None
+    step: int | None = None
+    checked: int = 0
+    executions: int = 0
+    known_failure: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -222,6 +226,8 @@ class ReportData:
     witness: Witness | None = None
     search: Search | None = None
     preface: str = ""
+    objections: tuple[str, ...] = ()
+    known_failures: tuple[str, ...] | None = None
 
     @property
     def ok(self) -> bool:

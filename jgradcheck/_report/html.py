@@ -98,6 +98,12 @@ def _watch(report: ReportData) -> str:
         *(f"<p>{_prose(remark)}</p>" for remark in watched.remarks(report)),
         *(f"<p>Note: {_prose(note)}</p>" for note in report.notes),
     ]
+    if to_paste := watched.settings_to_paste(report):
+        parts += [
+            f"<p>{escape(to_paste[0])}</p>",
+            f"<pre>{escape(chr(10).join(to_paste[1:]))}</pre>",
+        ]
+    parts.append(f"<p>{_prose(reason)}</p>" if (reason := watched.last_line(report)) else "")
     for check, advice in watched.failures(report):
         parts += [_report(check), *(f"<p>{_prose(sentence)}</p>" for sentence in advice)]
     return _framed(report, parts)

@@ -22,11 +22,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class RuleResult(RuleData):
-    """A `custom_vjp` or `custom_jvp` rule that was checked alone, at the values that it saw.
+    """A hand-written derivative that was checked alone, at the values that it saw.
 
     Attributes:
         name: The decorated function.
-        kind: `"custom_vjp"`, `"custom_jvp"`, or `"hijax"` for a hijax primitive.
+        kind: `"custom_vjp"`, `"custom_jvp"`, `"hijax"`, `"primitive"`, `"linear_call"`,
+            `"custom_linear_solve"` or `"custom_root"`.
         file: The file that defines it.
         line: The line in that file.
         call_site: `file:line` of the call, if it is known.
@@ -41,6 +42,10 @@ class RuleResult(RuleData):
         detail: Why it is undecided, or what was left out.
         replay: A command that shows its fault again.
         report: The check behind the verdict.
+        step: Which execution gave the verdict, from 1. Each trip of a loop counts as one.
+        checked: How many executions were checked.
+        executions: How many there were.
+        known_failure: Whether it is listed in `known_failures`.
     """
 
     report: "Report | None" = None
@@ -67,6 +72,9 @@ class Report(ReportData):
         search: What `explore` tried.
         preface: What must be read before the verdict, if anything: that the function is a training
             step, whose own gradient was not judged.
+        objections: For a watch, each reason why it fails.
+        known_failures: For a watch, the value of that setting that would match this run. None if
+            it does already.
     """
 
     rules: tuple[RuleResult, ...] = ()

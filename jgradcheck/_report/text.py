@@ -48,6 +48,8 @@ def _watch(report: ReportData) -> str:
         [watched.headline(report)],
         ["  ".join(row).rstrip() for row in zip(*padded, strict=True)],
         [line for remark in remarks for line in _wrap(remark, "")],
+        watched.settings_to_paste(report),
+        _wrap(watched.last_line(report), ""),
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 

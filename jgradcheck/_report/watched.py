@@ -1,16 +1,18 @@
 """What the report of a watch says about its rules."""
 
+import json
 import os
 from collections import Counter
 from collections.abc import Iterable
 
-from jgradcheck._report.data import ReportData, RuleData
+from jgradcheck._report.data import ReportData, RuleData, Verdict
 from jgradcheck._report.phrases import count
 
-COLUMNS = "verdict", "rule", "defined at", "calls", "test"
+COLUMNS = "verdict", "rule", "defined at", "calls", "checked", "test"
 # Worst first, each with its word for the headline.
 _STATES = {
     "fail": "wrong",
+    "known failure": "known to be wrong",
     "inconclusive": "undecided",
     "pass": "right",
     "intended": "intended",
@@ -22,6 +24,8 @@ def state(rule: RuleData) -> str:
     """The word in a rule's first column: its verdict, or why it has none."""
     if rule.calls == 0:
         return "not called"
+    if rule.known_failure and rule.verdict is Verdict.FAIL:
+        return "known failure"
     return "intended" if rule.intended else str(rule.verdict)
 
 
@@ -39,7 +43,8 @@ def headline(report: ReportData) -> str:
 def cells(rule: RuleData) -> tuple[str, ...]:
     """A rule's row in the table, with one cell for each of `COLUMNS`."""
     file = rule.file.removeprefix(os.getcwd() + os.sep).rpartition("site-packages" + os.sep)[2]
-    return state(rule), rule.name, f"{file}:{rule.line}", f"{rule.calls or 0:,}", rule.test
+    checked = f"{rule.checked:,} of {rule.executions:,}" if rule.executions else ""
+    return state(rule), rule.name, f"{file}:{rule.line}", f"{rule.calls or 0:,}", checked, rule.test
 
 
 def remarks(report: ReportData) -> list[str]:
@@ -57,4 +62,24 @@ def _advice(rule: RuleData) -> list[str]:
         f'If the rule differs on purpose, add "{rule.name}" to `intended` in [tool.jgradcheck] of '
         "pyproject.toml."
     )
-    return [f"Replay: {rule.replay}", declare] if rule.replay else [declare]
+    step = f"That was at step {rule.step:,} of {rule.executions:,}." if rule.step else ""
+    replay = f"Replay: {rule.replay}" if rule.replay else ""
+    return list(filter(None, [step * (rule.executions > 1), replay, declare]))
+
+
+def settings_to_paste(report: ReportData) -> list[str]:
+    """A sentence and then lines of TOML. Empty if `known_failures` matches the run."""
+    if report.known_failures is None:
+        return []
+    names = json.dumps(list(report.known_failures), ensure_ascii=False)
+    advice = (
+        "To accept the wrong rules of this run until they are mended, put this in pyproject.toml:"
+    )
+    if not any(state(rule) == "fail" for rule in report.rules):
+        advice = "To bring the known failures up to date, put this in pyproject.toml:"
+    return [advice, "[tool.jgradcheck]", f"known_failures = {names}"]
+
+
+def last_line(report: ReportData) -> str:
+    """Why the run fails. Empty if it does not."""
+    return f"gradcheck watch FAILED: {'; '.join(report.objections)}." if report.objections else ""

@@ -27,6 +27,7 @@ _JAX_HID_FRAMES = ("JAX has removed its internal frames", "excludes JAX-internal
 _RAISED_WITHOUT_A_FRAME = (RuntimeError, MemoryError, TimeoutError, Warning)
 # The fast path of `jit` reports them as a `ValueError`, which starts with XLA's status code.
 _XLA_STATUS = re.compile(r"[A-Z_]+: ")
+_LAST_LINE_OF_TRACEBACK = re.compile(r"^ +\S.*\n([A-Za-z_][\w.]*(?:: .*)?)$", re.MULTILINE)
 
 
 class Attempt:
@@ -76,6 +77,14 @@ class Attempt:
         """The swallowed error, for a report."""
         is_ours = self.error is not None and is_own_bug(self.error)
         return f"{self.error!r:.200}" + (", which is a bug in jgradcheck" if is_ours else "")
+
+
+def cause_of(error: BaseException) -> str:
+    """An error in one line. For a callback's, that is the end of the traceback that XLA quotes."""
+    text = str(error).strip()
+    if raised := _LAST_LINE_OF_TRACEBACK.findall(text.partition("Traceback (most recent")[2]):
+        return raised[-1]
+    return f"{type(error).__name__}: {text.splitlines()[0] if text else ''}"
 
 
 def call_user(fn: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:

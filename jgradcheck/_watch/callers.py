@@ -14,6 +14,7 @@ import numpy as np
 
 from jgradcheck._program.analyses.authors import registered_by
 from jgradcheck._program.core.source import Line
+from jgradcheck._watch.bound_rules import BoundRule
 from jgradcheck._watch.hijax_rules import PrimitiveRule
 from jgradcheck._watch.identity import Identity
 from jgradcheck._watch.internals import is_tracer
@@ -64,7 +65,9 @@ def functions_of(rule: Any) -> list[Any]:
 
 
 def _further_functions(rule: Any) -> list[Any]:
-    """The methods of a hijax primitive, or the functions that were given to `defremat`."""
+    """The rules of a primitive, or the functions that were given to `defremat`."""
+    if isinstance(rule, BoundRule):
+        return list(rule.written.functions)
     if isinstance(rule, PrimitiveRule):
         return rule.methods
     return list(filter(callable, getattr(rule, "remat_rules", None) or ()))

@@ -18,6 +18,8 @@ _REGISTRARS |= {"defvjp_with_logs", "defvjp_with_accums", "defremat", "defremat_
 # A class with one of these bases is a hijax primitive. It is a rule if it writes a derivative.
 _HIJAX_BASES = {"HiPrim", "VJPHiPrimitive"}
 _HIJAX_DERIVATIVES = {"vjp_bwd", "vjp_bwd_retval", "jvp", "linearized"}
+_HELPERS = {"linear_call", "custom_linear_solve", "custom_root"}
+_PRIMITIVE_REGISTRARS = {"defjvp", "defjvp2", "deflinear", "deflinear2", "defbilinear"}
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -44,7 +46,7 @@ def definitions(file: str) -> list[Definition]:
     Raises `OSError`, `SyntaxError` or `ValueError` for a file that cannot be read.
     """
     source = Path(file).read_bytes()
-    if b"custom_" not in source and b"HiPrim" not in source:
+    if not any(word in source for word in (b"custom_", b"HiPrim", b"linear_call", b"Primitive(")):
         return []
     module = ast.parse(source, file)
     imports = (
@@ -67,6 +69,14 @@ def _in_scope(file: str, kinds: dict[str, str], scopes: list[ast.AST]) -> Iterat
             if kind := next(filter(None, (_kind(d, kinds) for d in node.decorator_list)), None):
                 lines = {_first_line(node), *_registered(node.name, nodes, scopes)}
                 yield Definition(node.name, kind, file, _first_line(node), frozenset(lines))
+        elif isinstance(node, ast.Call) and (helper := _last_name(node.func)) in _HELPERS:
+            lines = set(range(node.lineno, (node.end_lineno or node.lineno) + 1))
+            name = getattr(scopes[0], "name", "<module>")
+            yield Definition(name, helper, file, node.lineno, frozenset(lines))
+        elif isinstance(node, ast.Call) and _last_name(node.func) == "Primitive":
+            given = getattr(node.args[0], "value", None) if node.args else None
+            if isinstance(given, str) and targets.get(id(node)) in _differentiated(nodes):
+                yield Definition(given, "primitive", file, node.lineno, frozenset(), given)
         elif isinstance(node, ast.Call) and node.args and id(node) not in in_decorators:
             kind = _kind(node.func, kinds)
             # Given only its backward function, `fn_with_custom_grad` makes a decorator.
@@ -81,6 +91,15 @@ def _in_scope(file: str, kinds: dict[str, str], scopes: list[ast.AST]) -> Iterat
                 yield Definition(node.name, "hijax", file, node.lineno, frozenset(methods.values()))
         if isinstance(node, _Function | ast.ClassDef):
             yield from _in_scope(file, kinds, [node, *scopes])
+
+
+def _differentiated(nodes: list[ast.AST]) -> set[str]:
+    """The variables that hold a primitive for which a JVP rule is registered."""
+    calls = (x for x in nodes if isinstance(x, ast.Call) and x.args)
+    items = (x for x in nodes if isinstance(x, ast.Subscript))
+    return {_last_name(x.args[0]) for x in calls if _last_name(x.func) in _PRIMITIVE_REGISTRARS} | {
+        _last_name(x.slice) for x in items if _last_name(x.value) == "primitive_jvps"
+    }
 
 
 def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:

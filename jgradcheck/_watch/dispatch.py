@@ -78,7 +78,7 @@ class _Dispatcher:
     @contextmanager
     def including(self, listener: Any) -> Iterator[None]:
         """Add a listener for the block. The hooks are in place while there is any listener."""
-        from jgradcheck._watch.internals import listening
+        from jgradcheck._watch.hooks import listening
 
         with self._lock:
             if not self._listeners:

@@ -11,6 +11,8 @@ class Outcome:
 
     Attributes:
         signature: The shapes and dtypes of its arrays.
+        step: Which execution of the call it is.
+        trips: How often a loop ran the call in that run of its program.
         detail: Why it is undecided, or what was left out.
         has_derivative: False at a kink or a jump, and outside the function's domain.
         hit_own_bug: Whether a bug in jgradcheck prevented the check.
@@ -20,6 +22,8 @@ class Outcome:
     signature: str
     test: str
     verdict: Verdict
+    step: int = 1
+    trips: int = 1
     detail: str = ""
     has_derivative: bool = True
     hit_own_bug: bool = False
@@ -33,6 +37,8 @@ class CalledRule:
     Attributes:
         derivative: `file:line` of its backward or JVP function, if that is not JAX's.
         test: The test that called it first.
+        executions: How often it ran, or a jitted function that holds it.
+        declared: The items of the project's settings that stand for it.
         trouble: Why the arguments of some call could not be recorded.
         limits_met: A sentence for each limit that left some kind of call unchecked.
     """
@@ -45,7 +51,8 @@ class CalledRule:
     call_site: str
     test: str
     calls: int
-    intended: bool
+    executions: int
+    declared: tuple[str, ...]
     trouble: str
     limits_met: tuple[str, ...]
     outcomes: tuple[Outcome, ...]
@@ -58,6 +65,7 @@ class Findings:
     Attributes:
         files: The source files in which to look for rules.
         touched: The file and first line of each function behind a rule that was called.
+        unwatched: The known failures that name a module outside those files.
         lost: A sentence for each bug of ours that may have hidden calls. These prevent a pass.
         notes: Other sentences for the report.
     """
@@ -65,5 +73,6 @@ class Findings:
     rules: tuple[CalledRule, ...] = ()
     files: tuple[str, ...] = ()
     touched: tuple[tuple[str, int], ...] = ()
+    unwatched: tuple[str, ...] = ()
     lost: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

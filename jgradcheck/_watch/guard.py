@@ -10,7 +10,7 @@ import logging
 import textwrap
 import traceback
 
-from jgradcheck._runtime.errors import is_own_bug, log
+from jgradcheck._runtime.errors import cause_of, is_own_bug, log
 from jgradcheck._watch.internals import Unrecordable
 
 _MAX_MESSAGE_LENGTH = 300
@@ -26,7 +26,7 @@ class Guard:
         purpose: What the block tries to do, to follow "Could not" in the log.
 
     Attributes:
-        error: The first line of what was caught. Empty if the block ran to its end.
+        error: The cause of what was caught. Empty if the block ran to its end.
         is_own_bug: Whether that was a bug in jgradcheck.
     """
 
@@ -41,9 +41,8 @@ class Guard:
         if not isinstance(error, Exception):
             return False
         self.is_own_bug, self._is_known_limit = is_own_bug(error), isinstance(error, Unrecordable)
-        first_line = str(error).strip().partition("\n")[0].rstrip(".")
-        message = textwrap.shorten(first_line, _MAX_MESSAGE_LENGTH)
-        self.error = message if self._is_known_limit else f"{type(error).__name__}: {message}"
+        message = str(error) if self._is_known_limit else cause_of(error)
+        self.error = textwrap.shorten(message.rstrip("."), _MAX_MESSAGE_LENGTH)
         level = logging.ERROR if self.is_own_bug else logging.DEBUG
         if log.isEnabledFor(level):
             details = "".join(traceback.format_exception(error))

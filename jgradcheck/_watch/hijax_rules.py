@@ -6,6 +6,7 @@ import jax
 
 from jgradcheck._program.analyses.authors import registered_by
 from jgradcheck._program.core import hijax
+from jgradcheck._watch.bound_rules import BoundRule
 
 # The methods from which a primitive may call itself again, on behalf of the call that led to them.
 _REPEATING_METHODS = ("vjp_fwd", "jvp", "lin", "batch", "remat")
@@ -49,6 +50,8 @@ def as_rule(called: Any) -> Any:
 
 def derivative_of(rule: Any) -> Any:
     """The backward or JVP function of a rule. For a primitive it is the class that holds those."""
+    if isinstance(rule, BoundRule):
+        return rule.written
     return type(rule.instance) if isinstance(rule, PrimitiveRule) else registered_by(rule)
 
 

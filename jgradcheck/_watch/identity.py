@@ -14,7 +14,10 @@ from jgradcheck._program.analyses.authors import (
     registered_by,
 )
 from jgradcheck._program.core.source import Line, defined_at
+from jgradcheck._watch.bound_rules import BoundRule
 from jgradcheck._watch.hijax_rules import PrimitiveRule
+
+_BOUND = Line("bind", "<unknown>", 0)  # What JAX calls is no function of the user's.
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,9 @@ class Identity:
 
     @staticmethod
     def of(rule: Any) -> "Identity":
+        if isinstance(rule, BoundRule):
+            lines = map(defined_at, rule.written.functions)
+            return Identity(rule.written.kind, rule.written.function, None, (_BOUND, *lines))
         if isinstance(rule, PrimitiveRule):
             found = authors_of_primitive(rule.instance)
             methods = tuple(map(defined_at, [rule.fun, *rule.methods]))

@@ -1,154 +1,29 @@
-"""All that watching needs of JAX's private code: where to listen, and what a tracer stands for.
-
-The hooks only observe. They add nothing to a trace, so the user's programs stay as they are.
-"""
+"""What a watch needs of JAX's private code to read a tracer, and JAX's configuration."""
 
 import os
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import wraps
-from importlib import import_module
-from importlib.util import find_spec
-from typing import Any, Protocol
+from typing import Any
 
 import jax
-from jax._src import config, core, mesh, pjit, source_info_util, traceback_util
+from jax._src import config, core, mesh, source_info_util, traceback_util
 from jax._src.interpreters import ad
 
 # Neither a jaxpr's source lines nor a user's traceback should lead to this folder.
 source_info_util.register_exclusion(os.path.dirname(__file__))
 traceback_util.register_exclusion(os.path.dirname(__file__))
 
-# If one of these JAX functions is among the callers, `jit` is tracing in order to run the program.
-# `eval_shape` and `make_jaxpr` only trace it.
-_RUNNERS = {"cache_miss", "_python_pjit_helper", "jit_lower"}
-_FRAMES_TO_RUNNER = 4
-_BIND = "_true_bind" if hasattr(core.Primitive, "_true_bind") else "bind"
+# The flags that decide what a rule computes, and that a program may set around a call.
+_CONTEXT_FLAGS = ["enable_x64", "default_matmul_precision", "default_prng_impl"]
+_CONTEXT_FLAGS += [name for name in vars(config) if "interpret_mode" in name]  # Those of Pallas.
 # These switch JAX to its hijax implementations. Some rules, such as `defremat`, need them.
-_HIJAX_FLAGS = [x for x in ("custom_vjp3", "custom_jvp3", "remat3") if hasattr(config, x)]
+_CONTEXT_FLAGS += [x for x in ("custom_vjp3", "custom_jvp3", "remat3") if hasattr(config, x)]
 
 # The scope in which arrays are concrete, whatever is being traced around it.
 outside_traces = core.eval_context
 Var = core.Var
 Run = Callable[[], Any]
-
-
-class Listener(Protocol):
-    """Each method is given the operation as `run`, calls that once, and returns its result."""
-
-    def rule(self, rule: Any, args: Sequence[Any], kwargs: Mapping[str, Any], run: Run) -> Any:
-        """A `custom_vjp`, a `custom_jvp` or a hijax primitive is called."""
-
-    def primitive(self, primitive: Any, params: Any, operands: Sequence[Any], run: Run) -> Any:
-        """A primitive that may hold jaxprs is bound."""
-
-    def jaxpr(self, jaxpr: Any, inputs: Sequence[Any], run: Run) -> Any:
-        """A jaxpr is run on its constants and arguments."""
-
-
-@contextmanager
-def listening(listener: Listener) -> Iterator[None]:
-    """Patch JAX for the length of the block."""
-
-    def call(original: Any, rule: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return listener.rule(rule, args, kwargs, lambda: original(rule, *args, **kwargs))
-
-    def bind(original: Any, primitive: Any, /, *args: Any, **params: Any) -> Any:
-        if not primitive.multiple_results:
-            return original(primitive, *args, **params)
-        return listener.primitive(
-            primitive, params, args, lambda: original(primitive, *args, **params)
-        )
-
-    def evaluate(original: Any, jaxpr: Any, consts: Any, *args: Any, **options: Any) -> Any:
-        return listener.jaxpr(
-            jaxpr, [*consts, *args], lambda: original(jaxpr, consts, *args, **options)
-        )
-
-    def trace_for_jit(original: Any, *args: Any, **kwargs: Any) -> Any:
-        traced, operands = original(*args, **kwargs)
-        # Inside another trace, JAX goes on to bind the jit primitive, which the hook above sees.
-        # Outside any, it calls the executable directly, so we must report the run here.
-        is_direct = core.trace_state_clean() and not any(map(is_tracer, operands))
-        if is_direct and not _RUNNERS.isdisjoint(_callers()):
-            closed = traced.params["jaxpr"]
-            listener.jaxpr(closed.jaxpr, [*closed.consts, *operands], list)
-        return traced, operands
-
-    with ExitStack() as stack:
-        for owner, name, hook in [
-            *((kind, "__call__", call) for kind in _rule_classes()),
-            (core.Primitive, _BIND, bind),
-            (core, "eval_jaxpr", evaluate),
-            (jax.core, "eval_jaxpr", evaluate),
-            (pjit, "_infer_params", trace_for_jit),
-        ]:
-            stack.enter_context(_patched(owner, name, hook))
-        yield
-
-
-def _rule_classes() -> list[type]:
-    """The classes whose instances may be rules that a program calls."""
-    hijax = import_module("jax._src.hijax") if find_spec("jax._src.hijax") else None
-    names = ["HiPrim" if hasattr(hijax, "HiPrim") else "VJPHiPrimitive"]
-    # Where `jax.custom_vjp` does not return objects of this class, it calls them itself.
-    names += ["custom_vjp3"] if "__new__" in vars(jax.custom_vjp) else []
-    return [
-        jax.custom_vjp,
-        jax.custom_jvp,
-        *(getattr(hijax, x) for x in names if hasattr(hijax, x)),
-    ]
-
-
-def hijax_flags() -> dict[str, bool]:
-    """The present values of the flags that choose how JAX implements rules and `checkpoint`."""
-    return {name: getattr(config, name).value for name in _HIJAX_FLAGS}
-
-
-@contextmanager
-def with_hijax_flags(flags: Mapping[str, bool]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for name, value in flags.items():
-            stack.enter_context(getattr(config, name)(value))
-        yield
-
-
-@contextmanager
-def substituting_tracers(values: Mapping[int, Any]) -> Iterator[None]:
-    """Wherever a tracer with one of these ids is used, its value is used in its place."""
-
-    def bind(original: Any, primitive: Any, /, *args: Any, **params: Any) -> Any:
-        return original(primitive, *(values.get(id(x), x) for x in args), **params)
-
-    with ExitStack() as stack:
-        if values:
-            stack.enter_context(_patched(core.Primitive, _BIND, bind))
-        yield
-
-
-@contextmanager
-def _patched(owner: Any, name: str, hook: Callable[..., Any]) -> Iterator[None]:
-    original = getattr(owner, name)
-
-    @wraps(original)
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        return hook(original, *args, **kwargs)
-
-    setattr(owner, name, patched)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
-
-
-def _callers() -> Iterator[str]:
-    frame: Any = sys._getframe(3)
-    for _ in range(_FRAMES_TO_RUNNER + 1):
-        if frame is not None:
-            yield frame.f_code.co_name
-            frame = frame.f_back
 
 
 def is_tracer(value: Any) -> bool:
@@ -207,7 +82,29 @@ def source_of(array: Any) -> Source:
     return Source(array, plain, tuple(batch_axes), differentiated)
 
 
-def concrete_mesh() -> Any:
-    """The mesh that `jax.set_mesh` has set, or None."""
-    current = mesh.get_concrete_mesh()
-    return None if current is None or current.empty else current
+def in_own_files(file: str) -> bool:
+    return file.startswith(os.path.dirname(__file__))
+
+
+def context_flags() -> dict[str, Any]:
+    """The present values of the flags that decide what a rule computes."""
+    return {name: getattr(config, name).value for name in _CONTEXT_FLAGS}
+
+
+@contextmanager
+def with_flags(flags: Mapping[str, Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name, value in flags.items():
+            state = getattr(config, name)
+            if callable(state):
+                stack.enter_context(state(value))
+            else:
+                stack.callback(state.set_local, state.swap_local(value))
+        yield
+
+
+def present_meshes() -> tuple[Any, Any]:
+    """The meshes that `jax.set_mesh` and `with mesh:` have set, or None for each."""
+    meshes = mesh.get_concrete_mesh(), mesh.thread_resources.env.physical_mesh
+    modern, legacy = (None if each is None or each.empty else each for each in meshes)
+    return modern, legacy

@@ -6,10 +6,14 @@ SIGNATURES = 8
 SAMPLES = 4
 # The most of those that come from one test, so that other tests can contribute too.
 SAMPLES_PER_TEST = 2
-# Beyond those limits, a call is kept if it has new settings: other flags, or another closure from
-# the same factory. This is the most sets of settings for one rule.
+# Beyond those, the most calls of one signature that are kept at each of the steps 2, 4, 8 and so on.
+SAMPLES_PER_STEP = 2
+# A call is also kept if it has new settings: other flags, or another closure from the same
+# factory. This is the most sets of settings for one rule.
 SETTINGS = 16
 # The most Python objects to visit among those that a rule's functions hold. A layer has far fewer.
 OBJECTS_SEARCHED = 512
+# A NumPy array that a rule closes over is copied if it is no larger. Larger ones are data sets.
+CLOSED_OVER_BYTES = 2**26
 # The total size of all the arrays that are copied.
 BYTES = 2 * 2**30

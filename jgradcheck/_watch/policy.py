@@ -26,11 +26,19 @@ def verdict_of_rule(by_signature: Iterable[Sequence[Verdict]]) -> Verdict:
     return overall(map(overall, decided))
 
 
-def verdict_of_watch(rules: Iterable[RuleResult], *, complete: bool) -> Verdict:
-    """The verdict on a whole watch, which is the worst among the rules that were called.
+def verdict_of_watch(
+    rules: Iterable[RuleResult], *, complete: bool, has_objections: bool
+) -> Verdict:
+    """The verdict on a whole watch. It fails exactly when the run's exit status is to be 1.
 
-    A rule that is declared as intended counts as a pass. If the findings are not `complete`, for
-    example because a test worker died, the watch can fail but cannot pass.
+    Otherwise it is the worst among the rules that were called, where one that is intended or that
+    fails as is known counts as a pass. If the findings are not `complete`, for example because a
+    test worker died, the watch cannot pass.
     """
-    verdicts = [Verdict.PASS if rule.intended else rule.verdict for rule in rules if rule.calls]
+    if has_objections:
+        return Verdict.FAIL
+    called = (rule for rule in rules if rule.calls)
+    verdicts = [
+        Verdict.PASS if r.intended or r.verdict is Verdict.FAIL else r.verdict for r in called
+    ]
     return overall(verdicts if complete else [*verdicts, Verdict.INCONCLUSIVE])

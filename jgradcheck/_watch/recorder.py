@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,9 +12,11 @@ import jax
 import numpy as np
 
 from jgradcheck._program.core.walk import jaxprs_in
+from jgradcheck._program.core.written import HELPERS, is_root, of_primitive
 from jgradcheck._runtime.x64 import x64_enabled
-from jgradcheck._watch import internals, limits
+from jgradcheck._watch import bound_rules, internals, limits
 from jgradcheck._watch.callers import KnownRule, calling_frame, functions_of, state_of, tracers_in
+from jgradcheck._watch.executions import Executions
 from jgradcheck._watch.guard import Guard
 from jgradcheck._watch.hijax_rules import as_rule, derivative_of
 from jgradcheck._watch.identity import Identity
@@ -36,26 +38,58 @@ class Recorder:
         self.recording, self._test = Recording(), running_test
         self._scope, self._anchors = scope, Anchors()
         self._known: WeakKeyDictionary[Any, tuple[int, KnownRule | None]] = WeakKeyDictionary()
+        self._primitives: dict[Any, bool] = {}
+        self._arrays: dict[int, np.ndarray] = {}  # The last copy of each closed-over NumPy array.
         self._thread = threading.local()
 
     def rule(self, called: Any, args: Sequence[Any], kwargs: Mapping[str, Any], run: Run) -> Any:
-        call = record = None
-        with Guard("record a call of a rule") as guard:
-            rule = as_rule(called)
-            known = rule and self._if_watched(rule)
-            if known and (record := self._count(known)):
-                call = self._call(rule, known, record, known.positional(args, kwargs))
-        if guard.error:
-            self._note(guard, [record] if record else [])
-        return self._tapping(call, run) if call else run()
+        def rule_and_operands() -> tuple[Any, Sequence[Any]] | None:
+            if is_root(called):
+                return bound_rules.of_root(called, args)
+            return (rule, args) if (rule := as_rule(called)) else None
+
+        return self._calling(rule_and_operands, kwargs, run)
 
     def primitive(self, primitive: Any, params: Any, operands: Sequence[Any], run: Run) -> Any:
+        if self._may_be_rule(primitive):
+
+            def rule_and_operands() -> tuple[Any, Sequence[Any]] | None:
+                rule = bound_rules.of_bind(primitive, params, self._scope.holds)
+                return (rule, operands) if rule else None
+
+            run = partial(self._calling, rule_and_operands, {}, run)
+        if not (primitive.multiple_results and self._anchors):
+            return run()
+        return self._enclosing((primitive, params), lambda: jaxprs_in(params), operands, None, run)
+
+    def jaxpr(self, jaxpr: Any, inputs: Any, executions: Executions | None, run: Run) -> Any:
         if not self._anchors:
             return run()
-        return self._enclosing((primitive, params), lambda: jaxprs_in(params), operands, run)
+        return self._enclosing(jaxpr, lambda: [jaxpr], inputs, executions, run)
 
-    def jaxpr(self, jaxpr: Any, inputs: Sequence[Any], run: Run) -> Any:
-        return self._enclosing(jaxpr, lambda: [jaxpr], inputs, run) if self._anchors else run()
+    def _may_be_rule(self, primitive: Any) -> bool:
+        """A quick test, since every operation of the program passes through here."""
+        if primitive not in self._primitives:
+            self._primitives[primitive] = primitive.name in HELPERS
+            with Guard("find the rules of a primitive"):
+                found = of_primitive(primitive)
+                self._primitives[primitive] |= bool(
+                    found and self._scope.holds(found.function.file)
+                )
+        return self._primitives[primitive]
+
+    def _calling(self, rule_and_operands: Callable[[], Any], kwargs: Any, run: Run) -> Any:
+        """Run what may be a call of a rule, and record it if it is a watched one."""
+        call, record, steps = None, None, dict[Call, int]()
+        with Guard("record a call of a rule") as guard:
+            rule, args = rule_and_operands() or (None, ())
+            known = rule and self._if_watched(rule)
+            if known and (record := self._count(known)):
+                call, step = self._call(rule, known, record, known.positional(args, kwargs))
+                steps = {call: step} if call else {}
+        if guard.error:
+            self._note(guard, [record] if record else [])
+        return self._tapping(call, steps, run) if call else run()
 
     def _if_watched(self, rule: Any) -> KnownRule | None:
         """What is known of a rule, or None if it is defined outside the watched code."""
@@ -93,8 +127,8 @@ class Recorder:
 
     def _call(
         self, rule: Any, known: KnownRule, record: RuleRecord, args: Sequence[Any]
-    ) -> Call | None:
-        """Describe a call for recording. None if the rule has enough samples of this kind."""
+    ) -> tuple[Call | None, int]:
+        """A call for recording, or None if the rule has enough of its kind, and the call's step."""
         leaves, tree = jax.tree.flatten(args)
         leaves = [source_of(leaf) if _is_array(leaf) else leaf for leaf in leaves]
         sources = [leaf for leaf in leaves if isinstance(leaf, Source)]
@@ -103,51 +137,78 @@ class Recorder:
         given = [x for x in leaves if not isinstance(x, float)]
         given += [args[k] for k in rule.nondiff_argnums]
         settings = settings_among(given), known.settings(rule, self._scope, self._test())
-        # A call that is being traced into a jaxpr may still be differentiated later, from outside.
-        is_staged = any(source.is_staged for source in sources)
-        uses = (True, False) if is_staged else (any(source.differentiated for source in sources),)
-        if not any(record.wants(signature, settings, self._test(), use) for use in uses):
-            return None
+        # A call that is being traced into a jaxpr may be wanted at any execution of that jaxpr.
+        if any(source.is_staged for source in sources):
+            step, is_wanted = 1, record.follows(signature)
+        else:
+            step, test = record.count_direct(signature, self._test()), self._test()
+            is_first = record.wants(
+                signature, settings, test, any(x.differentiated for x in sources)
+            )
+            is_wanted = is_first or record.wants_step(signature, step)
+        if not is_wanted:
+            return None, step
         roots = [*functions_of(rule), *(x for x in leaves if not isinstance(x, Source))]
         tracers, state = tracers_in(roots), state_of(roots, self._scope)
         if (tracers or state.holds_tracer) and internals.checks_for_leaks():
             raise Unrecordable("it closes over traced values, and JAX was checking for leaks")
         closure = [(tracer, source_of(tracer)) for tracer in tracers]
-        return Call(known.identity, rule, tree, leaves, closure, state, signature, settings)
+        self.recording.bytes_held += state.copy_arrays(self._arrays, self._room())
+        return Call(known.identity, rule, tree, leaves, closure, state, signature, settings), step
+
+    def _room(self) -> int:
+        return limits.BYTES - self.recording.bytes_held
 
     def _enclosing(
-        self, operation: Any, bodies: Callable[[], Sequence[Any]], inputs: Any, run: Run
+        self,
+        operation: Any,
+        bodies: Callable[[], Sequence[Any]],
+        inputs: Any,
+        executions: Executions | None,
+        run: Run,
     ) -> Any:
         """Run an operation that holds jaxprs. If there are taps in them, tap this run as well."""
         # While JAX transforms a jaxpr, it runs the parts again. The taps in those parts belong to
         # the outer run, so until that ends we ignore every call that is older than it.
         handled_until = getattr(self._thread, "handled_until", -1)
-        taps, wanted, enclosing = list[Anchored](), list[Anchored](), None
+        taps, new, enclosing, steps = list[Anchored](), list[Anchored](), None, dict[Call, int]()
         with Guard("record the run of a jaxpr") as guard:
             taps = [tap for jaxpr in bodies() for tap in self._anchors.within(jaxpr)]
-            if wanted := [tap for tap in taps if self._is_wanted(tap, handled_until)]:
-                enclosing = EnclosingRun(operation, [source_of(x) for x in inputs], wanted)
+            new = [t for t in taps if any(call.serial > handled_until for call, _ in t.tap.calls())]
+            sources = [source_of(x) for x in inputs] if new and executions is None else []
+            is_staged = any(source.is_staged for source in sources)
+            steps = {} if is_staged else self._steps(EnclosingRun(operation, [], new), executions)
+            if is_staged or any(self._is_wanted(call, step) for call, step in steps.items()):
+                enclosing = EnclosingRun(operation, sources or list(map(source_of, inputs)), new)
         if guard.error:
-            self._note_all(guard, EnclosingRun(operation, [], wanted))
+            self._note_all(guard, EnclosingRun(operation, [], new))
         if not taps:
             return run()
         self._thread.handled_until = next(serials)
         try:
-            return self._tapping(enclosing, run) if enclosing else run()
+            return self._tapping(enclosing, steps, run) if enclosing else run()
         finally:
             self._thread.handled_until = handled_until
 
-    def _is_wanted(self, anchored: Anchored, handled_until: int) -> bool:
-        return any(
-            self.recording.records[call.identity].wants(
-                call.signature, call.settings, self._test(), use
-            )
-            for call, _ in anchored.tap.calls()
-            for use in (True, False)
-            if call.serial > handled_until
-        )
+    def _steps(self, enclosing: EnclosingRun, executions: Executions | None) -> dict[Call, int]:
+        """Count one execution of each rule in a program, and give each call in it its step."""
+        steps, of_rule = dict[Call, int](), dict[tuple[Identity, str], int]()
+        for call, _ in enclosing.calls():
+            record, rule = self.recording.records[call.identity], (call.identity, call.signature)
+            if executions is not None:
+                record.functions.add(executions)
+                of_rule[rule] = executions.count
+            elif rule not in of_rule:
+                of_rule[rule] = record.count_direct(call.signature, self._test())
+            steps[call] = of_rule[rule]
+        return steps
 
-    def _tapping(self, tap: Call | EnclosingRun, run: Run) -> Any:
+    def _is_wanted(self, call: Call, step: int) -> bool:
+        record, test = self.recording.records[call.identity], self._test()
+        uses = (record.wants(call.signature, call.settings, test, use) for use in (True, False))
+        return record.wants_step(call.signature, step) or any(uses)
+
+    def _tapping(self, tap: Call | EnclosingRun, steps: Mapping[Call, int], run: Run) -> Any:
         """Run an operation, and keep its tap.
 
         If the operation was only traced, the tap is anchored in the jaxpr that is being built. If
@@ -168,13 +229,13 @@ class Recorder:
             if anchors := _variables(result) or staged:
                 self._anchors.add(copied, anchors)
             else:
-                self._capture(copied)
+                self._capture(copied, steps)
         if guard.error:
             self._note_all(guard, tap)
         return result
 
     def _copied(self, tap: Call | EnclosingRun) -> Call | EnclosingRun:
-        if self.recording.bytes_held + _size(tap) > limits.BYTES:
+        if _size(tap) > self._room():
             raise Unrecordable(
                 f"its arrays did not fit in the {limits.BYTES >> 30} GiB that are kept"
             )
@@ -183,20 +244,22 @@ class Recorder:
         leaves = [_copy(leaf) if isinstance(leaf, Source) else leaf for leaf in tap.leaves]
         return replace(tap, leaves=leaves, closure=[(t, _copy(s)) for t, s in tap.closure])
 
-    def _capture(self, copied: Call | EnclosingRun) -> None:
+    def _capture(self, copied: Call | EnclosingRun, steps: Mapping[Call, int]) -> None:
         """Keep a tap with concrete inputs, if any of the calls in it is wanted as a sample."""
         calls, recording = list(copied.calls()), self.recording
         # Take calls from both ends in turn, since the first and the last layer of a model see the
         # most different values.
         by_turns = dict.fromkeys(x for pair in zip(calls, calls[::-1], strict=True) for x in pair)
-        taken = {
-            c for c, use in by_turns if recording.records[c.identity].take(c, self._test(), use)
-        }
+        taken = {}
+        for call, use in by_turns:
+            step = steps.get(call) or max(
+                steps.values()
+            )  # A call that was copied is another object.
+            if recording.records[call.identity].take(call, self._test(), use, step):
+                taken[call] = step
         if taken:
-            mesh = internals.concrete_mesh()
-            recording.captures.append(
-                Capture(copied, frozenset(taken), self._test(), x64_enabled(), mesh)
-            )
+            context = self._test(), x64_enabled(), internals.present_meshes()
+            recording.captures.append(Capture(copied, taken, *context))
             recording.bytes_held += _size(copied)
 
     def _note_all(self, guard: Guard, tap: Call | EnclosingRun) -> None:

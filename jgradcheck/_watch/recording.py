@@ -1,10 +1,12 @@
 """What has been recorded of each rule, and whether more is wanted. This bounds the memory."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from jgradcheck._watch import limits
+from jgradcheck._watch.executions import Executions, is_sampled
 from jgradcheck._watch.identity import Identity
 from jgradcheck._watch.taps import Call, EnclosingRun
 
@@ -20,6 +22,9 @@ class RuleRecord:
         limits_met: A sentence for each limit that left some kind of call unchecked.
         settings: The sets of settings that have a sample.
         taken: For each signature, a count of samples by (test, settings, whether differentiated).
+        later: A count of the samples beyond those, by signature and step.
+        functions: The executions of each jitted function that it is in.
+        direct: How often it has run outside any of those.
     """
 
     call_site: str
@@ -29,15 +34,41 @@ class RuleRecord:
     limits_met: set[str] = field(default_factory=set)
     settings: set[Any] = field(default_factory=set)
     taken: dict[str, Counter[tuple[str, Any, bool]]] = field(default_factory=dict)
+    later: Counter[tuple[str, int]] = field(default_factory=Counter)
+    functions: set[Executions] = field(default_factory=set)
+    direct: int = 0
+    _steps: Counter[str] = field(default_factory=Counter)
+    _test_of_steps: str = ""
+
+    @property
+    def executions(self) -> int:
+        return self.direct + sum(function.count for function in self.functions)
+
+    def count_direct(self, signature: str, test: str) -> int:
+        """Count an execution outside a jitted function, and return its step within the test."""
+        if test != self._test_of_steps:
+            self._steps, self._test_of_steps = Counter(), test
+        self.direct += 1
+        self._steps[signature] += 1
+        return self._steps[signature]
+
+    def follows(self, signature: str) -> bool:
+        """Whether calls of a signature may be wanted, now or at a later step."""
+        known = signature in self.taken
+        return known or self._has_room(len(self.taken), limits.SIGNATURES, "shapes and dtypes")
+
+    def wants_step(self, signature: str, step: int) -> bool:
+        has_room = self.later[signature, step] < limits.SAMPLES_PER_STEP
+        return step > 1 and is_sampled(step) and has_room and signature in self.taken
 
     def wants(self, signature: str, settings: Any, test: str, differentiated: bool) -> bool:
-        """Whether such a call should be kept as a sample.
+        """Whether such a call should be kept as one of the first samples.
 
         Calls under autodiff have a quota of their own, because only they show which operands need a
         derivative.
         """
         if signature not in self.taken:
-            return self._has_room(len(self.taken), limits.SIGNATURES, "shapes and dtypes")
+            return self.follows(signature)
         taken = self.taken[signature]
         alike = sum(count for (*_, use), count in taken.items() if use == differentiated)
         of_test = taken[test, settings, differentiated] if test else 0
@@ -51,8 +82,11 @@ class RuleRecord:
             self.limits_met.add(f"Only its first {limit} sets of {what} were checked.")
         return count < limit
 
-    def take(self, call: Call, test: str, differentiated: bool) -> bool:
+    def take(self, call: Call, test: str, differentiated: bool, step: int) -> bool:
         """Count a call as a sample, if one is wanted."""
+        if self.wants_step(call.signature, step):
+            self.later[call.signature, step] += 1
+            return True
         if not self.wants(call.signature, call.settings, test, differentiated):
             return False
         self.taken.setdefault(call.signature, Counter())[test, call.settings, differentiated] += 1
@@ -65,16 +99,16 @@ class Capture:
     """A tap whose inputs are concrete, and are our own copies.
 
     Attributes:
-        calls: The calls inside it that are to be checked.
+        calls: The calls inside it that are to be checked, each with the execution that this is.
         x64: Whether JAX had 64-bit types.
-        mesh: The mesh that was set, if any.
+        meshes: Those that `jax.set_mesh` and `with mesh:` had set, if any.
     """
 
     tap: Call | EnclosingRun
-    calls: frozenset[Call]
+    calls: Mapping[Call, int]
     test: str
     x64: bool
-    mesh: Any
+    meshes: tuple[Any, Any]
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Run a captured program again, to get the concrete arguments of the rules inside it."""
 
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -40,29 +40,43 @@ class Sample:
         leaves: The leaves of the arguments, in the order of `call.tree`.
         differentiated: The positions among them that the user's autodiff followed.
         closure: By its id, the value of each tracer that the rule closes over.
+        step: Which execution of the call this is. Each trip of a loop around it counts as one.
+        trips: How often the call ran in that run of the program.
     """
 
     call: Call
     leaves: list[Any]
     differentiated: frozenset[int]
     closure: dict[int, Any]
+    step: int
+    trips: int
 
 
-def samples(capture: Capture) -> Iterator[Sample]:
-    """For each chosen call that ran: its first and its last arguments, in a batch or a loop."""
+def samples(capture: Capture, compiled: dict[Any, Any]) -> Iterator[Sample]:
+    """For each chosen call that ran: its first and its last arguments, in a batch or a loop.
+
+    `compiled` keeps the last program, since the next capture is often a later step of the same.
+    """
     tap = capture.tap
     inputs = [_on_one_device(source.value) for source in tap.sources]
     if isinstance(tap, Call):
         followed = [source.differentiated for source in tap.sources]
         pairs = list(zip(inputs, tap.sources, strict=True))
         ends = [[_batch_element(_without_key_type(x), s, end) for x, s in pairs] for end in _ENDS]
-        yield from _distinct(tap, ends, followed)
+        yield from _distinct(tap, ends, followed, capture.calls[tap], 1)
         return
-    replay = _Replay(capture)
-    program = marking_own_bugs()(partial(replay.read_tap, tap))
-    recorded(jit_briefly(program), inputs, [])
+    layout = tuple((source.batch_axes, source.differentiated) for source in tap.sources)
+    key = id(tap.operation), frozenset(capture.calls), layout, capture.x64
+    if key not in compiled:
+        replay = _Replay(capture)
+        compiled.clear()
+        compiled[key] = replay, jit_briefly(marking_own_bugs()(partial(replay.read_tap, tap)))
+    replay, program = compiled[key]
+    replay.seen, replay.trips = {}, Counter()
+    recorded(program, inputs, [])
     for call, ends in replay.seen.items():
-        yield from _distinct(call, ends, replay.followed[call])
+        trips = replay.trips[call]
+        yield from _distinct(call, ends, replay.followed[call], capture.calls[call], trips)
 
 
 def _on_one_device(value: Any) -> Any:
@@ -82,18 +96,21 @@ def _batch_element(value: Any, source: Source, end: int) -> Any:
     return value
 
 
-def _distinct(call: Call, ends: list[list[Any]], followed: list[bool]) -> Iterator[Sample]:
+def _distinct(
+    call: Call, ends: list[list[Any]], followed: list[bool], run: int, trips: int
+) -> Iterator[Sample]:
     """The samples for the first and the last arguments, or a single one if those are equal."""
     first, last = ([np.asarray(x) for x in values] for values in ends)
     is_same = all(a.tobytes() == b.tobytes() for a, b in zip(first, last, strict=True))
     positions = [k for k, leaf in enumerate(call.leaves) if isinstance(leaf, Source)]
     differentiated = frozenset(k for k, flag in zip(positions, followed, strict=False) if flag)
-    for values in [first] if is_same else [first, last]:
+    for trip, values in [(1, first)] if is_same else [(1, first), (trips, last)]:
         arrays = list(map(_as_typed, restored(call.sources, values, []), call.sources))
         arguments = dict(zip(positions, arrays, strict=False))
         closed = zip(call.closure, arrays[len(positions) :], strict=True)
         leaves = [arguments.get(k, leaf) for k, leaf in enumerate(call.leaves)]
-        yield Sample(call, leaves, differentiated, {id(t): value for (t, _), value in closed})
+        closure = {id(tracer): value for (tracer, _), value in closed}
+        yield Sample(call, leaves, differentiated, closure, (run - 1) * trips + trip, trips)
 
 
 def _as_typed(array: Any, source: Source) -> Any:
@@ -113,12 +130,14 @@ class _Replay(Unsharded):
 
     Attributes:
         seen: For each call, the first and the last arguments that it got.
+        trips: For each call, how often it ran.
         followed: For each call, which of its arrays the user's autodiff followed.
     """
 
     def __init__(self, capture: Capture) -> None:
         super().__init__(capture.x64)
         self.seen: dict[Call, list[list[Any]]] = {}
+        self.trips = Counter[Call]()
         self.followed: dict[Call, list[bool]] = {}
         self._chosen = capture.calls
         self._taps: Sequence[Anchored] = []
@@ -187,12 +206,13 @@ class _Replay(Unsharded):
             ]
             if isinstance(tap, Call):
                 self.followed[tap] = followed
-                record(partial(self._keep, tap), list(map(_without_key_type, elements)))
+                record(partial(self._keep, tap, end), list(map(_without_key_type, elements)))
             else:
                 self._enter(tap, elements, followed)
         self._end = chosen_end
 
-    def _keep(self, call: Call, values: list[Any]) -> None:
+    def _keep(self, call: Call, end: int | None, values: list[Any]) -> None:
+        self.trips[call] += end != _ENDS[-1]  # The last element of a batch is no further trip.
         self.seen.setdefault(call, [values, values])[1] = values
 
     def _enter(self, enclosing: EnclosingRun, inputs: list[Any], followed: list[bool]) -> None:

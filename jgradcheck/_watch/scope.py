@@ -1,11 +1,9 @@
-"""Which code is watched, and which of its rules differ on purpose. No package is imported."""
+"""Which code is watched. No package is imported."""
 
 import os
-import reprlib
 import sys
 import sysconfig
-import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.machinery import PathFinder
@@ -14,7 +12,6 @@ from pathlib import Path
 
 _OURS = Path(__file__).resolve().parents[1]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
-_EXAMPLE = 'Write, for example: intended = ["reverse_gradient"]'
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +40,14 @@ class Scope:
 
     def holds(self, file: str) -> bool:
         return _holds(self, file)
+
+    @staticmethod
+    def lies_outside(item: str, files: Collection[str]) -> bool:
+        """Whether a qualified name's module exists, and is not among some watched files."""
+        modules = (item.rsplit(".", count)[0] for count in range(1, item.count(".") + 1))
+        paths = next(filter(None, (list(_module_paths(m, [os.getcwd()])) for m in modules)), [])
+        roots = [Path(path).resolve() for path in paths]
+        return bool(roots) and not any(Path(f).is_relative_to(r) for f in files for r in roots)
 
     def files(self) -> list[str]:
         """The source files in which to look for rules that were never called."""
@@ -113,28 +118,3 @@ def _module_paths(name: str, places: Sequence[str]) -> Iterator[str]:
         yield from spec.submodule_search_locations
     elif spec and spec.has_location and spec.origin:
         yield spec.origin
-
-
-def declared_intended(start: Path) -> tuple[str, ...]:
-    """`intended` of `[tool.jgradcheck]`, in the nearest `pyproject.toml` from `start` upwards."""
-    candidates = (folder / "pyproject.toml" for folder in (start, *start.parents))
-    if (path := next(filter(Path.is_file, candidates), None)) is None:
-        return ()
-    try:
-        tool = tomllib.loads(path.read_text(encoding="utf-8-sig")).get("tool", {})
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid TOML in UTF-8: {error}.") from None
-    except RecursionError:
-        raise ValueError(f"{path} cannot be read: its values are nested too deeply.") from None
-    table = tool.get("jgradcheck", {}) if isinstance(tool, dict) else {}
-    if not isinstance(table, dict):
-        raise ValueError(f"In {path}, `tool.jgradcheck` must be a table: [tool.jgradcheck].")
-    if unknown := [key for key in table if key != "intended"]:
-        raise ValueError(f"In {path}, [tool.jgradcheck] has no key `{unknown[0]}`. {_EXAMPLE}")
-    intended = table.get("intended", [])
-    if not isinstance(intended, list) or not all(isinstance(name, str) for name in intended):
-        raise ValueError(
-            f"In {path}, `intended` of [tool.jgradcheck] must be a list of names, not "
-            f"{reprlib.repr(intended)}. {_EXAMPLE}"
-        )
-    return tuple(intended)

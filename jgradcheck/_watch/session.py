@@ -12,6 +12,7 @@ from jgradcheck._watch.definitions import Definition, definitions
 from jgradcheck._watch.dispatch import dispatcher, once_jax_is_imported
 from jgradcheck._watch.findings import CalledRule, Findings, Outcome
 from jgradcheck._watch.scope import Scope
+from jgradcheck._watch.settings import Settings, matches
 
 if TYPE_CHECKING:
     from jgradcheck._watch.identity import Identity
@@ -26,8 +27,8 @@ class Session:
         test: The test that is running, if any.
     """
 
-    def __init__(self, scope: Scope, intended: Sequence[str], *, explore: bool, seed: int) -> None:
-        self.scope, self.intended, self.explore, self.seed = scope, intended, explore, seed
+    def __init__(self, scope: Scope, settings: Settings, *, explore: bool, seed: int) -> None:
+        self.scope, self.settings, self.explore, self.seed = scope, settings, explore, seed
         self._recorder: Recorder | None = None
         self.test, self._stack = "", ExitStack()
         self._defined_in = cache(_readable_definitions)
@@ -42,7 +43,13 @@ class Session:
         self._stack.enter_context(dispatcher.including(self))
 
     def rule(self, *details: Any) -> Any:
-        """Pass a rule's call on to the recorder, which is made at the first one.
+        return self._recording().rule(*details)
+
+    def primitive(self, *details: Any) -> Any:
+        return self._recording().primitive(*details)
+
+    def _recording(self) -> "Recorder":
+        """The recorder, which is made when JAX first does anything.
 
         It cannot be imported as soon as JAX is. One of the modules that it needs may be what is
         importing JAX, and would then be only half loaded.
@@ -51,10 +58,7 @@ class Session:
             from jgradcheck._watch.recorder import Recorder
 
             self._recorder = Recorder(self.scope, lambda: self.test)
-        return self._recorder.rule(*details)
-
-    def primitive(self, *details: Any) -> Any:
-        return self._recorder.primitive(*details) if self._recorder else details[-1]()
+        return self._recorder
 
     def jaxpr(self, *details: Any) -> Any:
         return self._recorder.jaxpr(*details) if self._recorder else details[-1]()
@@ -66,18 +70,22 @@ class Session:
         """Check what was recorded. `also` lists files that ran without being imported."""
         recorder, self._recorder = self._recorder, None
         files = (*self.scope.files(), *filter(self.scope.holds, map(str, also)))
+        unwatched = tuple(x for x in self.settings.known_failures if Scope.lies_outside(x, files))
         if recorder is None:
-            return Findings(files=files)
+            return Findings(files=files, unwatched=unwatched)
         from jgradcheck._watch.verify import Verifier
 
         recording = recorder.recording
-        verifier = Verifier(self._is_intended, explore=self.explore, seed=self.seed)
+        verifier = Verifier(
+            self._is_intended, self._is_declared, explore=self.explore, seed=self.seed
+        )
         with dispatcher.paused():
             verifier.verify(recording)
         records = recording.records.items()
         return Findings(
             rules=tuple(self._rule(k, x, verifier.outcomes.get(k, [])) for k, x in records),
             files=files,
+            unwatched=unwatched,
             touched=tuple((os.path.realpath(file), line) for file, line in recording.touched),
             lost=tuple(sorted(recording.lost)),
             notes=tuple(verifier.notes),
@@ -90,15 +98,22 @@ class Session:
         from jgradcheck._watch.summary import Heading, summarised
 
         subject = ", ".join(self.scope.names) or "your code"
-        return summarised(found, Heading(subject, self.intended, self.seed, replay, lost))
+        return summarised(found, Heading(subject, self.settings, self.seed, replay, lost))
 
     def _names(self, name: str, file: str, line: int) -> list[str]:
         """A function's own name, and the names of the variables that hold rules made from it."""
         return [name, *(each.name for each in self._defined_in(file) if line in each.lines)]
 
     def _is_intended(self, name: str, *places: tuple[str, int]) -> bool:
-        names = {each for place in places for each in self._names(name, *place)}
-        return any(item.rpartition(".")[2] in names for item in self.intended)
+        return bool(self._items_for(self.settings.intended, name, *places))
+
+    def _is_declared(self, name: str, *places: tuple[str, int]) -> bool:
+        return bool(self._items_for(self.settings.declared, name, *places))
+
+    def _items_for(self, items: Sequence[str], name: str, *places: tuple[str, int]) -> list[str]:
+        """Those of `items` that stand for the rule whose functions are at `places`."""
+        named = [(self._names(name, *place), place[0]) for place in places]
+        return [item for item in items if any(matches(item, *each) for each in named)]
 
     def _rule(
         self, identity: "Identity", record: "RuleRecord", outcomes: list[Outcome]
@@ -109,7 +124,8 @@ class Session:
         places = [line.file_and_line for line in identity.lines]
         function = identity.function
         names = self._names(function.name, *home.file_and_line)
-        items = [item.rpartition(".")[2] for item in self.intended]
+        declared = self._items_for(self.settings.declared, function.name, *places)
+        items = [item.rpartition(".")[2] for item in declared]
         has_own_name = home is function and function.name != "<lambda>"
         name = next((name for name in names if name in items), names[0 if has_own_name else -1])
         return CalledRule(
@@ -121,7 +137,8 @@ class Session:
             call_site=record.call_site,
             test=record.test,
             calls=record.calls,
-            intended=self._is_intended(function.name, *places),
+            executions=record.executions,
+            declared=tuple(declared),
             trouble=record.trouble,
             limits_met=tuple(record.limits_met),
             outcomes=tuple(outcomes),

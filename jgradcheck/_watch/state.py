@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from jgradcheck._watch.internals import is_tracer
-from jgradcheck._watch.limits import OBJECTS_SEARCHED
+from jgradcheck._watch.limits import CLOSED_OVER_BYTES, OBJECTS_SEARCHED
 
 _UNSET = object()
 _CELL = "cell_contents"
@@ -53,7 +53,8 @@ class State:
     """A snapshot of the variables that some functions can reach by name.
 
     It covers closures, globals, attributes and dictionary items. Names are collected only from the
-    code in files for which `is_users` is true. Values are kept by reference, and are not copied.
+    code in files for which `is_users` is true. Values are kept by reference, except for the NumPy
+    arrays that `copy_arrays` copies.
     """
 
     def __init__(self, roots: Iterable[Any], is_users: Callable[[str], bool]) -> None:
@@ -61,6 +62,7 @@ class State:
         self._objects = {id(root): root for root in roots}
         self._values: dict[tuple[int, str], tuple[_Variable, Any]] = {}
         self._names: dict[str, None] = {}
+        self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
         known = -1
         # A method that we find late may name more attributes of an object that we have visited. So
         # we repeat until no new name turns up.
@@ -82,10 +84,32 @@ class State:
         functions = (x for x in self._objects.values() if isinstance(x, FunctionType))
         return settings_among([*functions, *(value for _, value in self._values.values())])
 
+    def copy_arrays(self, earlier: dict[int, np.ndarray], room: int) -> int:
+        """Copy the arrays that may yet be changed in place, and return the bytes that this took.
+
+        `earlier` has the last copy of each array, by its id. That is shared if it is still equal.
+        """
+        used = 0
+        for array in (x for x in self._objects.values() if type(x) is np.ndarray):
+            fits = array.nbytes <= min(CLOSED_OVER_BYTES, room - used)
+            if fits and array.flags.writeable and not array.dtype.hasobject:
+                if not _is_same(array, earlier.get(id(array))):
+                    earlier[id(array)], used = array.copy(), used + array.nbytes
+                self._arrays.append((array, earlier[id(array)]))
+        return used
+
     @contextmanager
     def restored(self) -> Iterator[None]:
-        """For the length of the block, each variable has the value that it had."""
+        """For the length of the block, each variable and array has the value that it had."""
         with ExitStack() as stack:
+            for array, then in self._arrays:
+                if (
+                    array.shape == then.shape
+                    and array.flags.writeable
+                    and not _is_same(array, then)
+                ):
+                    stack.callback(np.copyto, array, array.copy())
+                    np.copyto(array, then)
             for variable, value in self._values.values():
                 stack.callback(variable.write, variable.read())
                 variable.write(value)
@@ -141,6 +165,12 @@ class State:
         value = variable.read()
         self._values[id(variable.holder), variable.name] = variable, value
         return value
+
+
+def _is_same(array: np.ndarray, other: np.ndarray | None) -> bool:
+    if other is None or (array.shape, array.dtype) != (other.shape, other.dtype):
+        return False
+    return array.tobytes() == other.tobytes()
 
 
 def settings_among(values: Iterable[Any]) -> Hashable:

@@ -14,11 +14,13 @@ from jgradcheck._explore.trial import Trial
 from jgradcheck._options import Options
 from jgradcheck._problem import pose
 from jgradcheck._problem.arguments import Arguments, argument_of, is_floating, parameter_names
-from jgradcheck._program.core.source import bound_name, labelled
+from jgradcheck._problem.intended import RuleAt, departures
+from jgradcheck._program.core.source import Line, bound_name, labelled
 from jgradcheck._program.core.walk import union
-from jgradcheck._report.results import Cause, Report, Witness
+from jgradcheck._report.results import Cause, Report, Verdict, Witness
 from jgradcheck._run import report_on
 from jgradcheck._watch import internals
+from jgradcheck._watch.bound_rules import BoundRule
 from jgradcheck._watch.replay import Sample
 
 # Of the arguments that `eqx.filter_custom_vjp` gives its rule, only this one has a gradient.
@@ -48,7 +50,8 @@ class RuleSubject:
         line = sample.call.identity.function
         if not sample.call.identity.is_wrapped:
             line = replace(line, name=bound_name(rule) or line.name)
-        fn: Any = labelled(lambda *xs: rule(*xs), line)
+        function = rule.around(args) if isinstance(rule, BoundRule) else rule
+        fn: Any = labelled(lambda *xs: function(*xs), line)
         names = parameter_names(rule.fun, len(args))
         kind = inspect.Parameter.POSITIONAL_ONLY
         named = [inspect.Parameter(name, kind) for name in names if name.isidentifier()]
@@ -118,6 +121,25 @@ class RuleSubject:
         """The same call under `jax.checkpoint`, where a `defremat` rule takes over."""
         return replace(self, fn=checkpointed(self.fn), is_direct=False)
 
+    def trusting(self, is_declared: Callable[[Line], bool], options: Options) -> Options:
+        """The options, trusting the other rules that this one calls and that are declared."""
+        program = pose.check(self.fn, self.args, options, every_float=True).program
+        itself = self.sample.call.identity.function.file_and_line
+        lines = {x.owners[0] for x in departures(program) if not x.is_stop} if program else set()
+        trusted = (line for line in lines if line.file_and_line != itself and is_declared(line))
+        return replace(options, intended=[RuleAt(line) for line in sorted(trusted, key=str)])
+
+    def uses_precomputed(self, report: Report, options: Options) -> bool:
+        """Whether a primitive is wrong only in operands that its value takes from others.
+
+        A linear solve may get both a matrix and its factors, and differentiate only the matrix.
+        """
+        wrong = [leaf for leaf in report.leaves if leaf.verdict is Verdict.FAIL]
+        unused = all(abs(leaf.numeric or 0) <= (leaf.uncertainty or 0) for leaf in wrong)
+        is_measured = any(leaf.numeric is not None for leaf in wrong)
+        has_held = len(self.paths) > len(options.wrt)  # type: ignore[arg-type]
+        return isinstance(self.sample.call.rule, BoundRule) and has_held and is_measured and unused
+
     def passes_if_symmetric(self, options: Options) -> bool:
         """Whether some operands are symmetric matrices, and the rule passes if they stay so."""
 
@@ -134,7 +156,7 @@ class RuleSubject:
         call = self.sample.call
         if report.witness is not None:
             return report
-        if call.identity.is_wrapped or call.closure or not self.is_direct:
+        if call.identity.is_wrapped or call.closure or options.intended or not self.is_direct:
             return report
         is_default = options.wrt == Arguments.split(self.fn, self.args).paths
         plain = replace(options, wrt=None if is_default else options.wrt)

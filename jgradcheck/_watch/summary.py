@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from jgradcheck._report.results import Report, RuleResult, Verdict
+from jgradcheck._watch.declared import objections, to_paste, with_declarations
 from jgradcheck._watch.definitions import Definition, definitions
 from jgradcheck._watch.findings import CalledRule, Findings, Outcome
 from jgradcheck._watch.policy import verdict_of_rule, verdict_of_watch
+from jgradcheck._watch.settings import Settings, matches
 
 _NEVER_RAN = (
     "it got no values: it was only traced, or lay in a branch that was not taken, in a kernel, or "
@@ -27,7 +29,7 @@ class Heading:
     """
 
     subject: str
-    intended: Sequence[str]
+    settings: Settings
     seed: int
     replay: Callable[[str], str]
     lost: Sequence[str] = ()
@@ -40,13 +42,20 @@ def summarised(found: Sequence[Findings], heading: Heading) -> Report:
     rows = [_called(parts, heading) for _, parts in sorted(same_rule.items())]
     lost = [*heading.lost, *(note for findings in found for note in findings.lost)]
     notes = list(dict.fromkeys([*lost, *(note for findings in found for note in findings.notes)]))
-    rows += [_uncalled(definition, heading) for definition in _never_called(found, rows, notes)]
-    names = {row.name for row in rows if row.intended}
+    declared = [parts[0].declared for _, parts in sorted(same_rule.items())]
+    settings, uncalled = heading.settings, list(_never_called(found, rows, notes))
+    items = settings.declared
+    declared += [tuple(x for x in items if matches(x, [d.name], d.file)) for d in uncalled]
+    rows = with_declarations([*rows, *map(_uncalled, uncalled)], declared, settings)
+    unmatched = [item for item in items if not any(item in each for each in declared)]
     notes += [
-        f"`intended` item {item!r} matches no rule."
-        for item in heading.intended
-        if item not in names and item.rpartition(".")[2] not in names
+        f"`intended` item {x!r} matches no rule." for x in unmatched if x in settings.intended
     ]
+    unwatched = {item for findings in found for item in findings.unwatched}
+    gone = [
+        x for x in unmatched if x in settings.known_failures and x not in unwatched and not lost
+    ]
+    reasons = objections(rows, gone, settings.fail_on)
     if not any(row.calls for row in rows):
         notes.append(f"No custom rule of {heading.subject} was called.")
 
@@ -57,7 +66,9 @@ def summarised(found: Sequence[Findings], heading: Heading) -> Report:
     return Report(
         kind="watch",
         function=heading.subject,
-        verdict=verdict_of_watch(rows, complete=not lost),
+        verdict=verdict_of_watch(rows, complete=not lost, has_objections=bool(reasons)),
+        objections=tuple(reasons),
+        known_failures=to_paste(rows, declared, gone, settings),
         leaves=tuple(
             replace(leaf, path=f"{row.name}: {leaf.path}")
             for row, report in checked
@@ -95,12 +106,11 @@ def _called(parts: Sequence[CalledRule], heading: Heading) -> RuleResult:
         sensitivity=math.inf,
         calls=sum(part.calls for part in parts),
         test=rule.test,
-        intended=rule.intended,
+        executions=sum(part.executions for part in parts),
     )
     trouble = next((part.trouble for part in parts if part.trouble), "")
     if not outcomes:
-        detail = "" if rule.intended else f"It was called, but {trouble or _NEVER_RAN}."
-        return replace(row, detail=detail)
+        return replace(row, detail=f"It was called, but {trouble or _NEVER_RAN}.")
 
     def explains_verdict(outcome: Outcome) -> bool:
         """Whether it has the rule's verdict, and is not outweighed by a pass at its signature."""
@@ -123,6 +133,9 @@ def _called(parts: Sequence[CalledRule], heading: Heading) -> RuleResult:
             (x.sensitivity for x in leaves if x.sensitivity < math.inf), default=math.inf
         ),
         test=shown.test,
+        step=shown.step,
+        checked=len({(o.test, o.signature, o.step) for p in parts for o in p.outcomes if o.report}),
+        executions=row.executions * max(outcome.trips for outcome in outcomes),
         signatures=tuple(verdicts),
         detail=" ".join(filter(None, sentences)),
         replay=heading.replay(shown.test) if verdict is Verdict.FAIL else "",
@@ -153,9 +166,8 @@ def _never_called(
                 yield each
 
 
-def _uncalled(definition: Definition, heading: Heading) -> RuleResult:
+def _uncalled(definition: Definition) -> RuleResult:
     """The row of a rule that was never called."""
-    items = {item.rpartition(".")[2] for item in heading.intended}
     return RuleResult(
         name=definition.name,
         kind=definition.kind,
@@ -166,5 +178,4 @@ def _uncalled(definition: Definition, heading: Heading) -> RuleResult:
         error=math.nan,
         sensitivity=math.inf,
         calls=0,
-        intended=definition.name in items,
     )

@@ -22,7 +22,7 @@ from weakref import WeakKeyDictionary
 
 from jgradcheck._program.core.walk import bodies, opened
 from jgradcheck._watch.identity import Identity
-from jgradcheck._watch.internals import Source, hijax_flags
+from jgradcheck._watch.internals import Source, context_flags
 from jgradcheck._watch.state import State
 
 # Beyond this many anchors, the oldest are forgotten. One trace of a model has a few hundred calls.
@@ -52,7 +52,7 @@ class Call:
         state: The Python variables that they read.
         signature: The shapes and dtypes of the arrays.
         settings: The flags, numbers, words and functions among the other leaves and the state.
-        flags: Whether JAX built rules and `checkpoint` on hijax.
+        flags: JAX's configuration at the call, such as the precision of products.
         serial: A number that increases with each call, to tell which calls are older.
     """
 
@@ -64,7 +64,7 @@ class Call:
     state: State
     signature: str
     settings: Hashable
-    flags: Mapping[str, bool] = field(default_factory=hijax_flags)
+    flags: Mapping[str, Any] = field(default_factory=context_flags)
     serial: int = field(default_factory=lambda: next(serials))
 
     @property
@@ -112,7 +112,8 @@ class Anchors:
 
     def __init__(self) -> None:
         self._taps: OrderedDict[Any, list[Anchored]] = OrderedDict()
-        self._without: WeakKeyDictionary[Any, None] = WeakKeyDictionary()
+        # The trace of such a jaxpr has ended, so it will never have other taps than these.
+        self._found: WeakKeyDictionary[Any, list[Anchored]] = WeakKeyDictionary()
 
     def __bool__(self) -> bool:
         return bool(self._taps)
@@ -126,15 +127,13 @@ class Anchors:
 
     def within(self, jaxpr: Any) -> list[Anchored]:
         jaxpr = opened(jaxpr)
-        if jaxpr in self._without:
-            return []
+        if jaxpr in self._found:
+            return self._found[jaxpr]
         found = [tap for var in _defined_in(jaxpr) for tap in self._taps.get(var, ())]
         for eqn in jaxpr.eqns:
             if eqn.primitive.name in _TRACED_IN_PLACE:
                 found += [tap for body in bodies(eqn) for tap in self.within(body)]
-        if not found:  # Its trace has ended, so it will never have any.
-            self._without[jaxpr] = None
-        return list(dict.fromkeys(found))
+        return self._found.setdefault(jaxpr, list(dict.fromkeys(found)))
 
 
 def _defined_in(jaxpr: Any) -> Iterator[Any]:

@@ -1,7 +1,7 @@
 """Check the samples of each rule that was recorded."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from jgradcheck._runtime.errors import Attempt
 from jgradcheck._runtime.progress import Meter
 from jgradcheck._runtime.scope import checking, no_warnings
 from jgradcheck._runtime.x64 import enable_x64
-from jgradcheck._watch import internals
+from jgradcheck._watch import hooks, internals
 from jgradcheck._watch.findings import Outcome
 from jgradcheck._watch.guard import Guard
 from jgradcheck._watch.hijax_rules import has_remat_rule
@@ -30,32 +30,39 @@ from jgradcheck._watch.subject import RuleSubject
 _NO_DERIVATIVE = (Cause.KINK, Cause.JUMP, Cause.UNDEFINED)
 _REMAT_NOTE = "This was under `jax.checkpoint`, where the rule for rematerialisation runs."
 
+Test = Callable[..., bool]  # Takes a rule's name, and the file and line of each of its functions.
+
 
 class Verifier:
     """Replays the captures of a recording, and checks the samples that they give.
+
+    Args:
+        is_intended: Such a rule is not checked.
+        is_declared: Whether it is intended or a known failure. The rules that call it trust it.
 
     Attributes:
         outcomes: For each rule, one for each sample that was checked.
         notes: Sentences on the searches that a bug of ours cut short.
     """
 
-    def __init__(self, is_intended: Callable[..., bool], *, explore: bool, seed: int) -> None:
+    def __init__(self, is_intended: Test, is_declared: Test, *, explore: bool, seed: int) -> None:
         self.outcomes: dict[Identity, list[Outcome]] = {}
         self.notes: list[str] = []
-        self._is_intended, self._explore = is_intended, explore
+        self._is_intended, self._is_declared, self._explore = is_intended, is_declared, explore
         self._options = Options(seed=seed, progress=False)
         self._explored: set[Any] = set()
 
     def verify(self, recording: Recording) -> None:
         # Captures are popped, so that each one's arrays are freed as soon as it is done.
+        compiled: dict[Any, Any] = {}
         while recording.captures:
             capture = recording.captures.pop(0)
-            calls = frozenset(call for call in capture.calls if self._needs_more(call.identity))
+            calls = {c: step for c, step in capture.calls.items() if self._needs_more(c.identity)}
             if not calls:
                 continue
             guard = Guard("run the program around a rule again")
             with guard, checking(), no_warnings(), enable_x64(capture.x64):
-                found = list(samples(replace(capture, calls=calls)))
+                found = list(samples(replace(capture, calls=calls), compiled))
             if guard.error:
                 trouble = guard.reason("the program around it could not be run again")
                 for call in calls:
@@ -75,7 +82,13 @@ class Verifier:
 
     def _outcome(self, sample: Sample, capture: Capture) -> Outcome:
         signature, test = sample.call.signature, capture.test
-        outcome = Outcome(signature=signature, test=test, verdict=Verdict.INCONCLUSIVE)
+        outcome = Outcome(
+            signature=signature,
+            test=test,
+            step=sample.step,
+            trips=sample.trips,
+            verdict=Verdict.INCONCLUSIVE,
+        )
         with Guard("check a rule") as guard, _as_recorded(capture, sample):
             report, doubt, remark = self._examined(RuleSubject.of(sample))
         if guard.error:
@@ -97,6 +110,11 @@ class Verifier:
         reason to doubt the verdict, which makes the call inconclusive. The second only informs.
         """
         options, report, left_out = self._first_check(subject)
+        if report.verdict is Verdict.FAIL:
+            options = subject.trusting(
+                lambda x: self._is_declared(x.name, x.file_and_line), options
+            )
+            report = subject.check(options) if options.intended else report
         not_asked_for = subject.without_derivative(report)
         if not_asked_for and (
             rest := [path for path in _paths(report) if path not in not_asked_for]
@@ -130,12 +148,18 @@ class Verifier:
     def _reason_to_doubt(self, subject: RuleSubject, options: Options, report: Report) -> str:
         """A reason why a failing rule may be as its author intended. Empty if there is none."""
         culprits = report.culprits
-        if culprits and all(self._is_intended(c.name, (c.file, c.line)) for c in culprits):
-            return f"It relies on `{culprits[0].name}`, which differs on purpose."
+        if culprits and all(self._is_declared(c.name, (c.file, c.line)) for c in culprits):
+            return f"It relies on `{culprits[0].name}`, which is declared to differ."
         # The reasons below concern the recorded arguments. They do not apply if those did not fail,
         # and a search found the fault somewhere else.
         if report.search and report.search.points > 1:
             return ""
+        if subject.uses_precomputed(report, options):
+            return (
+                "It gives a derivative for an operand that its value does not use, and none for "
+                "another. That is right if the second is computed from the first, as a "
+                "factorisation is. Use `audit` or `check` on the function around it."
+            )
         if subject.passes_if_symmetric(options):
             return "It got a symmetric matrix, and is right only among symmetric matrices."
         dropped = subject.dropped_outputs(options)
@@ -186,12 +210,13 @@ class Verifier:
 @contextmanager
 def _as_recorded(capture: Capture, sample: Sample) -> Iterator[None]:
     """Restore JAX's configuration and the rule's Python variables as they were at the call."""
-    with checking(), no_warnings(), enable_x64(capture.x64), ExitStack() as stack:
-        if capture.mesh is not None:
-            stack.enter_context(jax.set_mesh(capture.mesh))
-        stack.enter_context(internals.with_hijax_flags(sample.call.flags))
+    with checking(), no_warnings(), ExitStack() as stack:
+        mesh, legacy_mesh = capture.meshes
+        stack.enter_context(jax.set_mesh(mesh) if mesh else nullcontext())
+        stack.enter_context(legacy_mesh or nullcontext())
+        stack.enter_context(internals.with_flags(sample.call.flags))
         stack.enter_context(sample.call.state.restored())
-        stack.enter_context(internals.substituting_tracers(sample.closure))
+        stack.enter_context(hooks.substituting_tracers(sample.closure))
         yield
 
 

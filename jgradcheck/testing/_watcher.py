@@ -8,11 +8,12 @@ from typing import Any
 
 import pytest
 
-from jgradcheck._report import storage
+from jgradcheck._report import storage, watched
 from jgradcheck._report.results import Report, Verdict
 from jgradcheck._watch.findings import Findings
-from jgradcheck._watch.scope import Scope, declared_intended
+from jgradcheck._watch.scope import Scope
 from jgradcheck._watch.session import Session
+from jgradcheck._watch.settings import Settings
 from jgradcheck.testing._collector import ReportCollector, as_argument
 
 _OUTPUT = "jgradcheck_findings"
@@ -32,15 +33,18 @@ class Watcher:
         folders = [config.rootpath, *(f for path in tested for f in (path, path.parent))]
         try:
             scope = Scope.of(config.getoption("gradcheck_watch"), folders)
-            intended = declared_intended(config.rootpath)
+            settings = Settings.nearest(config.rootpath)
         except (OSError, ValueError) as error:
             raise pytest.UsageError(f"--gradcheck-watch: {error}") from None
         explore, seed = config.getoption("gradcheck_explore"), config.getoption("gradcheck_seed")
-        self._session = Session(scope, intended, explore=explore, seed=seed or 0)
+        self._session = Session(scope, settings, explore=explore, seed=seed or 0)
         self._found: list[Findings] = []
         self._lost: list[str] = []
         self._report: Report | None = None
-        self._session.start()
+        try:
+            self._session.start()
+        except RuntimeError as error:
+            raise pytest.UsageError(f"--gradcheck-watch: {error}") from None
         config.add_cleanup(self._session.stop)
 
     @pytest.hookimpl(hookwrapper=True)
@@ -72,6 +76,28 @@ class Watcher:
         is_wrong = self._report.verdict is Verdict.FAIL
         if is_wrong and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        if is_wrong:
+            self._add_to_junit_xml(self._report)
+
+    def _add_to_junit_xml(self, report: Report) -> None:
+        """As one more failed test. Only that plugin is told, so the tests' own outcomes stand."""
+        plugins = self._config.pluginmanager.get_plugins()
+        junit: Any = next((x for x in plugins if type(x).__name__ == "LogXML"), None)
+        text, name = f"{watched.last_line(report)}\n\n{report}", "gradcheck::watch"
+        location = "gradcheck", None, "watch"
+        if junit is not None:
+            junit.pytest_runtest_logreport(
+                pytest.TestReport(name, location, {}, "failed", text, "call")
+            )
+            junit.pytest_runtest_logreport(
+                pytest.TestReport(name, location, {}, "passed", None, "teardown")
+            )
+
+    def pytest_unconfigure(self) -> None:
+        """After pytest's own last line, which counts only the tests."""
+        terminal = self._config.pluginmanager.get_plugin("terminalreporter")
+        if terminal and self._report is not None and (line := watched.last_line(self._report)):
+            terminal.write_line(line, red=True, bold=True)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._report is not None:

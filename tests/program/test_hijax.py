@@ -12,10 +12,10 @@ from twins import names, normal, on_host
 from jgradcheck import audit, check, explore, watch
 from jgradcheck._program.core.hijax import base_class
 from jgradcheck._watch.definitions import definitions
-from jgradcheck._watch.internals import hijax_flags, with_hijax_flags
+from jgradcheck._watch.internals import context_flags, with_flags
 
 pytestmark = [
-    pytest.mark.skipif("custom_vjp3" not in hijax_flags(), reason="This JAX has no hijax rules."),
+    pytest.mark.skipif("custom_vjp3" not in context_flags(), reason="This JAX has no hijax rules."),
     pytest.mark.usefixtures("keep_compiled_code", "on_hijax"),
 ]
 needs_defremat = pytest.mark.skipif(
@@ -26,7 +26,7 @@ X = normal(3)
 
 @pytest.fixture
 def on_hijax():
-    with with_hijax_flags(dict.fromkeys(hijax_flags(), True)):
+    with with_flags(dict.fromkeys(context_flags(), True)):
         yield
 
 

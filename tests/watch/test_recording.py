@@ -21,6 +21,7 @@ from jgradcheck._runtime.x64 import enable_x64
 from jgradcheck._watch import limits, replay
 from jgradcheck._watch.scope import Scope
 from jgradcheck._watch.session import Session
+from jgradcheck._watch.settings import Settings
 
 X = np.array([0.3, 0.7, 1.1], np.float32)
 BATCH = np.stack([X, X + 1, X + 2, X + 3])
@@ -47,13 +48,15 @@ def watched(run, **options):
 
 def recorded(run):
     """The samples that would be checked."""
-    session = Session(Scope.of([__file__]), (), explore=False, seed=0)
+    session = Session(Scope.of([__file__]), Settings(), explore=False, seed=0)
     session.start()
     try:
         run()
     finally:
         session.stop()
-    return [x for capture in session._recorder.recording.captures for x in replay.samples(capture)]
+    return [
+        x for capture in session._recorder.recording.captures for x in replay.samples(capture, {})
+    ]
 
 
 def total(fn):

@@ -1,5 +1,6 @@
 """How the verdicts on calls add up to those of a rule and of a watch."""
 
+from functools import partial
 from types import SimpleNamespace
 
 from mutants import assert_conditions_are_guarded
@@ -25,9 +26,12 @@ def test_the_verdicts_of_a_watch():
     intended = SimpleNamespace(verdict=UNDECIDED, calls=1, intended=True)
     uncalled = SimpleNamespace(verdict=UNDECIDED, calls=0, intended=False)
     wrong = SimpleNamespace(verdict=FAILED, calls=1, intended=False)
-    assert policy.verdict_of_watch([intended, uncalled], complete=True) is PASSED
-    assert policy.verdict_of_watch([intended], complete=False) is UNDECIDED
-    assert policy.verdict_of_watch([intended, wrong], complete=True) is FAILED
+    undecided = SimpleNamespace(verdict=UNDECIDED, calls=1, intended=False)
+    verdict = partial(policy.verdict_of_watch, complete=True, has_objections=False)
+    assert verdict([intended, uncalled, wrong]) is PASSED  # Its failure must be a known one.
+    assert verdict([intended], complete=False) is UNDECIDED
+    assert verdict([intended, undecided]) is UNDECIDED
+    assert verdict([intended], has_objections=True) is FAILED
 
 
 def test_every_condition_of_the_policy_is_guarded_by_a_test():

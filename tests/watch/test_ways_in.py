@@ -9,7 +9,8 @@ import pytest
 
 from jgradcheck.__main__ import main
 from jgradcheck._watch.definitions import definitions
-from jgradcheck._watch.scope import Scope, declared_intended
+from jgradcheck._watch.scope import Scope
+from jgradcheck._watch.settings import Settings
 from jgradcheck.testing import load_reports
 
 RULES = """
@@ -149,10 +150,10 @@ def test_usage_errors(flags, table, words, project):
 def test_the_table_is_read_as_editors_save_it(tmp_path):
     file = tmp_path / "pyproject.toml"
     file.write_bytes(b'\xef\xbb\xbf[tool.jgradcheck]\r\nintended = ["a"]\r\n')
-    assert declared_intended(tmp_path / "deeper") == ("a",)
+    assert Settings.nearest(tmp_path / "deeper").intended == ("a",)
     file.write_text("[tool.jgradcheck]", encoding="utf-16")
     with pytest.raises(ValueError, match="not valid TOML in UTF-8"):
-        declared_intended(tmp_path)
+        Settings.nearest(tmp_path)
 
 
 def test_a_scope_holds_its_own_files(project):

@@ -33,6 +33,7 @@ from jgradcheck._program.core.walk import (
     sites,
     union,
 )
+from jgradcheck._program.core.written import Written, held_operands, written_at
 from jgradcheck._program.interpreters.tap import watcher
 
 # A rule in a loop may run thousands of times. To bound the cost, we check only this many calls.
@@ -55,8 +56,12 @@ class Suspect:
 
     @property
     def kind(self) -> str | None:
-        """`"custom_vjp"`, `"custom_jvp"`, `"hijax"`, or None if its derivative is built in."""
-        return rule_kind(self.site)
+        """Such as `"custom_vjp"` or `"primitive"`. None if its derivative is built in."""
+        return self.written.kind if self.written else rule_kind(self.site)
+
+    @cached_property
+    def written(self) -> Written | None:
+        return written_at(self.site)
 
     @property
     def has_forward_mode(self) -> bool:
@@ -71,6 +76,8 @@ class Suspect:
     @cached_property
     def definition(self) -> Line:
         """Where its function is defined."""
+        if self.written:
+            return self.written.function
         if self.kind:
             return authors(self.site).function
         if is_call(self.site.eqn):
@@ -82,7 +89,7 @@ class Suspect:
     @property
     def derivative(self) -> Line | None:
         """The backward or JVP function of a custom rule, unless it is JAX's own."""
-        return authors(self.site).derivative if self.kind else None
+        return authors(self.site).derivative if self.kind and not self.written else None
 
     @property
     def derivative_role(self) -> str:
@@ -141,6 +148,9 @@ class Suspect:
         eqn = self.site.eqn
         first = closed_over_count(eqn)
         floats = (i for i, v in enumerate(eqn.invars) if is_float(v.aval) and not is_ref(v.aval))
+        if self.written and (held := held_operands(self.site.name, eqn.params)):
+            # Its solves run in the backward pass even if only the matrix is differentiated.
+            return [i for i in floats if i >= held]
         return [i for i in floats if i >= first and self.masks[i]]
 
     @property
@@ -200,9 +210,18 @@ def reached(
     return [Suspect(site, masks, live(site)) for site, masks in found.items() if live(site)]
 
 
-def rules_of(program: Program) -> list[Suspect]:
-    """The custom rules that the derivatives of a program's arguments pass through."""
-    return reached(program, range(len(program.jaxpr.invars) - len(program.consts)), is_rule)
+def rules_of(program: Program, *, of_every_kind: bool = False) -> list[Suspect]:
+    """The custom rules that the derivatives of a program's arguments pass through.
+
+    With `of_every_kind`, that includes those of `written.py`.
+    """
+
+    def is_wanted(site: Site) -> bool:
+        return is_rule(site) or (
+            of_every_kind and _can_stand_alone(site) and bool(written_at(site))
+        )
+
+    return reached(program, range(len(program.jaxpr.invars) - len(program.consts)), is_wanted)
 
 
 def is_rule(site: Site) -> bool:

@@ -6,6 +6,7 @@ JAX. Rules are the first suspects when a gradient is wrong. They can be checked 
 and declared as intended. All of that code asks `rule_kind` what counts as a rule.
 
 To support another kind of rule, make `rule_kind` name it and the functions below find its parts.
+`written.py` has the hand-written derivatives that can only be checked alone.
 """
 
 from typing import Any

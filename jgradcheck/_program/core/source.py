@@ -92,7 +92,7 @@ class Line:
 
 def stack(site: Site) -> list[Line]:
     """The lines that led to an equation, innermost first, without JAX's, Python's and ours."""
-    lines = (line for level in (site, *site.ancestors()) for line in _own_frames(level))
+    lines = (line for level in (site, *site.ancestors()) for line in own_frames(level))
     return [
         line
         for line in lines
@@ -124,14 +124,14 @@ def jax_line(site: Site) -> Line:
     This is the best that we can name when the function under test is itself JAX's, so that the user
     has no line in the stack.
     """
-    lines = [line for line in _own_frames(site) if _JAX_OPERATIONS.search(line.file)]
+    lines = [line for line in own_frames(site) if _JAX_OPERATIONS.search(line.file)]
     libraries = [line for line in lines if _JAX_LIBRARIES.search(line.file)]
     return (libraries or lines or [Line("<unknown>", "<unknown>", 0)])[-1]
 
 
 def jax_function(site: Site) -> str | None:
     """The function of JAX's that the user's line calls to reach an equation, such as `eigh`."""
-    frames = (line for level in (site, *site.ancestors()) for line in _own_frames(level))
+    frames = (line for level in (site, *site.ancestors()) for line in own_frames(level))
     inside = itertools.takewhile(lambda line: line.in_jax, frames)
     named = [x.name for x in inside if _JAX_FUNCTIONS.search(x.file) and x.name[0] not in "_<"]
     return named[-1] if named else None
@@ -181,7 +181,7 @@ def is_users_own(site: Site) -> bool:
     `x < 0` and `jnp.maximum(x, 0)` were. A comparison that is a detail of a function such as
     `jnp.sinc`, or of a built-in derivative, was not.
     """
-    frames = (line for level in (site, *site.ancestors()) for line in _own_frames(level))
+    frames = (line for level in (site, *site.ancestors()) for line in own_frames(level))
     inside = list(itertools.takewhile(lambda line: line.in_jax, frames))
     libraries = [
         line for line in inside if _JAX_LIBRARIES.search(line.file) or "random" in line.file
@@ -197,11 +197,11 @@ def is_users_own(site: Site) -> bool:
 
 def in_jax_library(site: Site) -> bool:
     """Whether an equation is part of a function of `jax.numpy`, `jax.scipy` or `jax.nn`."""
-    frames = itertools.takewhile(lambda line: line.in_jax, _own_frames(site))
+    frames = itertools.takewhile(lambda line: line.in_jax, own_frames(site))
     return any(_JAX_LIBRARIES.search(line.file) for line in frames)
 
 
-def _own_frames(site: Site) -> Iterator[Line]:
+def own_frames(site: Site) -> Iterator[Line]:
     """The frames of an equation's traceback, from the innermost to the start of its own trace."""
     # JAX caches the trace of a jitted function. The frames outside that trace are those of
     # whichever call was traced first, which need not be the call that this site belongs to.

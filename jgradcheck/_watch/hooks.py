@@ -1,0 +1,258 @@
+"""Patch JAX so that a listener hears of each call of a rule and of each run of a program.
+
+The hooks only observe. They add nothing to a trace, so the user's programs stay as they are.
+
+After its first call, a jitted function runs without passing through Python. But JAX then calls a
+hook that it keeps for `jax_debug_nans`, and there we count the executions. If a sampled execution
+is going to donate its inputs, that hook comes too late. So we make JAX drop its shortcut before
+such an execution, which costs one lookup of the compiled code and no compilation.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary
+
+import jax
+from jax._src import api, config, core, pjit, stages
+
+from jgradcheck._watch.executions import Executions, is_sampled
+from jgradcheck._watch.internals import Run, is_tracer
+
+# If one of these JAX functions is among the callers, `jit` is tracing in order to run the program.
+# `eval_shape`, `make_jaxpr` and `lower` only trace it.
+_RUNNERS = {"cache_miss", "_python_pjit_helper"}
+_FRAMES_TO_RUNNER = 4
+_BIND = "_true_bind" if hasattr(core.Primitive, "_true_bind") else "bind"
+
+
+class Listener(Protocol):
+    """Each method is given the operation as `run`, calls that once, and returns its result."""
+
+    def rule(self, rule: Any, args: Sequence[Any], kwargs: Mapping[str, Any], run: Run) -> Any:
+        """A `custom_vjp`, a `custom_jvp` or a hijax primitive is called."""
+
+    def primitive(self, primitive: Any, params: Any, operands: Sequence[Any], run: Run) -> Any:
+        """A primitive is bound."""
+
+    def jaxpr(self, jaxpr: Any, inputs: Any, executions: Executions | None, run: Run) -> Any:
+        """A jaxpr is run on its constants and arguments. A jitted function has `executions`."""
+
+
+class UnsupportedJaxError(RuntimeError):
+    """This version of JAX lacks something that a watch needs."""
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """Patch JAX for the length of the block."""
+
+    def call(original: Any, rule: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return listener.rule(rule, args, kwargs, lambda: original(rule, *args, **kwargs))
+
+    def bind(original: Any, primitive: Any, /, *args: Any, **params: Any) -> Any:
+        return listener.primitive(
+            primitive, params, args, lambda: original(primitive, *args, **params)
+        )
+
+    def evaluate(original: Any, jaxpr: Any, consts: Any, *args: Any, **options: Any) -> Any:
+        return listener.jaxpr(
+            jaxpr, [*consts, *args], None, lambda: original(jaxpr, consts, *args, **options)
+        )
+
+    with ExitStack() as stack:
+        try:
+            jitted, compiled = _JittedFunctions(listener), _CompiledFunctions(listener)
+            for owner, name, hook in [
+                *((kind, "__call__", call) for kind in _rule_classes()),
+                (core.Primitive, _BIND, bind),
+                (core, "eval_jaxpr", evaluate),
+                (jax.core, "eval_jaxpr", evaluate),
+                (pjit, "_infer_params", jitted.trace),
+                (pjit, "_need_to_rebuild_with_fdo", jitted.drops_shortcut),
+                (stages.Traced, "lower", compiled.lower),
+                (stages.Lowered, "compile", compiled.compile),
+                (stages.Compiled, "__call__", compiled.call),
+            ]:
+                stack.enter_context(_patched(owner, name, hook))
+            stack.enter_context(_after_each_shortcut(jitted.ran))
+        except AttributeError as error:
+            raise UnsupportedJaxError(
+                f"A watch cannot run with JAX {jax.__version__}, which lacks something that it "
+                f"patches ({error}). Use `audit` or `check`, or another version of JAX."
+            ) from None
+        yield
+
+
+def _rule_classes() -> list[type]:
+    """The classes whose instances may be rules that a program calls."""
+    hijax = import_module("jax._src.hijax") if find_spec("jax._src.hijax") else None
+    names = ["HiPrim" if hasattr(hijax, "HiPrim") else "VJPHiPrimitive"]
+    # Where `jax.custom_vjp` does not return objects of this class, it calls them itself.
+    names += ["custom_vjp3"] if "__new__" in vars(jax.custom_vjp) else []
+    return [
+        jax.custom_vjp,
+        jax.custom_jvp,
+        *(getattr(hijax, x) for x in names if hasattr(hijax, x)),
+    ]
+
+
+class _JittedFunctions:
+    """Counts the executions of each jitted function, and reports those that are sampled."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener, self._trace = listener, pjit._infer_params
+        self._executions = WeakKeyDictionary[Any, Executions]()
+        self._thread = threading.local()
+
+    def trace(self, original: Any, fun: Any, info: Any, *arguments: Any) -> Any:
+        """JAX calls this whenever it takes no shortcut."""
+        traced, operands = original(fun, info, *arguments)
+        # Inside another trace, JAX goes on to bind the jit primitive, which another hook sees.
+        # Outside any, it calls the executable directly, so we must report the run here.
+        is_direct = core.trace_state_clean() and not any(map(is_tracer, operands))
+        if is_direct and not _RUNNERS.isdisjoint(_callers()):
+            executions = self._executions.setdefault(fun, Executions())
+            executions.count += 1
+            self._report(traced, operands, executions)
+            self._thread.drops_shortcut = _donates(info) and is_sampled(executions.count + 1)
+        return traced, operands
+
+    def drops_shortcut(self, original: Any, *arguments: Any) -> bool:
+        """JAX asks this at the end of such a call, before it stores the shortcut for the next."""
+        is_last_question = next(_callers()) == "cache_miss"
+        wanted = is_last_question and vars(self._thread).pop("drops_shortcut", False)
+        return original(*arguments) or wanted
+
+    def ran(self, jitted: Any, args: Any, kwargs: Any) -> None:
+        """After a call that took the shortcut. This is the only cost of most steps."""
+        executions = self._executions.get(jitted._fun) if hasattr(jitted, "_fun") else None
+        if executions is None:
+            return
+        executions.count += 1
+        if is_sampled(executions.count + 1) and _donates(jitted._jit_info):
+            jitted._clear_cache()
+        elif is_sampled(executions.count) and not _donates(jitted._jit_info):
+            self._report(*self._trace(jitted._fun, jitted._jit_info, args, kwargs), executions)
+
+    def _report(self, traced: Any, operands: Sequence[Any], executions: Executions) -> None:
+        closed = traced.params["jaxpr"]
+        self._listener.jaxpr(closed.jaxpr, [*closed.consts, *operands], executions, list)
+
+
+def _donates(info: Any) -> bool:
+    return bool(info.donate_argnums or info.donate_argnames)
+
+
+class _CompiledFunctions:
+    """Follows a jaxpr through `lower` and `compile`, and reports the calls of the executable."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self._programs = WeakKeyDictionary[Any, tuple[Any, Executions]]()
+
+    def lower(self, original: Any, traced: Any, *args: Any, **options: Any) -> Any:
+        lowered = original(traced, *args, **options)
+        self._programs[lowered] = traced.jaxpr, Executions()
+        return lowered
+
+    def compile(self, original: Any, lowered: Any, *args: Any, **options: Any) -> Any:
+        compiled = original(lowered, *args, **options)
+        if lowered in self._programs:
+            self._programs[compiled] = self._programs[lowered]
+        return compiled
+
+    def call(self, original: Any, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (program := self._programs.get(compiled)) is not None:
+            closed, executions = program
+            executions.count += 1
+            if is_sampled(executions.count):
+                inputs = [*closed.consts, *jax.tree.leaves((args, kwargs))]
+                self._listener.jaxpr(closed.jaxpr, inputs, executions, list)
+        return original(compiled, *args, **kwargs)
+
+
+@contextmanager
+def _after_each_shortcut(action: Callable[[Any, Any, Any], None]) -> Iterator[None]:
+    """Take the place of JAX's hook. JAX sets that anew when one of its two flags changes."""
+    flags, check_for_nans = (config.debug_nans, config.debug_infs), api._nan_check_posthook
+
+    def hook(jitted: Any, args: Any, kwargs: Any, results: Any) -> None:
+        action(jitted, args, kwargs)
+        if flags[0].value or flags[1].value:
+            check_for_nans(jitted, args, kwargs, results)
+
+    def in_thread(original: Any, value: Any) -> None:
+        original(value)
+        _set_post_hook(hook, in_thread=True)
+
+    def everywhere(original: Any, value: Any) -> None:
+        original(value)
+        _set_post_hook(hook, in_thread=False)
+
+    with ExitStack() as stack:
+        stack.callback(api._update_debug_special_global, None)
+        stack.callback(_reset_post_hook_in_thread, flags)
+        for flag in flags:
+            stack.enter_context(_patched(flag, "_update_thread_local_hook", in_thread))
+            stack.enter_context(_patched(flag, "_update_global_hook", everywhere))
+        for is_local in (False, True):
+            _set_post_hook(hook, in_thread=is_local)
+        yield
+
+
+def _set_post_hook(hook: Any, *, in_thread: bool) -> None:
+    if state := getattr(api, "_post_hook_state", None):
+        (state.set_local if in_thread else state.set_global)(hook)
+    else:  # JAX 0.7
+        states: Any = api.jax_jit
+        (states.thread_local_state if in_thread else states.global_state)().post_hook = hook
+
+
+def _reset_post_hook_in_thread(flags: Sequence[Any]) -> None:
+    """Unless a flag is set for this thread, the hook for all threads applies again."""
+    api._update_debug_special_thread_local(None)
+    is_local = any(isinstance(flag.get_local(), bool) for flag in flags)
+    if (state := getattr(api, "_post_hook_state", None)) and not is_local:
+        state.set_local(config.config_ext.unset)
+
+
+@contextmanager
+def substituting_tracers(values: Mapping[int, Any]) -> Iterator[None]:
+    """Wherever a tracer with one of these ids is used, its value is used in its place."""
+
+    def bind(original: Any, primitive: Any, /, *args: Any, **params: Any) -> Any:
+        return original(primitive, *(values.get(id(x), x) for x in args), **params)
+
+    with ExitStack() as stack:
+        if values:
+            stack.enter_context(_patched(core.Primitive, _BIND, bind))
+        yield
+
+
+@contextmanager
+def _patched(owner: Any, name: str, hook: Callable[..., Any]) -> Iterator[None]:
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return hook(original, *args, **kwargs)
+
+    setattr(owner, name, patched)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def _callers() -> Iterator[str]:
+    frame: Any = sys._getframe(3)
+    for _ in range(_FRAMES_TO_RUNNER + 1):
+        if frame is not None:
+            yield frame.f_code.co_name
+            frame = frame.f_back
