@@ -1,6 +1,7 @@
 """The evaluator of a function that cannot be traced: one plain call for each step."""
 
 from collections.abc import Sequence
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -23,10 +24,10 @@ class Eager(Evaluator):
     """Calls the function on concrete arrays, as `jax.grad` does outside `jit`."""
 
     def __init__(self, setting: Setting, *, widened: bool, device: Any = None):
-        problem = setting.problem
+        problem, claimed = setting.problem, setting.problem.claim.roundoff
         inside = max(narrowest(problem.outputs.arrays), narrowest_cast(problem.fn, problem.xs))
-        working = [max(roundoff(x.dtype), inside, problem.claim.roundoff) for x in problem.xs]
-        flows = [Dataflow(u, u, FLOAT64, FLOAT64, **_MAY_HOLD_ANYTHING) for u in working]
+        working = [max(roundoff(x.dtype), inside, claimed) for x in problem.xs]
+        flows = [Dataflow(u, u, FLOAT64, claimed, **_MAY_HOLD_ANYTHING) for u in working]
         super().__init__(setting, flows, widened=widened, device=device)
         self._fn, self._values = problem.fn, problem.value_function(setting.mode)
         self._derivative = problem.claim.derivative(problem.fn, setting.mode, len(self.xs))
@@ -57,4 +58,8 @@ class Eager(Evaluator):
         return self._fn(*self.leaves.point)
 
     def _differentiate(self, point: Sequence[Any], seeds: Sequence[Any]) -> Sequence[Any]:
-        return self._derivative(*point, *seeds)
+        is_at_point = all(map(is_, point, self.leaves.point))
+        with Attempt("take the derivative beside the point", unless=(Exception,) * is_at_point):
+            return self._derivative(*point, *seeds)
+        likes = [*self.outputs.arrays, *(self.xs if self.reverse else self.outputs.arrays)]
+        return [np.full(like.shape, np.nan, like.dtype) for like in likes]  # It left the domain.

@@ -37,6 +37,7 @@ FIRST_WEIGHT = -17 / 16
 _REFUSED_MODES = {
     "forward-mode autodiff": 'A custom_vjp rule has no forward mode: pass modes=("rev",).',
     "Reverse-mode differentiation does not work": 'To check this loop, pass modes=("fwd",).',
+    "conversion method __array__()": "Autodiff cannot run NumPy code. Pass its gradient as `grad`.",
 }
 
 

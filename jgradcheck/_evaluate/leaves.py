@@ -145,10 +145,14 @@ class Leaves:
             self._sizes[leaf] = 2.0 ** (exponents / count) if count else 1.0, largest
         return self._sizes[leaf]
 
+    def _scale_of_zero(self, leaf: int) -> float:
+        """A zero beside 1e8 may be in other units, so only absolute steps take it that far."""
+        return min(self.sizes(leaf)[0], 1.0)
+
     def scale(self, leaf: int, least: float = 0.0) -> np.ndarray:
         """On the host: the scale on which `draw` moves each of a leaf's reals."""
         x = self.xs[leaf]
-        scale = leafwise.on_host(leafwise.scale, x, self.sizes(leaf)[0], least)
+        scale = leafwise.on_host(leafwise.scale, x, self._scale_of_zero(leaf), least)
         return np.repeat(scale, width(x.dtype))
 
     def draw(
@@ -173,7 +177,7 @@ class Leaves:
         rng = np.random.default_rng([self._seed, *purpose, leaf])
         key = rng.integers(2**32, dtype=np.uint32)
         weight = signed(rng, 1).item() if weighted else 1.0
-        x, typical = self.xs[leaf], self.sizes(leaf)[0]
+        x, typical = self.xs[leaf], self._scale_of_zero(leaf)
         drawn = self.apply(leafwise.drawn, x, key, typical, least, weight, guide)
         return drawn if self.large else reals(drawn)
 
@@ -186,7 +190,7 @@ class Leaves:
         self, leaf: int, found: Any, true: Any, share: float, floor: float
     ) -> bool:
         """Whether some entry is off by a `share` of itself, and by `floor` times a typical one."""
-        x, typical = self.xs[leaf], self.sizes(leaf)[0]
+        x, typical = self.xs[leaf], self._scale_of_zero(leaf)
         squares = self.sums(leafwise.effects, true, x, typical)
         least = [floor * (total / x.size) ** 0.5 for total in squares]
         return self.sums(leafwise.count_lost, found, true, x, typical, share, least)[0] > 0

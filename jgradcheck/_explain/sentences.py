@@ -74,7 +74,8 @@ SENTENCES: dict[Reason, tuple[Cause | None, str]] = {
     Doubt.UNRESOLVED: (
         Cause.UNRESOLVED,
         "The function's change is lost in its own rounding, so differences cannot resolve the "
-        "gradient. Remove any large constant offset, check a smaller part, or use a wider dtype.",
+        "gradient. Move away from a minimum, remove any large constant offset, check a smaller "
+        "part, or use a wider dtype.",
     ),
     Doubt.SMALL_GAP: (
         Cause.UNRESOLVED,

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import cache
 
+from jgradcheck._evaluate.evaluator import NUDGE
 from jgradcheck._judge import thresholds as limits
 from jgradcheck._judge.differences import Differences, Effort, EntryGap, Kind, Location
 from jgradcheck._judge.evidence import Singularity
@@ -16,6 +17,7 @@ from jgradcheck._measure.probe import Probe
 from jgradcheck._measure.search import widest_entry
 from jgradcheck._measure.sum_survey import share_size, with_whole_gap
 from jgradcheck._numerics.comparison import Comparison
+from jgradcheck._problem.vectors import to_vector
 
 
 class ProbesAlone:
@@ -28,8 +30,13 @@ class ProbesAlone:
         return replace(found, nondifferentiable=singularities.is_nondifferentiable(self._survey))
 
     def claims_zero(self) -> bool:
-        probe = self._survey.aligned.probe
-        return probe.group.derivative_noise.is_all_noise(probe.vector, probe.weights)
+        probe, group = self._survey.aligned.probe, self._survey.group
+        # A zero has no rounding for a nudge to stand for, and a nudge may be far beyond its scale.
+        # So its slope is noise only if a nudge would not even change the value by that slope.
+        of_zeros = probe.vector * (to_vector(group.x) == 0)
+        slope = Probe.along(group, of_zeros, probe.weights).total.size if of_zeros.any() else 0.0
+        is_unseen = slope * NUDGE <= group.roundoff * group.size_of_sum(probe.weights)
+        return is_unseen and group.derivative_noise.is_all_noise(probe.vector, probe.weights)
 
     def location(self) -> Location:
         return self._survey.location()

@@ -25,10 +25,11 @@ from jgradcheck._problem.arguments import (
 from jgradcheck._problem.numpy_code import is_list_of_numbers
 from jgradcheck._program.core.walk import is_float
 
-_HINTS_FOR_PAIR = (
-    "If `grad` returns the value too, pass it as `fn` with `grad=True`. If it returns auxiliary "
-    "data, pass `has_aux=True`."
+_RETURNS_VALUE = (
+    "`grad` seems to return a value and then a gradient, as `jax.value_and_grad` does. Pass that "
+    "function as `fn`, with `grad=True`."
 )
+_MAY_HAVE_AUX = " If the second of the pair that `fn` returns is auxiliary, pass `has_aux=True`."
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,13 @@ class Coverage:
                     errors.append(mismatch)
                 else:
                     return coverage
-        hint = f" {_HINTS_FOR_PAIR}" if is_pair and isinstance(result, tuple) else ""
-        raise errors[0].kind(f"{errors[0]}{hint if errors[0].is_at_root else ''}")
+        leading = result[0] if is_pair and isinstance(result, tuple) else None
+        if leading is not None and _shapes(_first(leading) if has_aux else leading) == _shapes(
+            value
+        ):
+            raise TypeError(_RETURNS_VALUE)
+        may_have_aux = not has_aux and isinstance(value, tuple) and len(value) == 2
+        raise errors[0].kind(str(errors[0]) + _MAY_HAVE_AUX * may_have_aux)
 
     def blocks(self, result: Any, ys: Sequence[Any], arguments: Arguments) -> list[dict[int, Any]]:
         """For each of the floating-point outputs `ys`: its blocks, by their leaf's position.
@@ -81,8 +87,7 @@ class Coverage:
         except ValueError:
             raise _Mismatch(
                 f"`fn` returns {self.outputs}, so `grad` must return a Jacobian with that outer "
-                f"structure, and not {_described(result)}. To judge only the first of a pair, pass "
-                "`has_aux=True`."
+                f"structure, and not {_described(result)}."
             ) from None
         return [self._checked(trees[k], y, arguments) for k, y in zip(self.floats, ys, strict=True)]
 
@@ -92,12 +97,20 @@ class Coverage:
         return {i: _block(found[i], y, arguments.leaves[i], arguments.all_paths[i]) for i in floats}
 
 
+def _shapes(tree: Any) -> list[tuple[int, ...]]:
+    return [np.shape(leaf) for leaf in jax.tree.leaves(tree)]
+
+
+def _first(pair: Any) -> Any:
+    return pair[0] if isinstance(pair, tuple) and pair else None
+
+
 class _Mismatch(ValueError):
     """One reading of the result does not fit. `kind` is the error that the user should get."""
 
-    def __init__(self, message: str, kind: type = TypeError, *, is_at_root: bool = False) -> None:
+    def __init__(self, message: str, kind: type = TypeError) -> None:
         super().__init__(message)
-        self.kind, self.is_at_root = kind, is_at_root
+        self.kind = kind
 
 
 def _templates(arguments: Arguments, wrt: Wrt, outputs: Any, result: Any) -> list[Any]:
@@ -178,8 +191,7 @@ def _paired(
     if ours is None or theirs is None or theirs.keys() - ours.keys():
         raise _Mismatch(
             f"`grad` returns {_described(result)} where it must give the gradient for "
-            f"{shapes(floats or positions)}. Return the same structure as the argument.",
-            is_at_root=is_root,
+            f"{shapes(floats or positions)}. Return the same structure as the argument."
         )
     is_module = not isinstance(template, Mapping | Sequence)
     omits = omits or (is_module and type(result) is not type(template))
@@ -217,11 +229,13 @@ def _block(block: Any, y: Any, x: Any, path: str) -> Any:
         block = np.asarray(block, float if isinstance(block, int) else None)
     wanted, flat = (*np.shape(y), *np.shape(x)), (np.size(y), np.size(x))
     what = "Jacobian" if np.shape(y) else "gradient"
-    allowed = [wanted, *[flat] * bool(np.shape(y)), *[np.shape(x)] * (np.size(y) == 1)]
+    allowed = [wanted, flat, *[np.shape(x)] * (np.size(y) == 1)]
     if block.shape not in allowed:
         is_transposed = len(block.shape) == 2 and block.shape[::-1] in allowed
         mend = "Transpose it" if is_transposed else "Return that shape"
         rows = ": a row belongs to an output" if is_transposed and np.shape(y) else ""
+        if not is_transposed and block.shape[1:] == wanted:
+            mend = "Reduce over its first axis, or if that holds each device's copy, take one"
         raise _Mismatch(
             f"`grad` returns a {what} of shape {block.shape} for {path}, where it must have shape "
             f"{wanted}. {mend}{rows}.",

@@ -6,7 +6,7 @@ SIGNATURES = 8
 SAMPLES = 4
 # The most of those that come from one test, so that other tests can contribute too.
 SAMPLES_PER_TEST = 2
-# Beyond those, the most calls of one signature that are kept at each of the steps 2, 4, 8 and so on.
+# Beyond those, the most calls of one signature that are kept at each of the steps 2, 4, 8, ...
 SAMPLES_PER_STEP = 2
 # A call is also kept if it has new settings: other flags, or another closure from the same
 # factory. This is the most sets of settings for one rule.

@@ -91,6 +91,32 @@ def test_a_numpy_gradient_of_a_jax_function(factor, verdict):
     assert report.verdict == verdict
 
 
+@pytest.mark.parametrize(("large", "unit"), [(1e8, 1e7), (1e13, 1e7), (1.0, 1e17)])
+def test_a_zero_in_other_units_than_its_neighbours(large, unit):
+    def residuals(p):
+        return p[0] / large + p[1] * unit * np.linspace(3, 6, 8) - 3
+
+    def judged(sign):
+        def jac(p):
+            return sign * np.array([np.ones(8) / large, unit * np.linspace(3, 6, 8)]) @ residuals(p)
+
+        return check(lambda p: residuals(p) @ residuals(p) / 2, np.array([large, 0]), grad=jac)
+
+    sound, negated = judged(1), judged(-1)
+    assert sound.verdict != "fail" and not negated.ok and "is zero" not in str(sound)
+    assert unit > 1e7 or (sound.ok and negated.verdict == "fail")
+
+
+def test_code_that_raises_beyond_a_bound_is_undecided_on_it():
+    def fn(x):
+        if (x < 0).any():
+            raise ValueError("negative")
+        return (x * x + x).sum()
+
+    assert check(fn, np.array([0.0, 2.0]), grad=lambda x: 2 * x + 1).verdict == "inconclusive"
+    assert check(fn, np.array([0.1, 2.0]), grad=lambda x: 2 * x + 1).ok
+
+
 def test_an_error_of_the_gradient_comes_through():
     with pytest.raises(IndexError, match="out of bounds"):
         check(rosen, X[:3], grad=lambda x: x[7])

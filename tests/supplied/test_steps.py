@@ -108,6 +108,29 @@ def test_pmap(reduce, verdict):
     assert judged(grad).verdict == verdict
 
 
+def test_replicated_state_is_not_taken_for_a_share_of_the_data():
+    def grad(params, x, weights):
+        def local(params, state, x, weights):
+            mean = jax.lax.pmean(jax.grad(loss)(params, x, weights + 0.5), "data")
+            return jax.tree.map(lambda g: g + 0.9 * state, mean)
+
+        mapped = jax.pmap(local, "data", in_axes=(None, 0, 0, 0))
+        copies = mapped(params, jnp.zeros(4), x.reshape(4, 2, 3), weights.reshape(4, 2))
+        return jax.tree.map(lambda g: g[0], copies)
+
+    text = prose(judged(grad))
+    assert "divides by a count" in text and "share" not in text
+
+
+@pytest.mark.parametrize(("skips", "words"), [(True, "skipping an overflow"), (False, "too large")])
+def test_a_loss_scale_that_overflows(skips, words):
+    def grad(x):
+        g = jax.grad(lambda x: 2.0**20 * jnp.sin(x).astype("f4").sum())(x.astype("f2"))
+        return jnp.where(jnp.isfinite(g).all() | (not skips), g.astype("f4") / 2**20, 0)
+
+    assert words in prose(check(lambda x: jnp.sin(x).sum(), normal(3), grad=grad))
+
+
 @pytest.mark.parametrize("unscales_in", ["float32", "float16"])
 def test_a_loss_scale(unscales_in):
     def tiny(*args):
@@ -243,7 +266,7 @@ def test_donated_arguments_survive():
 
 def step(params, x):
     value, gradient = jax.value_and_grad(loss)(params, x, WEIGHTS)
-    return jax.tree.map(lambda p, g: p - 0.1 * g, params, gradient), value
+    return jax.tree.map(lambda p, g: 0.99 * p - 0.1 * g, params, gradient), value
 
 
 @pytest.mark.parametrize(

@@ -41,8 +41,8 @@ def is_training_step(program: Program) -> bool:
     if not backward:
         return False
     # The first bit marks what depends on an inner gradient, and the second what depends on an
-    # argument. The third marks an argument that has at most been moved, cast or added to.
-    gradient, argument, unscaled = 1, 2, 4
+    # argument. The third marks an argument that has at most been moved, cast, decayed or added to.
+    gradient, argument, kept = 1, 2, 4
     is_of_arguments = False
 
     def transfer(site: Site, operands: list[int]) -> list[int] | None:
@@ -50,16 +50,17 @@ def is_training_step(program: Program) -> bool:
         found, count = union(operands), len(site.eqn.outvars)
         if site in backward:
             is_of_arguments |= bool(found & argument)
-            return [found & ~unscaled | gradient] * count
-        is_arithmetic = site.name in primitives.ARITHMETIC - _SUMS
+            return [found & ~kept | gradient] * count
+        is_decay = site.name == "mul" and not all(mask & argument for mask in operands)
+        is_arithmetic = site.name in primitives.ARITHMETIC - _SUMS and not is_decay
         if is_arithmetic or (bodies(site.eqn) and not _is_plain_nesting(site)):
-            return [found & ~unscaled] * count
+            return [found & ~kept] * count
         return None
 
     arguments = program.jaxpr.invars[len(program.consts) :]
-    masks = [0] * len(program.consts) + [argument | unscaled] * len(arguments)
+    masks = [0] * len(program.consts) + [argument | kept] * len(arguments)
     outputs = propagate(program.jaxpr, masks, transfer)
     shapes = {getattr(var.aval, "shape", None) for var in arguments}
     pairs = zip(program.outputs, outputs, strict=True)
-    updates = any(m & gradient and m & unscaled and y.shape in shapes for y, m in pairs)
+    updates = any(m & gradient and m & kept and y.shape in shapes for y, m in pairs)
     return is_of_arguments and (updates or not union(outputs) & gradient)

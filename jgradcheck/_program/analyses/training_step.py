@@ -74,36 +74,63 @@ def device_counts(program: Program) -> set[int]:
 
 def unreduced_results(program: Program, count: int) -> list[bool]:
     """For each result, whether it is what one device computed from its own share of the data."""
-    # Bit 0 marks what depends on a leaf, and bit 1 one device's share. Each mesh axis has two more:
-    # one for what differs along it inside a `shard_map`, and one for such values stacked outside.
+    # Bit 0 marks what depends on a leaf, and bit 1 one device's share. Each mesh axis has three
+    # more, in this order: for an input that is split along it, for a gradient that was computed
+    # from such an input, and for such gradients stacked outside the `shard_map`. A split input
+    # alone shows nothing, since `pmap` takes an optimiser's replicated state in that form too.
     of_leaf, one_share, axes = 1, 2, dict[str, int]()
 
-    def differing(names: Any) -> int:
+    def split_along(names: Any) -> int:
         found = (name for name in _flat(names) if isinstance(name, str))
-        return union([axes.setdefault(name, 4 << 2 * len(axes)) for name in found])
+        return union([axes.setdefault(name, 4 << 3 * len(axes)) for name in found])
 
     def transfer(site: Site, operands: list[int]) -> list[int] | None:
-        params, stacked = site.eqn.params, union(list(axes.values())) << 1
+        params, found, split = site.eqn.params, union(operands), union(list(axes.values()))
+        stacked = split << 2
         if site.name == "shard_map":
             pairs = zip(operands, params["in_specs"], strict=True)
-            inputs = [m if m & of_leaf else m | differing(spec) for m, spec in pairs]
+            inputs = [m if m & of_leaf else m | split_along(spec) for m, spec in pairs]
             inputs = [m & ~stacked | (m & stacked) >> 1 for m in inputs]
             results = propagate(params["jaxpr"], inputs, transfer, site)
             return list(map(leaving, results, params["out_specs"]))
         if site.name.startswith(_OVER_DEVICES):
-            return [m & ~differing(params.get("axes", params.get("axis_name"))) for m in operands]
-        if site.name in ("reduce_sum", *primitives.PRODUCTS):
-            return [union(operands) & ~stacked]
+            reduced = split_along(params.get("axes", params.get("axis_name")))
+            return [mask & ~(reduced | reduced << 1) for mask in operands]
         if site.name in _SELECTIONS and operands[0] & stacked:
-            return [union(operands) | one_share] * len(site.eqn.outvars)
+            return [found | one_share] * len(site.eqn.outvars)
+        if site.name in ("reduce_sum", "scatter-add", *primitives.PRODUCTS):  # A sum over examples.
+            return [found & ~stacked | ((found & split) << 1 if found & of_leaf else 0)]
         return None
 
     def leaving(mask: int, spec: Any) -> int:
-        kept, inside = mask & differing(spec), mask & union(list(axes.values()))
-        return mask & ~inside | kept << 1 | (one_share if inside != kept else 0)
+        kept, split = mask & split_along(spec) << 1, union(list(axes.values()))
+        is_dropped = mask & split << 1 != kept
+        return mask & ~(split | split << 1) | kept << 1 | (one_share if is_dropped else 0)
 
     masks = propagate(program.jaxpr, _argument_masks(program, count, of_leaf), transfer)
     return [bool(mask & one_share) for mask in masks]
+
+
+def sums_implicitly(program: Program) -> bool:
+    """Whether autodiff itself sums over devices, as it does for a parameter under `check_vma`."""
+    backward = (site for outer in backward_sites(program.jaxpr) for site in _with_inner(outer))
+    return any(site.name.startswith("psum") for site in backward)
+
+
+def _with_inner(site: Site) -> list[Site]:
+    return [site, *(inner for body in bodies(site.eqn) for inner in sites(body))]
+
+
+def tests_for_overflow(program: Program) -> bool:
+    """Whether a program itself asks if a result of its backward pass is finite."""
+    backward, asks = set(backward_sites(program.jaxpr)), []
+
+    def transfer(site: Site, operands: list[int]) -> list[int] | None:
+        asks.append(site.name == "is_finite" and bool(operands[0]))
+        return [1] * len(site.eqn.outvars) if site in backward else None
+
+    propagate(program.jaxpr, [0] * len(program.jaxpr.invars), transfer)
+    return any(asks)
 
 
 def _flat(names: Any) -> list[Any]:
