@@ -1,9 +1,10 @@
-"""What recording costs: a test suite with and without `--gradcheck-watch`, the checks left out.
+"""What recording costs a test suite and a loop of jitted steps, with the checks left out.
 
     python benchmarks/watch.py [--repeats N] [--package NAME PYTEST_ARGUMENTS...]
 
 Without `--package`, the suite is a small one of its own, in which nearly all the work is calls of
-rules: eager, differentiated, and in scanned and jitted training steps.
+rules: eager, differentiated, and in scanned and jitted training steps. The loop, which is timed
+only then, has 10,000 steps of about a millisecond, with donated weights.
 """
 
 import argparse
@@ -12,6 +13,8 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import nullcontext
 from pathlib import Path
 
 RULES = """
@@ -84,6 +87,33 @@ def run(arguments, folder):
     return float(re.search(r"tests took (.*)", output)[1]), float(whole), f"{tally}{table}"
 
 
+def time_loop(is_watched, steps=10_000):
+    """The seconds on the clock for a training loop, from its second step."""
+    import jax
+    import jax.numpy as jnp
+
+    import jgradcheck
+
+    @jax.custom_jvp
+    def squash(x):
+        return jnp.tanh(x)
+
+    squash.defjvps(lambda t, y, _: t * (1 - y * y))
+
+    def step(ws, x):
+        grads = jax.grad(lambda ws: jnp.mean(squash(squash(x @ ws[0]) @ ws[1]) ** 2))(ws)
+        return [w - g / 100 for w, g in zip(ws, grads, strict=True)]
+
+    step, x = jax.jit(step, donate_argnums=0), jax.random.normal(jax.random.key(0), (160, 256))
+    with jgradcheck.watch(__file__, intended=[squash]) if is_watched else nullcontext():
+        ws = jax.block_until_ready(step([jnp.eye(256), jnp.eye(256)], x))
+        start = time.perf_counter()
+        for _ in range(steps):
+            ws = step(ws, x)
+        jax.block_until_ready(ws)
+        return time.perf_counter() - start
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
@@ -104,3 +134,8 @@ if __name__ == "__main__":
         )
     ratio = statistics.median(watched[0] / plain[0] for plain, watched in runs)
     print(f"Recording makes the tests {ratio:.2f} times as long.")
+    if not flags.package:
+        loops = [(time_loop(False), time_loop(True)) for _ in range(flags.repeats)]
+        plain = statistics.median(plain for plain, _ in loops)
+        ratio = statistics.median(watched / plain for plain, watched in loops)
+        print(f"It makes a loop of 10,000 steps, {plain:.1f} s alone, {ratio:.2f} times as long.")

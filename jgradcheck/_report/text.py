@@ -49,7 +49,7 @@ def _watch(report: ReportData) -> str:
         ["  ".join(row).rstrip() for row in zip(*padded, strict=True)],
         [line for remark in remarks for line in _wrap(remark, "")],
         watched.settings_to_paste(report),
-        _wrap(watched.last_line(report), ""),
+        list(filter(None, [watched.last_line(report)])),
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 

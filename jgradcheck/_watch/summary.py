@@ -134,7 +134,7 @@ def _called(parts: Sequence[CalledRule], heading: Heading) -> RuleResult:
         ),
         test=shown.test,
         step=shown.step,
-        checked=len({(o.test, o.signature, o.step) for p in parts for o in p.outcomes if o.report}),
+        checked=len({(o.test, o.signature, o.step) for p in parts for o in p.outcomes if o.report is not None}),
         executions=row.executions * max(outcome.trips for outcome in outcomes),
         signatures=tuple(verdicts),
         detail=" ".join(filter(None, sentences)),

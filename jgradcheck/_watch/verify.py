@@ -147,9 +147,10 @@ class Verifier:
 
     def _reason_to_doubt(self, subject: RuleSubject, options: Options, report: Report) -> str:
         """A reason why a failing rule may be as its author intended. Empty if there is none."""
-        culprits = report.culprits
-        if culprits and all(self._is_declared(c.name, (c.file, c.line)) for c in culprits):
-            return f"It relies on `{culprits[0].name}`, which is declared to differ."
+        itself = subject.sample.call.identity.function.file_and_line
+        places = [(culprit.name, (culprit.file, culprit.line)) for culprit in report.culprits]
+        if places and all(place != itself and self._is_declared(x, place) for x, place in places):
+            return f"It relies on `{places[0][0]}`, which is declared to differ."
         # The reasons below concern the recorded arguments. They do not apply if those did not fail,
         # and a search found the fault somewhere else.
         if report.search and report.search.points > 1:

@@ -263,23 +263,22 @@ def test_a_rule_that_could_not_be_checked_says_why():
     assert "NotImplementedError: to do" in details["unfinished"][1]
 
 
-def test_an_intended_rule_is_trusted_and_leaves_the_rule_around_it_undecided():
+@TWINS
+def test_the_rule_around_an_intended_one_is_judged_on_the_rest(factor, verdict):
     inner = sine(-1)
 
     @jax.custom_jvp
     def outer(x):
-        return inner(x)
+        return inner(x) * x
 
-    outer.defjvps(lambda t, _, x: t * jax.grad(total(inner))(x))
+    outer.defjvps(lambda t, _, x: t * (jax.grad(total(inner))(x) * x + factor * inner(x)))
     with jgradcheck.watch(__file__, intended=["squash", "gone"]) as watch:
         inner(X)
     assert watch.report.ok
     assert [rule.name for rule in watch.report.rules if rule.intended] == ["squash"]
     assert watch.report.notes == ("`intended` item 'gone' matches no rule.",)
     rules = watched(lambda: outer(X), intended=[inner])
-    assert [(r.name, r.verdict, r.intended) for r in rules if r.name == "outer"] == [
-        ("outer", "inconclusive", False)
-    ]
+    assert [(r.verdict, r.intended) for r in rules if r.name == "outer"] == [(verdict, False)]
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "inconclusive"), (2, "fail")])
@@ -333,7 +332,8 @@ def test_memory_is_bounded(monkeypatch):
         for x in 20 * arrays:
             rule(x)
 
-    assert len(recorded(many_calls)) == limits.SIGNATURES * limits.SAMPLES
+    later_steps = len([2, 4, 8, 16])
+    assert len(recorded(many_calls)) == limits.SIGNATURES * (limits.SAMPLES + later_steps)
     monkeypatch.setattr(limits, "BYTES", 4)
     (found,) = watched(lambda: rule(X))
     assert (found.verdict, "did not fit" in found.detail) == ("inconclusive", True)

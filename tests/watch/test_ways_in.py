@@ -4,6 +4,7 @@ import os
 import shlex
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 
@@ -69,9 +70,14 @@ def states(report):
 
 def test_a_run_on_two_workers_reports_each_rule_once_and_fails(project):
     flags = "-p", "no:jaxtyping", "--gradcheck-watch=shop"
-    result = project.runpytest_subprocess(*flags, "-n2", "--gradcheck-report=r.json")
+    files = "--gradcheck-report=r.json", "--junitxml=r.xml"
+    result = project.runpytest_subprocess(*flags, "-n2", *files)
     result.assert_outcomes(passed=5)
     assert result.ret == 1
+    assert result.outlines[-1] == "gradcheck watch FAILED: 1 wrong rule (broken)."
+    suite = ElementTree.parse(project.path / "r.xml").find("testsuite")
+    assert (suite.get("tests"), suite.get("failures")) == ("6", "1")
+    assert "Culprit: `broken`" in suite.find("testcase[@name='watch']/failure").text
     (report,) = load_reports(project.path / "r.json")["--gradcheck-watch=shop"]
     assert states(report) == {
         "sound": ("pass", 4, False),
