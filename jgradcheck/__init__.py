@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from jgradcheck._report.results import Search as Search
     from jgradcheck._report.results import Verdict as Verdict
     from jgradcheck._report.results import Witness as Witness
+    from jgradcheck._report.witness_file import load_witness as load_witness
     from jgradcheck._rules.custom_grad import fn_with_custom_grad as fn_with_custom_grad
     from jgradcheck._rules.custom_grad import recompute_grad as recompute_grad
     from jgradcheck._rules.reversible import rev_block as rev_block
@@ -54,6 +55,7 @@ __getattr__, __dir__, __all__ = lazy_exports(
             "Verdict",
             "Witness",
         ],
+        "._report.witness_file": ["load_witness"],
         "._rules.custom_grad": ["fn_with_custom_grad", "recompute_grad"],
         "._rules.reversible": ["rev_block"],
         "._rules.slices": ["IndexedSlices", "densify"],

@@ -3,12 +3,15 @@
 import argparse
 import runpy
 import shlex
+import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from jgradcheck._report.results import Verdict
+from jgradcheck._report.results import Report, Verdict
+from jgradcheck._report.witness_file import save_witness
 from jgradcheck._runtime.errors import is_own_bug
 from jgradcheck._watch.scope import Scope
 from jgradcheck._watch.session import Session
@@ -20,6 +23,9 @@ from jgradcheck.testing._run_file import (
     save_reports,
 )
 
+# The statuses that a shell gives to a program which these signals end.
+_INTERRUPTED, _TERMINATED = 128 + signal.SIGINT, 128 + signal.SIGTERM
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jgradcheck", description="Verify JAX gradients.")
@@ -27,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     watch = parser.add_subparsers(required=True, dest="command").add_parser(
         "watch",
         help=summary,
-        description=f"{summary.capitalize()}. The exit status is 1 if a rule is wrong.",
+        description=f"{summary.capitalize()}. The exit status is 1 if one is wrong.",
     )
     watch.add_argument(
         "--package",
@@ -35,6 +41,17 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         metavar="NAME",
         help="watch this package, and not all code outside installed libraries; may be repeated",
+    )
+    watch.add_argument(
+        "--gradients",
+        action="store_true",
+        help="also check the gradients that it takes with jax.grad, and explain the first NaN",
+    )
+    watch.add_argument(
+        "--witness",
+        type=_witness_path,
+        metavar="FILE",
+        help="with --gradients, save the arguments of the step that went wrong to FILE.npz",
     )
     watch.add_argument("--explore", action="store_true", help="also search around the arguments")
     watch.add_argument("--seed", type=parse_seed, default=0, metavar="N", help="seed of the checks")
@@ -46,6 +63,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _witness_path(text: str) -> Path:
+    if Path(text).suffix != ".npz":
+        raise argparse.ArgumentTypeError(f"{text!r} must end in .npz")
+    return Path(text).resolve()  # The script may change the current directory.
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """The exit status: the script's own if it failed, and else 1 if the watch fails."""
     words = list(sys.argv[1:] if argv is None else argv)
@@ -54,36 +77,54 @@ def main(argv: Sequence[str] | None = None) -> int:
     script, path = options.script, options.report and options.report.resolve()
     if not script.is_file():
         parser.error(f"There is no file {script} to run.")
-    folder = script.resolve().parent
+    if options.witness and not options.gradients:
+        parser.error("--witness needs --gradients beside it.")
+    file, folder = script.resolve(), script.resolve().parent
     try:
         scope = Scope.of(options.package, [folder])
         settings = Settings.nearest(folder)
         settings = Settings.nearest(Path.cwd()) if settings == Settings() else settings
-        if path:
-            require_writable(path)
+        for output in filter(None, [path, options.witness]):
+            require_writable(output)
     except ValueError as error:
         parser.error(str(error))
     except OSError as error:
         parser.error(f"A file cannot be opened: {error}.")
 
-    session = Session(scope, settings, explore=options.explore, seed=options.seed)
+    session = Session(
+        scope, settings, explore=options.explore, seed=options.seed, gradients=options.gradients
+    )
     session.start()
     try:
         status = _run(script, options.arguments)
     finally:
         session.stop()
-    findings = session.findings(also=[script.resolve()])
+    findings = session.findings(also=[file])
     report = session.report([findings], lambda test: shlex.join(["jgradcheck", *words]))
+    if options.witness and report.witness:
+        report = _with_code(report, save_witness(options.witness, report.witness))
     print(f"\n{report}")
     if path:
         save_reports(path, {str(script): [report]}, [])
     return status or int(report.verdict is Verdict.FAIL)
 
 
+def _with_code(report: Report, code: str) -> Report:
+    """The report, with other code for its witness."""
+    assert report.witness is not None
+    saved, rows = replace(report.witness, code=code), list(report.rules)
+    for k, row in enumerate(rows):
+        if row.report is not None and row.report.witness is report.witness:
+            rows[k] = replace(row, report=replace(row.report, witness=saved))
+    return replace(report, witness=saved, rules=tuple(rows))
+
+
 def _run(script: Path, arguments: Sequence[str]) -> int:
     """As `python script.py arguments` would."""
     sys.argv = [str(script), *arguments]
     sys.path[0] = str(script.resolve().parent)
+    # A job's time limit ends it with SIGTERM, which would otherwise leave no report.
+    earlier = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(_TERMINATED))
     try:
         runpy.run_path(str(script.resolve()), run_name="__main__")
     except SystemExit as stop:
@@ -91,6 +132,9 @@ def _run(script: Path, arguments: Sequence[str]) -> int:
             return stop.code or 0
         print(stop.code, file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        print("Interrupted. Checking what has run; press Ctrl-C again to stop.", file=sys.stderr)
+        return _INTERRUPTED
     except Exception as error:
         # This stands in for Python's own top level. The traceback is printed whoever is at fault,
         # and the rules that the script called until then are still checked.
@@ -98,6 +142,8 @@ def _run(script: Path, arguments: Sequence[str]) -> int:
         if is_own_bug(error):
             print("A bug in jgradcheck stopped your script. Please report it.", file=sys.stderr)
         return 1
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
     return 0
 
 

@@ -15,7 +15,7 @@ from jgradcheck._problem.problem import Problem
 from jgradcheck._program.analyses.inner_gradients import is_training_step
 from jgradcheck._program.core.source import defined_at
 from jgradcheck._report.phrases import ratio
-from jgradcheck._report.results import Verdict
+from jgradcheck._report.results import Cause, LeafResult, Verdict
 
 
 def line_to_paste(declared: Sequence[Declaration], deliberate: Sequence[str]) -> Iterator[str]:
@@ -37,6 +37,13 @@ def preface(fn: Callable[..., Any], problem: Problem) -> str:
         "call `jgradcheck.check(loss, params, batch, grad=my_gradient)`, where `my_gradient` takes "
         "the loss's arguments and returns the gradient as the step computes it."
     )
+
+
+def of_non_finite_arguments(problem: Problem, leaves: Sequence[LeafResult]) -> Iterator[str]:
+    """Only where it may be the cause, since it takes a pass over all the arguments."""
+    causes = Cause.UNDEFINED, Cause.NON_FINITE, Cause.UNRESOLVED
+    if any(leaf.cause in causes for leaf in leaves) and (words := problem.non_finite()):
+        yield f"The arguments are not all finite: {words}."
 
 
 def of_evaluators(evaluators: Evaluators) -> Iterator[str]:

@@ -79,6 +79,7 @@ class ReportBuilder:
         first_of_each = {(c.name, c.file, c.line): c for c in reversed(found)}
         deliberate = self.deliberate if self.problem.claim.takes_options else []
         to_paste = notes.line_to_paste(self.options.intended, deliberate)
+        given = notes.of_non_finite_arguments(self.problem, self.leaves)
         return Report(
             kind=kind,
             function=defined_at(self.fn).name,
@@ -87,7 +88,7 @@ class ReportBuilder:
             leaves=tuple(self.leaves),
             culprits=tuple(reversed(first_of_each.values())),
             rules=tuple(self.rules),
-            notes=tuple(dict.fromkeys([*to_paste, *self.problem.notes, *self.notes])),
+            notes=tuple(dict.fromkeys([*to_paste, *given, *self.problem.notes, *self.notes])),
             evaluations=self.meter.evaluations,
             seed=int(self.options.seed),
             backend=self.problem.backend,

@@ -22,6 +22,7 @@ from jgradcheck._problem.gradient import SuppliedGradient, UsersGradient
 from jgradcheck._problem.problem import Problem
 from jgradcheck._problem.sides import Claim, ReferenceTangents, Surrogate, Values
 from jgradcheck._problem.static import hold_settings
+from jgradcheck._problem.unchecked import non_finite_entries
 from jgradcheck._problem.vectors import to_host, width
 from jgradcheck._program.core.trace import Flat, without_dead_code
 
@@ -107,6 +108,7 @@ class _Call:
             lambda: flat.output_paths,
             notes=arguments.notes,
             overflowed=arguments.overflowed,
+            non_finite=partial(non_finite_entries, arguments.all_paths, arguments.leaves),
         )
 
     def counterpart(self, other: Function, label: str) -> tuple[Flat, FlatFunction]:

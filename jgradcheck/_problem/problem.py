@@ -57,6 +57,7 @@ class Problem:
         discrete: The integer and boolean outputs of `compare`: path, value and expected value.
         notes: What the report must say about the arguments and outputs.
         overflowed: Whether a finite argument became infinite when JAX cast it from float64.
+        non_finite: Gives words for the entries of all arguments that are NaN or infinite, if any.
         eager: Whether to take the gradient outside `jit`, though the function can be traced.
     """
 
@@ -71,6 +72,7 @@ class Problem:
     discrete: Sequence[tuple[str, np.ndarray, np.ndarray]] = ()
     notes: Sequence[str] = ()
     overflowed: bool = False
+    non_finite: Callable[[], str] = str
     eager: bool = False
 
     @cached_property

@@ -1,7 +1,7 @@
 """Write the report's notes on parts of the arguments that cannot be checked as they were given.
 
-These are arrays hidden in an object that is not a pytree, and float64 numbers that do not survive
-JAX's cast to float32.
+These are arrays hidden in an object that is not a pytree, float64 numbers that do not survive
+JAX's cast to float32, and entries that are not finite.
 """
 
 import gc
@@ -13,10 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jgradcheck._report.phrases import count, indexed
+from jgradcheck._runtime.host import to_host
 from jgradcheck._runtime.x64 import ENABLE_X64_NAME
 
 # This is enough to reach the parameters of a model, and still takes no noticeable time.
 _MAX_OBJECTS_SEARCHED = 1000
+_MAX_LEAVES_NAMED = 3
 _NOT_SEARCHED = (type, ModuleType, FunctionType, jax.Array, np.ndarray)
 
 
@@ -49,6 +52,31 @@ def _contents(value: Any) -> list[Any]:
 
 def _is_float_array(value: Any) -> bool:
     return isinstance(value, jax.Array | np.ndarray) and jnp.issubdtype(value.dtype, jnp.inexact)
+
+
+def non_finite_entries(paths: Sequence[str], leaves: Sequence[Any]) -> str:
+    """Words for the NaNs among some leaves, or else for their infinities. Empty if it has none."""
+    floats = [(path, x) for path, x in zip(paths, leaves, strict=True) if _is_float(x)]
+    for test in (np.isnan, np.isinf):
+        found = [_entries(path, x, test) for path, x in floats if test(to_host(x)).any()]
+        if more := len(found[_MAX_LEAVES_NAMED:]):
+            found[_MAX_LEAVES_NAMED:] = [f"and so on in {count(more, 'more leaf', 'more leaves')}"]
+        if found:
+            return "; ".join(found)
+    return ""
+
+
+def _is_float(leaf: Any) -> bool:
+    return isinstance(leaf, float | complex | np.inexact) or _is_float_array(leaf)
+
+
+def _entries(path: str, leaf: Any, test: Any) -> str:
+    x = to_host(leaf)
+    where = test(x)
+    first = np.unravel_index(np.argmax(where), x.shape)
+    word, more = "NaN" if test is np.isnan else str(x[first]), np.count_nonzero(where) - 1
+    others = f", as {'is' if more == 1 else 'are'} {more:,} more of its entries" if more else ""
+    return f"{indexed(path, first)} is {word}{others}"
 
 
 def overflow(path: str, leaf: Any) -> Iterator[str]:

@@ -166,13 +166,15 @@ class RuleData:
 
 @dataclass(frozen=True, kw_only=True)
 class Witness:
-    """The simplest place that `explore` found where the gradient is wrong.
+    """Where the gradient is wrong: the simplest place that `explore` found, or a watched step.
 
     Attributes:
         args: Arguments for the function.
         context: None if `check(fn, *args)` shows the fault, else a phrase such as `"under vmap"`.
         summary: What matters about the arguments, such as `"x[2] is exactly 0"`.
         code: Python that shows the fault again.
+        names: For a watched gradient, the name of each of `args`. The loss's own come first, and
+            then any variables that it closes over.
     """
 
     # `==` on arrays gives no single truth value, so witnesses are compared by `code`, which has
@@ -181,6 +183,7 @@ class Witness:
     context: str | None
     summary: str
     code: str
+    names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,7 +27,8 @@ class RuleResult(RuleData):
     Attributes:
         name: The decorated function.
         kind: `"custom_vjp"`, `"custom_jvp"`, `"hijax"`, `"primitive"`, `"linear_call"`,
-            `"custom_linear_solve"` or `"custom_root"`.
+            `"custom_linear_solve"` or `"custom_root"`. It is `"grad"` for a place where a watched
+            program takes a gradient, and `name` is then that of the loss.
         file: The file that defines it.
         line: The line in that file.
         call_site: `file:line` of the call, if it is known.
@@ -69,6 +70,7 @@ class Report(ReportData):
         kind: The call that made the report: `"check"`, `"compare"`, `"audit"`, `"explore"` or
             `"watch"`.
         witness: Where `explore` found the gradient wrong. The leaves and culprits are from there.
+            For a watch of gradients, the step that went wrong.
         search: What `explore` tried.
         preface: What must be read before the verdict, if anything: that the function is a training
             step, whose own gradient was not judged.

@@ -36,24 +36,37 @@ def worst_first(rules: Iterable[RuleData]) -> list[RuleData]:
 def headline(report: ReportData) -> str:
     tally = Counter(map(state, report.rules))
     counts = ", ".join(f"{tally[each]:,} {word}" for each, word in _STATES.items() if tally[each])
-    rules = count(len(report.rules), "custom rule")
-    return f"{rules} in {report.function}" + (f": {counts}." if counts else ".")
+    gradients = sum(rule.kind == "grad" for rule in report.rules)
+    kinds = {"gradient": gradients, "custom rule": len(report.rules) - gradients}
+    rows = " and ".join(count(n, noun) for noun, n in kinds.items() if n) or "0 custom rules"
+    return f"{rows} in {report.function}" + (f": {counts}." if counts else ".")
 
 
 def cells(rule: RuleData) -> tuple[str, ...]:
     """A rule's row in the table, with one cell for each of `COLUMNS`."""
-    file = rule.file.removeprefix(os.getcwd() + os.sep).rpartition("site-packages" + os.sep)[2]
+    place = rule.call_site if rule.kind == "grad" else None
+    place = (place or f"{rule.file}:{rule.line}").removeprefix(os.getcwd() + os.sep)
+    place = place.rpartition("site-packages" + os.sep)[2]
     checked = f"{rule.checked:,} of {rule.executions:,}" if rule.executions else ""
-    return state(rule), rule.name, f"{file}:{rule.line}", f"{rule.calls or 0:,}", checked, rule.test
+    return state(rule), _name(rule), place, f"{rule.calls or 0:,}", checked, rule.test
+
+
+def _name(rule: RuleData) -> str:
+    return f"grad({rule.name})" if rule.kind == "grad" else rule.name
 
 
 def remarks(report: ReportData) -> list[str]:
-    return [f"`{rule.name}`: {rule.detail}" for rule in worst_first(report.rules) if rule.detail]
+    return [f"`{_name(x)}`: {x.detail}" for x in worst_first(report.rules) if x.detail]
 
 
 def failures(report: ReportData) -> list[tuple[ReportData, list[str]]]:
-    """The check of each wrong rule, and what to do next."""
-    wrong = [rule for rule in report.rules if state(rule) == "fail"]
+    """The check of each wrong rule, and of each gradient that was not finite, and what to do."""
+
+    def has_nan_from_arguments(rule: RuleData) -> bool:
+        has_witness = rule.report is not None and rule.report.witness is not None
+        return rule.kind == "grad" and state(rule) == "inconclusive" and has_witness
+
+    wrong = [x for x in report.rules if state(x) == "fail" or has_nan_from_arguments(x)]
     return [(rule.report, _advice(rule)) for rule in wrong if rule.report is not None]
 
 
@@ -64,6 +77,7 @@ def _advice(rule: RuleData) -> list[str]:
     )
     step = f"That was at step {rule.step:,} of {rule.executions:,}." if rule.step else ""
     replay = f"Replay: {rule.replay}" if rule.replay else ""
+    declare = "" if rule.kind == "grad" else declare
     return list(filter(None, [step * (rule.executions > 1), replay, declare]))
 
 

@@ -12,11 +12,17 @@ import numpy as np
 from jgradcheck._runtime import conversions
 
 _checks_begun = 0
+_checks_running: list[None] = []
 
 
 def current_check() -> int:
     """A number that changes with each check, for cache keys that must not outlive the check."""
     return _checks_begun
+
+
+def is_checking() -> bool:
+    """Whether a check is running in any thread. What it runs is no part of the user's program."""
+    return bool(_checks_running)
 
 
 @contextmanager
@@ -42,6 +48,8 @@ def checking() -> Iterator[None]:
         interruptible(),
         ExitStack() as cleanup,
     ):
+        _checks_running.append(None)
+        cleanup.callback(_checks_running.pop)
         cleanup.callback(conversions.forget_noted)
         yield
 

@@ -32,7 +32,11 @@ class Watched:
 
 @contextmanager
 def watch(
-    *packages: str, intended: Sequence[Declaration] = (), explore: bool = False, seed: int = 0
+    *packages: str,
+    intended: Sequence[Declaration] = (),
+    explore: bool = False,
+    seed: int = 0,
+    gradients: bool = False,
 ) -> Iterator[Watched]:
     """Notice the custom rules that the block calls, and check each at the arguments that it got.
 
@@ -45,24 +49,33 @@ def watch(
             in `[tool.jgradcheck]` of the nearest `pyproject.toml`, whose other settings apply too.
         explore: Also search around the recorded arguments, as `jgradcheck.explore` does.
         seed: The same seed gives the same report.
+        gradients: Also check the gradients that `jax.grad` and `jax.value_and_grad` give, at some
+            steps and at the first that is not finite. The report then comes even if the block
+            raises or is interrupted.
 
     Raises:
         ValueError: If a package does not exist, or `[tool.jgradcheck]` is malformed.
         RuntimeError: If this version of JAX lacks something that a watch needs.
     """
     options = Options(seed=seed, intended=intended)
-    if not isinstance(explore, bool):
-        raise TypeError(f"`explore` must be True or False, not {explore!r}.")
+    for name, flag in {"explore": explore, "gradients": gradients}.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"`{name}` must be True or False, not {flag!r}.")
     settings = Settings.nearest(Path.cwd())
     settings = replace(settings, intended=(*settings.intended, *map(_name, options.intended)))
-    session = Session(Scope.of(packages), settings, explore=explore, seed=int(seed))
-    watched = Watched()
-    session.start()
+    scope, watched = Scope.of(packages), Watched()
+    session = Session(scope, settings, explore=explore, seed=int(seed), gradients=gradients)
+    has_ended = False
     try:
+        session.start()
         yield watched
+        has_ended = True
     finally:
         session.stop()
-    watched._report = publish(session.report([session.findings()], lambda test: ""))
+        if has_ended or gradients:
+            watched._report = publish(session.report([session.findings()], lambda test: ""))
+        if gradients and not has_ended and any(row.calls for row in watched.report.rules):
+            session.say(str(watched.report))  # The program will not get to print it.
 
 
 def _name(item: Declaration) -> str:

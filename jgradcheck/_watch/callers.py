@@ -94,7 +94,7 @@ def _is_users(scope: Scope, file: str) -> bool:
     return not Line("", file, 0).in_library or scope.holds(file)
 
 
-def tracers_in(roots: Sequence[Any]) -> list[Any]:
+def tracers_in(roots: Sequence[Any], most_objects: int = OBJECTS_SEARCHED) -> list[Any]:
     """The tracers that some functions and objects hold, nearest first."""
     found, seen = list(roots), set(map(id, roots))
     for item in found:
@@ -104,7 +104,7 @@ def tracers_in(roots: Sequence[Any]) -> list[Any]:
             held = []
         else:
             held = gc.get_referents(item)
-        for value in held[: OBJECTS_SEARCHED - len(found)]:
+        for value in held[: most_objects - len(found)]:
             if gc.is_tracked(value) and id(value) not in seen:
                 seen.add(id(value))
                 found.append(value)

@@ -42,9 +42,11 @@ def objections(
     def in_state(wanted: str) -> list[str]:
         return [row.name for row in rows if state(row) == wanted and not row.intended]
 
+    wrong = [row for row in rows if state(row) == "fail"]
     mended = [row.name for row in rows if row.known_failure and row.verdict is Verdict.PASS]
     reasons = [
-        (in_state("fail"), "wrong rule", ""),
+        ([row.name for row in wrong if row.kind != "grad"], "wrong rule", ""),
+        ([row.name for row in wrong if row.kind == "grad"], "wrong gradient", ""),
         (mended, "known failure", " now right"),
         (gone, "known failure", " matching no rule"),
         *((in_state(each), "rule", f" {each}, which is in `fail_on`") for each in fail_on),
@@ -68,6 +70,8 @@ def to_paste(
     stale = {item for row, items in pairs if row.verdict is Verdict.PASS for item in items}
     kept = [item for item in settings.known_failures if item not in stale and item not in gone]
     uncovered = (row for row, items in pairs if not set(items) & set(kept))
+    # Nobody wants to accept the NaN of a training script, though a test suite may have to.
+    uncovered = (row for row in uncovered if row.kind != "grad" or row.test)
     new = [qualified(row.name, row.file) for row in uncovered if row.verdict is Verdict.FAIL]
     wanted = tuple(dict.fromkeys([*kept, *new]))
     return None if wanted == settings.known_failures else wanted

@@ -64,7 +64,7 @@ class _Dispatcher:
     def __init__(self) -> None:
         self._listeners: tuple[Any, ...] = ()
         self._patches, self._lock, self._thread = ExitStack(), threading.Lock(), threading.local()
-        for event in ("rule", "primitive", "jaxpr"):
+        for event in ("rule", "primitive", "jaxpr", "step"):
             setattr(self, event, partial(self._tell, event))
 
     def _tell(self, event: str, *details: Any) -> Any:

@@ -16,6 +16,7 @@ class Outcome:
         detail: Why it is undecided, or what was left out.
         has_derivative: False at a kink or a jump, and outside the function's domain.
         hit_own_bug: Whether a bug in jgradcheck prevented the check.
+        was_non_finite: Whether it is of a gradient that was not finite. No pass outweighs that.
         report: None if no check could be made.
     """
 
@@ -27,20 +28,22 @@ class Outcome:
     detail: str = ""
     has_derivative: bool = True
     hit_own_bug: bool = False
+    was_non_finite: bool = False
     report: Report | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class CalledRule:
-    """A rule that was called.
+    """A rule that was called, or a place that took a gradient.
 
     Attributes:
-        derivative: `file:line` of its backward or JVP function, if that is not JAX's.
+        derivative: `file:line` of its backward or JVP function, if that is not JAX's. For a
+            gradient, the line that takes it.
         test: The test that called it first.
         executions: How often it ran, or a jitted function that holds it.
         declared: The items of the project's settings that stand for it.
         trouble: Why the arguments of some call could not be recorded.
-        limits_met: A sentence for each limit that left some kind of call unchecked.
+        remarks: Sentences for its row, such as one for each limit that left calls unchecked.
     """
 
     name: str
@@ -54,7 +57,7 @@ class CalledRule:
     executions: int
     declared: tuple[str, ...]
     trouble: str
-    limits_met: tuple[str, ...]
+    remarks: tuple[str, ...]
     outcomes: tuple[Outcome, ...]
 
 
@@ -66,6 +69,7 @@ class Findings:
         files: The source files in which to look for rules.
         touched: The file and first line of each function behind a rule that was called.
         unwatched: The known failures that name a module outside those files.
+        trusted: The items of the project's settings that stood for a rule inside some loss.
         lost: A sentence for each bug of ours that may have hidden calls. These prevent a pass.
         notes: Other sentences for the report.
     """
@@ -74,5 +78,6 @@ class Findings:
     files: tuple[str, ...] = ()
     touched: tuple[tuple[str, int], ...] = ()
     unwatched: tuple[str, ...] = ()
+    trusted: tuple[str, ...] = ()
     lost: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

@@ -12,9 +12,11 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import wraps
 from importlib import import_module
 from importlib.util import find_spec
+from inspect import unwrap
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
@@ -22,7 +24,7 @@ import jax
 from jax._src import api, config, core, pjit, stages
 
 from jgradcheck._watch.executions import Executions, is_sampled
-from jgradcheck._watch.internals import Run, is_tracer
+from jgradcheck._watch.internals import Run, in_own_files, is_tracer
 
 # If one of these JAX functions is among the callers, `jit` is tracing in order to run the program.
 # `eval_shape`, `make_jaxpr` and `lower` only trace it.
@@ -43,9 +45,29 @@ class Listener(Protocol):
     def jaxpr(self, jaxpr: Any, inputs: Any, executions: Executions | None, run: Run) -> Any:
         """A jaxpr is run on its constants and arguments. A jitted function has `executions`."""
 
+    def step(self, run: Run) -> Any:
+        """A jitted or compiled function is about to run, and nothing is being traced."""
+
+
+@dataclass(frozen=True)
+class GradientCall:
+    """A call of a function that `jax.grad` or `jax.value_and_grad` returned."""
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    argnums: list[int]
+    has_aux: bool
+
 
 class UnsupportedJaxError(RuntimeError):
     """This version of JAX lacks something that a watch needs."""
+
+    def __init__(self, lacking: object) -> None:
+        super().__init__(
+            f"A watch cannot run with JAX {jax.__version__}, which lacks something that it "
+            f"patches ({lacking}). Use `audit` or `check`, or another version of JAX."
+        )
 
 
 @contextmanager
@@ -82,10 +104,36 @@ def listening(listener: Listener) -> Iterator[None]:
                 stack.enter_context(_patched(owner, name, hook))
             stack.enter_context(_after_each_shortcut(jitted.ran))
         except AttributeError as error:
-            raise UnsupportedJaxError(
-                f"A watch cannot run with JAX {jax.__version__}, which lacks something that it "
-                f"patches ({error}). Use `audit` or `check`, or another version of JAX."
-            ) from None
+            raise UnsupportedJaxError(error) from None
+        yield
+
+
+@contextmanager
+def listening_to_gradients(listener: Callable[[GradientCall, Run], Any]) -> Iterator[None]:
+    """For the block, `listener` hears of each gradient, and runs the `vjp` that it is made from.
+
+    We patch what `value_and_grad` calls, and not that function itself. A program may have imported
+    it, or even applied it to its loss, before the watch began.
+    """
+    (code,) = (x for x in unwrap(api.value_and_grad).__code__.co_consts if hasattr(x, "co_names"))
+    name = next((name for name in ("vjp", "_vjp") if name in code.co_names), None)
+    variables = {"fun", "args", "kwargs", "argnums", "has_aux"}
+    if name is None or not variables <= {*code.co_varnames, *code.co_freevars}:
+        raise UnsupportedJaxError("the call of `vjp` in `value_and_grad`")
+
+    def vjp(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe(2)
+        while in_own_files(caller.f_code.co_filename) and caller.f_back:  # Watches may be nested.
+            caller = caller.f_back
+        if caller.f_code is not code:
+            return original(*args, **kwargs)
+        fun, given, argnums = (caller.f_locals[key] for key in ("fun", "args", "argnums"))
+        positions = [k % len(given) for k in ([argnums] if isinstance(argnums, int) else argnums)]
+        keywords, has_aux = caller.f_locals["kwargs"], caller.f_locals["has_aux"]
+        call = GradientCall(fun, given, keywords, positions, has_aux)
+        return listener(call, lambda: original(*args, **kwargs))
+
+    with _patched(api, name, vjp):
         yield
 
 
@@ -117,6 +165,7 @@ class _JittedFunctions:
         # Outside any, it calls the executable directly, so we must report the run here.
         is_direct = core.trace_state_clean() and not any(map(is_tracer, operands))
         if is_direct and not _RUNNERS.isdisjoint(_callers()):
+            self._listener.step(list)
             executions = self._executions.setdefault(fun, Executions())
             executions.count += 1
             self._report(traced, operands, executions)
@@ -169,6 +218,7 @@ class _CompiledFunctions:
 
     def call(self, original: Any, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (program := self._programs.get(compiled)) is not None:
+            self._listener.step(list)
             closed, executions = program
             executions.count += 1
             if is_sampled(executions.count):

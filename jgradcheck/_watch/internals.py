@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,6 +100,46 @@ def with_flags(flags: Mapping[str, Any]) -> Iterator[None]:
                 stack.enter_context(state(value))
             else:
                 stack.callback(state.set_local, state.swap_local(value))
+        yield
+
+
+def is_outside_traces() -> bool:
+    return core.trace_state_clean()
+
+
+def is_staging() -> bool:
+    """Whether operations are now being traced into a jaxpr, under any transformations."""
+    trace: Any = core.trace_ctx.trace
+    while hasattr(trace, "parent_trace") and type(trace).__name__ != "DynamicJaxprTrace":
+        trace = trace.parent_trace
+    return type(trace).__name__ == "DynamicJaxprTrace"
+
+
+def primal_under_present_autodiff(leaf: Any) -> Any:
+    """The value of a leaf that the innermost `jax.vjp` follows. None for any other leaf."""
+    is_followed = is_tracer(leaf) and leaf._trace is core.trace_ctx.trace
+    return leaf.primal if is_followed else None
+
+
+def named_axes() -> dict[Any, int]:
+    """The size of each axis that a `vmap`, `pmap` or `shard_map` around this call has named."""
+    return {k: n for k, n in core.get_axis_env().axis_sizes.items() if k is not core.no_axis_name}
+
+
+def manual_axes() -> dict[Any, int]:
+    """The size of each mesh axis that a `shard_map` around this call maps over."""
+    abstract = mesh.get_abstract_mesh()
+    return {name: abstract.shape[name] for name in abstract.manual_axes}
+
+
+def key_impl(aval: Any) -> Any:
+    return aval.dtype._impl
+
+
+@contextmanager
+def with_meshes(modern: Any, legacy: Any) -> Iterator[None]:
+    """Set the meshes that `present_meshes` gave."""
+    with jax.set_mesh(modern) if modern else nullcontext(), legacy or nullcontext():
         yield
 
 

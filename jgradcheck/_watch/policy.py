@@ -3,7 +3,24 @@
 from collections.abc import Iterable, Sequence
 
 from jgradcheck._judge.verdict import overall
-from jgradcheck._report.results import RuleResult, Verdict
+from jgradcheck._report.results import Cause, Report, RuleResult, Verdict
+
+_NO_DERIVATIVE = (Cause.KINK, Cause.JUMP, Cause.UNDEFINED)
+
+
+def has_derivative(report: Report) -> bool:
+    """False at a point where there is no derivative to get wrong. Such a sample is skipped."""
+    troubled = [leaf for leaf in report.leaves if leaf.verdict is not Verdict.PASS]
+    return report.ok or not all(leaf.cause in _NO_DERIVATIVE for leaf in troubled)
+
+
+def verdict_of_non_finite() -> Verdict:
+    """The verdict on a leaf whose gradient the loss itself made NaN or infinite in a real run.
+
+    A check is inconclusive at a kink or outside the domain, since its caller can choose another
+    point. A training run cannot, and no optimiser can use such a gradient.
+    """
+    return Verdict.FAIL
 
 
 def verdict_of_call(checked: Verdict, *, in_doubt: bool) -> Verdict:

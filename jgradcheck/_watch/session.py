@@ -1,6 +1,7 @@
 """One watch, from installing the hooks in JAX to making the report."""
 
 import os
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
@@ -15,6 +16,7 @@ from jgradcheck._watch.scope import Scope
 from jgradcheck._watch.settings import Settings, matches
 
 if TYPE_CHECKING:
+    from jgradcheck._watch.gradients.listener import GradientListener
     from jgradcheck._watch.identity import Identity
     from jgradcheck._watch.recorder import Recorder
     from jgradcheck._watch.recording import RuleRecord
@@ -25,11 +27,17 @@ class Session:
 
     Attributes:
         test: The test that is running, if any.
+        gradients: Whether it also watches the gradients that the program takes.
+        say: Tells the user of something while the program runs.
     """
 
-    def __init__(self, scope: Scope, settings: Settings, *, explore: bool, seed: int) -> None:
+    def __init__(
+        self, scope: Scope, settings: Settings, *, explore: bool, seed: int, gradients: bool = False
+    ) -> None:
         self.scope, self.settings, self.explore, self.seed = scope, settings, explore, seed
+        self.gradients, self.say = gradients, _to_stderr
         self._recorder: Recorder | None = None
+        self._listener: GradientListener | None = None
         self.test, self._stack = "", ExitStack()
         self._defined_in = cache(_readable_definitions)
 
@@ -41,12 +49,31 @@ class Session:
 
         jax.clear_caches()  # A function that is traced already would never call its rules again.
         self._stack.enter_context(dispatcher.including(self))
+        if self.gradients:
+            from jgradcheck._watch.hooks import listening_to_gradients
+
+            self._stack.enter_context(listening_to_gradients(self._gradient))
+
+    def _gradient(self, *details: Any) -> Any:
+        if self._listener is None:  # It is made this late for the same reason as the recorder.
+            from jgradcheck._watch.gradients.listener import GradientListener
+
+            self._listener = GradientListener(self.scope, lambda: self.test, self.say)
+        return self._listener.gradient(*details)
+
+    def step(self, run: Callable[[], Any]) -> Any:
+        if self._listener:
+            with dispatcher.paused():
+                self._listener.between_steps()
+        return run()
 
     def rule(self, *details: Any) -> Any:
         return self._recording().rule(*details)
 
-    def primitive(self, *details: Any) -> Any:
-        return self._recording().primitive(*details)
+    def primitive(self, primitive: Any, params: Any, operands: Any, run: Any) -> Any:
+        if self._listener:
+            self._listener.note_operands(operands)
+        return self._recording().primitive(primitive, params, operands, run)
 
     def _recording(self) -> "Recorder":
         """The recorder, which is made when JAX first does anything.
@@ -65,6 +92,12 @@ class Session:
 
     def stop(self) -> None:
         self._stack.close()
+        if self._listener and self._listener.is_open:
+            import jax
+
+            with dispatcher.paused():
+                self._listener.close()
+            jax.clear_caches()  # The programs that were traced under the watch hold its callbacks.
 
     def findings(self, also: Sequence[Path] = ()) -> Findings:
         """Check what was recorded. `also` lists files that ran without being imported."""
@@ -81,15 +114,35 @@ class Session:
         )
         with dispatcher.paused():
             verifier.verify(recording)
+            gradients = self._findings_of_gradients()
         records = recording.records.items()
+        rules = [self._rule(k, x, verifier.outcomes.get(k, [])) for k, x in records]
         return Findings(
-            rules=tuple(self._rule(k, x, verifier.outcomes.get(k, [])) for k, x in records),
+            rules=(*rules, *gradients.rules),
+            trusted=gradients.trusted,
             files=files,
             unwatched=unwatched,
             touched=tuple((os.path.realpath(file), line) for file, line in recording.touched),
-            lost=tuple(sorted(recording.lost)),
+            lost=(*sorted(recording.lost), *gradients.lost),
             notes=tuple(verifier.notes),
         )
+
+    def _findings_of_gradients(self) -> Findings:
+        listener, self._listener = self._listener, None
+        if listener is None:
+            return Findings()
+        from jgradcheck._watch.gradients.checks import GradientChecks
+
+        def declared_as(line: Any) -> list[str]:
+            return self._items_for(self.settings.declared, line.name, line.file_and_line)
+
+        checks, rows = GradientChecks(declared_as, self.seed), []
+        for loss, call_site in list(listener.histories):
+            history = listener.histories.pop((loss, call_site))  # Its arrays are freed after this.
+            is_intended = self._is_intended(loss.name, loss.file_and_line)
+            rows.append(checks.row(loss, history, is_intended=is_intended))
+        trusted, lost = tuple(sorted(checks.trusted_items)), tuple(sorted(listener.lost))
+        return Findings(rules=tuple(rows), trusted=trusted, lost=lost)
 
     def report(
         self, found: Sequence[Findings], replay: Callable[[str], str], lost: Sequence[str] = ()
@@ -98,7 +151,8 @@ class Session:
         from jgradcheck._watch.summary import Heading, summarised
 
         subject = ", ".join(self.scope.names) or "your code"
-        return summarised(found, Heading(subject, self.settings, self.seed, replay, lost))
+        heading = Heading(subject, self.settings, self.seed, replay, lost, self.gradients)
+        return summarised(found, heading)
 
     def _names(self, name: str, file: str, line: int) -> list[str]:
         """A function's own name, and the names of the variables that hold rules made from it."""
@@ -140,9 +194,13 @@ class Session:
             executions=record.executions,
             declared=tuple(declared),
             trouble=record.trouble,
-            limits_met=tuple(record.limits_met),
+            remarks=tuple(sorted(record.limits_met)),
             outcomes=tuple(outcomes),
         )
+
+
+def _to_stderr(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
 
 
 def _readable_definitions(file: str) -> list[Definition]:

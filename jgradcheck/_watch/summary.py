@@ -26,6 +26,7 @@ class Heading:
         subject: What was watched.
         replay: The command that shows a test's fault again, given the test.
         lost: Notes on findings that are missing.
+        gradients: Whether gradients were watched too.
     """
 
     subject: str
@@ -33,6 +34,7 @@ class Heading:
     seed: int
     replay: Callable[[str], str]
     lost: Sequence[str] = ()
+    gradients: bool = False
 
 
 def summarised(found: Sequence[Findings], heading: Heading) -> Report:
@@ -47,7 +49,8 @@ def summarised(found: Sequence[Findings], heading: Heading) -> Report:
     items = settings.declared
     declared += [tuple(x for x in items if matches(x, [d.name], d.file)) for d in uncalled]
     rows = with_declarations([*rows, *map(_uncalled, uncalled)], declared, settings)
-    unmatched = [item for item in items if not any(item in each for each in declared)]
+    matches_found = [*declared, *(findings.trusted for findings in found)]
+    unmatched = [item for item in items if not any(item in each for each in matches_found)]
     notes += [
         f"`intended` item {x!r} matches no rule." for x in unmatched if x in settings.intended
     ]
@@ -56,13 +59,17 @@ def summarised(found: Sequence[Findings], heading: Heading) -> Report:
         x for x in unmatched if x in settings.known_failures and x not in unwatched and not lost
     ]
     reasons = objections(rows, gone, settings.fail_on)
-    if not any(row.calls for row in rows):
+    if heading.gradients and not any(row.kind == "grad" for row in rows):
+        notes.append(f"No `jax.grad` or `jax.value_and_grad` of {heading.subject} was called.")
+    elif not any(row.calls for row in rows):
         notes.append(f"No custom rule of {heading.subject} was called.")
 
     checked = [(row, row.report) for row in rows if row.report is not None]
     reports = _reports(o for rules in same_rule.values() for rule in rules for o in rule.outcomes)
     wrong = [report for row, report in checked if row.verdict is Verdict.FAIL]
     culprits = {(c.name, c.file, c.line): c for report in wrong for c in report.culprits}
+    of_gradients = (report for row, report in checked if row.kind == "grad")
+    by_severity = sorted(of_gradients, key=lambda report: report.verdict is not Verdict.FAIL)
     return Report(
         kind="watch",
         function=heading.subject,
@@ -77,6 +84,7 @@ def summarised(found: Sequence[Findings], heading: Heading) -> Report:
         ),
         culprits=tuple(culprits.values()),
         rules=tuple(rows),
+        witness=next((report.witness for report in by_severity if report.witness), None),
         notes=tuple(notes),
         evaluations=sum(report.evaluations for report in reports),
         seed=heading.seed,
@@ -93,7 +101,7 @@ def _called(parts: Sequence[CalledRule], heading: Heading) -> RuleResult:
     outcomes = [outcome for outcome in outcomes if outcome.has_derivative] or outcomes
     verdicts = defaultdict(list)
     for outcome in outcomes:
-        verdicts[outcome.signature].append(outcome.verdict)
+        verdicts[outcome.signature, outcome.was_non_finite].append(outcome.verdict)
     verdict = verdict_of_rule(verdicts.values())
     row = RuleResult(
         name=rule.name,
@@ -110,22 +118,25 @@ def _called(parts: Sequence[CalledRule], heading: Heading) -> RuleResult:
     )
     trouble = next((part.trouble for part in parts if part.trouble), "")
     if not outcomes:
-        return replace(row, detail=f"It was called, but {trouble or _NEVER_RAN}.")
+        sentences = [f"It was called, but {trouble or _NEVER_RAN}.", *rule.remarks]
+        return replace(row, detail=" ".join(sentences))
 
     def explains_verdict(outcome: Outcome) -> bool:
         """Whether it has the rule's verdict, and is not outweighed by a pass at its signature."""
-        is_settled = verdict is Verdict.INCONCLUSIVE and Verdict.PASS in verdicts[outcome.signature]
+        alike = verdicts[outcome.signature, outcome.was_non_finite]
+        is_settled = verdict is Verdict.INCONCLUSIVE and Verdict.PASS in alike
         return outcome.verdict is verdict and not is_settled
 
     deciding = list(filter(explains_verdict, outcomes))
-    shown = deciding[0]
+    shown = min(deciding, key=lambda outcome: not outcome.was_non_finite)
     leaves = [leaf for report in _reports(deciding) for leaf in report.leaves]
-    sentences = [shown.detail]
+    sentences = [shown.detail, *(o.detail for o in outcomes if o.was_non_finite and o is not shown)]
     if trouble and verdict is not Verdict.FAIL:
-        sentences.append(f"Another call was not checked: {trouble}.")
+        which = "Another call" if _reports(outcomes) else "It"
+        sentences.append(f"{which} was not checked: {trouble}.")
     own_bugs = {outcome.detail for outcome in outcomes if outcome.hit_own_bug} - {shown.detail}
     sentences += [f"There was another call. {detail}" for detail in sorted(own_bugs)]
-    sentences += sorted({sentence for part in parts for sentence in part.limits_met})
+    sentences += dict.fromkeys(sentence for part in parts for sentence in part.remarks)
     return replace(
         row,
         error=max((x.error for x in leaves if not math.isnan(x.error)), default=math.nan),
@@ -134,9 +145,16 @@ def _called(parts: Sequence[CalledRule], heading: Heading) -> RuleResult:
         ),
         test=shown.test,
         step=shown.step,
-        checked=len({(o.test, o.signature, o.step) for p in parts for o in p.outcomes if o.report is not None}),
+        checked=len(
+            {
+                (o.test, o.signature, o.step)
+                for p in parts
+                for o in p.outcomes
+                if o.report is not None
+            }
+        ),
         executions=row.executions * max(outcome.trips for outcome in outcomes),
-        signatures=tuple(verdicts),
+        signatures=tuple(dict.fromkeys(signature for signature, _ in verdicts if signature)),
         detail=" ".join(filter(None, sentences)),
         replay=heading.replay(shown.test) if verdict is Verdict.FAIL else "",
         report=shown.report,

@@ -1,17 +1,15 @@
 """Check the samples of each rule that was recorded."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
-
-import jax
 
 from jgradcheck._explore.search import search_around
 from jgradcheck._options import VARIATIONS, Options, SearchOptions
 from jgradcheck._problem.arguments import listing
 from jgradcheck._report import phrases
-from jgradcheck._report.results import Cause, Report, Verdict
+from jgradcheck._report.results import Report, Verdict
 from jgradcheck._runtime.errors import Attempt
 from jgradcheck._runtime.progress import Meter
 from jgradcheck._runtime.scope import checking, no_warnings
@@ -21,13 +19,11 @@ from jgradcheck._watch.findings import Outcome
 from jgradcheck._watch.guard import Guard
 from jgradcheck._watch.hijax_rules import has_remat_rule
 from jgradcheck._watch.identity import Identity
-from jgradcheck._watch.policy import verdict_of_call
+from jgradcheck._watch.policy import has_derivative, verdict_of_call
 from jgradcheck._watch.recording import Capture, Recording
 from jgradcheck._watch.replay import Sample, samples
 from jgradcheck._watch.subject import RuleSubject
 
-# At such a point there is no derivative for a rule to get wrong.
-_NO_DERIVATIVE = (Cause.KINK, Cause.JUMP, Cause.UNDEFINED)
 _REMAT_NOTE = "This was under `jax.checkpoint`, where the rule for rematerialisation runs."
 
 Test = Callable[..., bool]  # Takes a rule's name, and the file and line of each of its functions.
@@ -94,12 +90,11 @@ class Verifier:
         if guard.error:
             detail = f"It could not be checked: {guard.reason()}."
             return replace(outcome, detail=detail, hit_own_bug=guard.is_own_bug)
-        troubled = [leaf for leaf in report.leaves if leaf.verdict is not Verdict.PASS]
         return replace(
             outcome,
             verdict=verdict_of_call(report.verdict, in_doubt=bool(doubt)),
             detail=doubt or remark,
-            has_derivative=report.ok or not all(leaf.cause in _NO_DERIVATIVE for leaf in troubled),
+            has_derivative=has_derivative(report),
             report=report,
         )
 
@@ -212,9 +207,7 @@ class Verifier:
 def _as_recorded(capture: Capture, sample: Sample) -> Iterator[None]:
     """Restore JAX's configuration and the rule's Python variables as they were at the call."""
     with checking(), no_warnings(), ExitStack() as stack:
-        mesh, legacy_mesh = capture.meshes
-        stack.enter_context(jax.set_mesh(mesh) if mesh else nullcontext())
-        stack.enter_context(legacy_mesh or nullcontext())
+        stack.enter_context(internals.with_meshes(*capture.meshes))
         stack.enter_context(internals.with_flags(sample.call.flags))
         stack.enter_context(sample.call.state.restored())
         stack.enter_context(hooks.substituting_tracers(sample.closure))

@@ -57,15 +57,21 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="with --gradcheck-watch, also search around the arguments that each rule got",
     )
+    group.addoption(
+        "--gradcheck-gradients",
+        action="store_true",
+        help="check the gradients that the tests take with jax.grad, and explain the first NaN",
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if config.getoption("gradcheck_explore") and not config.getoption("gradcheck_watch"):
+    is_watching = config.getoption("gradcheck_watch") or config.getoption("gradcheck_gradients")
+    if config.getoption("gradcheck_explore") and not is_watching:
         raise pytest.UsageError("--gradcheck-explore needs --gradcheck-watch=PACKAGE beside it.")
     if _runs_no_tests(config):
         return
     collector = _collector(config)
-    if config.getoption("gradcheck_watch"):
+    if is_watching:
         from jgradcheck.testing._watcher import Watcher
 
         config.pluginmanager.register(Watcher(config, collector))

@@ -1,7 +1,8 @@
-"""The part of the pytest plugin behind `--gradcheck-watch`."""
+"""The part of the pytest plugin behind `--gradcheck-watch` and `--gradcheck-gradients`."""
 
 from __future__ import annotations
 
+import os
 import shlex
 from collections.abc import Iterator
 from typing import Any
@@ -37,7 +38,15 @@ class Watcher:
         except (OSError, ValueError) as error:
             raise pytest.UsageError(f"--gradcheck-watch: {error}") from None
         explore, seed = config.getoption("gradcheck_explore"), config.getoption("gradcheck_seed")
-        self._session = Session(scope, settings, explore=explore, seed=seed or 0)
+        gradients = config.getoption("gradcheck_gradients")
+        self._session = Session(
+            scope, settings, explore=explore, seed=seed or 0, gradients=gradients
+        )
+        if gradients:
+            # Output is not captured at this moment, so this copy of it reaches the terminal later.
+            terminal = os.fdopen(os.dup(2), "w", errors="backslashreplace")
+            config.add_cleanup(terminal.close)
+            self._session.say = lambda text: print(f"\n{text}", file=terminal, flush=True)
         self._found: list[Findings] = []
         self._lost: list[str] = []
         self._report: Report | None = None
@@ -64,7 +73,9 @@ class Watcher:
     @pytest.hookimpl(tryfirst=True)  # Before the report's file is written.
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self._session.stop()
-        if session.exitstatus in _CUT_SHORT and not (session.shouldfail or session.shouldstop):
+        is_cut_short = session.exitstatus in _CUT_SHORT
+        is_wanted = session.shouldfail or session.shouldstop or self._session.gradients
+        if is_cut_short and not is_wanted:
             return
         findings = self._session.findings()
         if (output := getattr(self._config, "workeroutput", None)) is not None:
@@ -107,7 +118,8 @@ class Watcher:
             terminalreporter.write_line(str(self._report))
 
     def _flags(self) -> list[str]:
-        return [f"--gradcheck-watch={name}" for name in self._session.scope.names]
+        flags = [f"--gradcheck-watch={name}" for name in self._session.scope.names]
+        return flags + ["--gradcheck-gradients"] * self._session.gradients
 
     def _replay(self, test: str) -> str:
         config, session = self._config, self._session

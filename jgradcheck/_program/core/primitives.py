@@ -29,7 +29,8 @@ from jgradcheck._runtime.scope import current_check
 from jgradcheck._runtime.x64 import enable_x64, x64_enabled
 
 CALLBACKS = {"pure_callback", "io_callback"}
-DEBUGGING = {"debug_callback", "debug_print", "inspect_sharding", "check"}
+GRADIENT_TAP = "jgradcheck_gradient_tap"  # What a watch of gradients adds to a program.
+DEBUGGING = {"debug_callback", "debug_print", "inspect_sharding", "check", GRADIENT_TAP}
 PRODUCTS = {"dot_general", "conv_general_dilated", "ragged_dot_general"}
 # The operations that round their results, as opposed to moving or selecting values.
 ELEMENTARY = {
