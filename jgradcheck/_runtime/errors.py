@@ -83,8 +83,12 @@ def cause_of(error: BaseException) -> str:
     """An error in one line. For a callback's, that is the end of the traceback that XLA quotes."""
     text = str(error).strip()
     if raised := _LAST_LINE_OF_TRACEBACK.findall(text.partition("Traceback (most recent")[2]):
-        return raised[-1]
-    return f"{type(error).__name__}: {text.splitlines()[0] if text else ''}"
+        line = raised[-1]
+    else:
+        line = f"{type(error).__name__}: {text.splitlines()[0] if text else ''}"
+    sentences, _, unfinished = line.rpartition(". ")  # A long message goes on in the next line.
+    is_cut = sentences and not unfinished.endswith(".") and f"{unfinished}\n" in text
+    return sentences if is_cut else line
 
 
 def call_user(fn: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:

@@ -7,6 +7,7 @@ from functools import wraps
 from typing import Any
 
 import jax
+import numpy as np
 
 from jgradcheck._explore import reproduce
 from jgradcheck._explore.checkpoint import checkpointed
@@ -15,8 +16,9 @@ from jgradcheck._options import Options
 from jgradcheck._problem import pose
 from jgradcheck._problem.arguments import Arguments, argument_of, is_floating, parameter_names
 from jgradcheck._problem.intended import RuleAt, departures
+from jgradcheck._problem.problem import Problem
 from jgradcheck._program.core.source import Line, bound_name, labelled
-from jgradcheck._program.core.walk import union
+from jgradcheck._program.core.trace import Program
 from jgradcheck._report.results import Cause, Report, Verdict, Witness
 from jgradcheck._run import report_on
 from jgradcheck._watch import internals
@@ -101,13 +103,21 @@ class RuleSubject:
         problem, (mode,) = pose.check(self.fn, self.args, options, every_float=True), options.modes
         if (traces := problem.traces(mode)) is None:
             return {}
-        paths, first_seed = problem.outputs.paths, len(problem.xs)
-        derivatives = traces.derivative.dependencies[len(paths) :]
+        paths = problem.outputs.paths
         if mode == "rev":
-            has_one = [union(derivatives) >> (first_seed + k) & 1 for k in range(len(paths))]
+            has_one = _outputs_with_gradient(problem, traces.derivative)
         else:
-            has_one = [mask >> first_seed for mask in derivatives]
+            masks = traces.derivative.dependencies[len(paths) :]
+            has_one = [bool(mask >> len(problem.xs)) for mask in masks]
         return {k: path for k, path in enumerate(paths) if not has_one[k] and any(has_one)}
+
+    def is_stop(self, report: Report) -> bool:
+        """Whether it is a primitive like `stop_gradient`: the identity, with a zero derivative."""
+        if not isinstance(self.sample.call.rule, BoundRule):
+            return False
+        operands, results = jax.tree.leaves(self.args), jax.tree.leaves(self.fn(*self.args))
+        is_identity = len(operands) == len(results) and all(map(np.array_equal, operands, results))
+        return is_identity and all(leaf.cause is Cause.ZERO for leaf in report.leaves)
 
     def without_outputs(self, dropped: Collection[int]) -> "RuleSubject":
         @wraps(self.fn)
@@ -167,3 +177,16 @@ class RuleSubject:
         return replace(
             report, witness=Witness(args=self.args, context=None, summary=summary, code=code)
         )
+
+
+def _outputs_with_gradient(problem: Problem, derivative: Program) -> list[bool]:
+    """For each output, whether a random cotangent of it alone gives any gradient."""
+    rng, outputs = np.random.default_rng(0), problem.outputs.arrays
+    gradients = jax.jit(lambda *args: derivative(*args)[len(outputs) :])
+
+    def has_gradient(chosen: int) -> bool:
+        seeds = [rng.uniform(0.5, 1, y.shape) * (k == chosen) for k, y in enumerate(outputs)]
+        typed = (np.asarray(seed, y.dtype) for seed, y in zip(seeds, outputs, strict=True))
+        return any(np.asarray(gradient).any() for gradient in gradients(*problem.xs, *typed))
+
+    return list(map(has_gradient, range(len(outputs))))

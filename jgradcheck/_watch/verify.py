@@ -150,6 +150,10 @@ class Verifier:
         # and a search found the fault somewhere else.
         if report.search and report.search.points > 1:
             return ""
+        if subject.is_stop(report):
+            return (
+                "It stops the gradient of its operand. If that is its job, list it in `intended`."
+            )
         if subject.uses_precomputed(report, options):
             return (
                 "It gives a derivative for an operand that its value does not use, and none for "

@@ -101,6 +101,13 @@ def test_an_audit_checks_each_kind(make, name, kind, factor, verdict):
     assert [(r.name, r.kind, r.verdict) for r in report.rules] == [(name, kind, verdict)]
 
 
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "inconclusive"), (2, "fail")])
+def test_a_primitive_that_only_stops_the_gradient_raises_no_alarm(factor, verdict):
+    stop = primitive("stop", lambda x: factor * x)
+    ad.defjvp(stop, lambda t, _: 0 * t)
+    assert [rule.verdict for rule in called(lambda: stop.bind(X))] == [verdict]
+
+
 def test_the_primitives_of_jax_are_rules_only_if_jax_is_named():
     x = jnp.asarray(X)
     assert not called(lambda: jax.lax.erf(x))

@@ -298,7 +298,9 @@ def test_an_output_without_a_derivative_raises_no_alarm(factor, verdict):
     def solve(x):
         return jnp.sin(x), {"residual": x.sum()}
 
-    solve.defvjp(lambda x: (solve(x), x), lambda x, g: (factor * g[0] * jnp.cos(x),))
+    solve.defvjp(
+        lambda x: (solve(x), x), lambda x, g: (factor * g[0] * jnp.cos(x) + 0 * g[1]["residual"],)
+    )
     (rule,) = watched(lambda: solve(X))
     assert (rule.verdict, "output[1]['residual']" in rule.detail) == (verdict, factor == 1)
 
