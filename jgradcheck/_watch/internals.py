@@ -132,6 +132,11 @@ def manual_axes() -> dict[Any, int]:
     return {name: abstract.shape[name] for name in abstract.manual_axes}
 
 
+def without_variation_types() -> Any:
+    """Inside a `shard_map`: do not track which values differ among the devices."""
+    return config._check_vma(False)
+
+
 def key_impl(aval: Any) -> Any:
     return aval.dtype._impl
 

@@ -66,8 +66,17 @@ def _has_several_devices(context: Any) -> bool:
 
 
 def _debug_callback(receive: Callable[..., Any], *values: Any) -> list[Any]:
-    jax.debug.callback(receive, *values)
+    jax.debug.callback(receive, *map(_gathered, values))
     return []
+
+
+def _gathered(x: Any) -> Any:
+    """XLA warns if it has to gather a sharded array for a callback by itself."""
+    mesh = jax.typeof(x).sharding.mesh
+    if mesh.empty or mesh.manual_axes:
+        return x
+    gather = jax.sharding.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint
+    return gather(x, jax.NamedSharding(mesh, jax.P()))
 
 
 def _batched(operands: Any, axes: Any, *, receive: Callable[..., Any]) -> Any:

@@ -60,8 +60,8 @@ def entries_that_matter(
             box[axis] = slice(start, stop)
     named = [_described(loss.paths[loss.positions[i]], inputs[i], box) for i, box in boxes.items()]
     is_only_cause = is_finite_with(boxes, inside=False)
-    ending = "With other values there, it is finite" if is_only_cause else "Other entries do too"
-    return f"What makes it so is {' together with '.join(named)}. {ending}."
+    ending = "" if is_only_cause else " Other entries have the same effect."
+    return f"In the batch, what matters is {' together with '.join(named)}.{ending}"
 
 
 def _disturbed(x: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -114,12 +114,13 @@ class GradientChecks:
         self, execution: Execution, harmless: list[np.ndarray] | None
     ) -> tuple[Report | None, str]:
         """The check, if one could be made, and a sentence for the row."""
-        loss, shards = execution.loss, execution.shards
+        loss, devices = execution.loss, iter(sorted(execution.shards))
         if execution.leaves:
-            shards = [inputs for inputs in shards if not batch.is_finite(loss, inputs)]
-        if not shards:
+            devices = (k for k in devices if not batch.is_finite(loss, execution.shards[k]))
+        if (device := next(devices, None)) is None:
             return None, _NOT_REPRODUCED
-        arguments = loss.arguments(shards[0])
+        inputs = execution.shards[device]
+        arguments = loss.arguments(inputs)
         wrt = {loss.paths[k] for k in loss.differentiated}
         options = Options(wrt=wrt.__contains__, seed=self._seed, progress=False)
         problem = pose.check(loss.function, arguments, options, every_float=True)
@@ -128,7 +129,8 @@ class GradientChecks:
             problem = pose.check(loss.function, arguments, options, every_float=True)
         report, sentence = report_on(loss.function, problem, options, "check"), ""
         if execution.leaves:
-            report, sentence = non_finite.explained(report, problem, execution, shards[0], harmless)
+            report, sentence = non_finite.explained(report, problem, execution, inputs, harmless)
+            sentence = f"{_which_part(execution, device)} {sentence}".strip()
         elif report.verdict is Verdict.INCONCLUSIVE:
             leaf = next(leaf for leaf in report.leaves if leaf.verdict is Verdict.INCONCLUSIVE)
             sentence = f"{leaf.path}: {leaf.detail}"
@@ -141,7 +143,7 @@ class GradientChecks:
     def _to_trust(self, problem: Problem) -> list[Declaration]:
         """A watch cannot ask what a stop is for. It trusts those, samplers and declared rules."""
         items: dict[Declaration, None] = {}
-        for departure in intended.departures(problem.program) if problem.program else ():
+        for departure in intended.departures(problem.program.pruned) if problem.program else ():
             if rule_kind(departure.site):
                 declared = [x for owner in departure.owners for x in self._declared_as(owner)]
                 if not declared:
@@ -152,3 +154,11 @@ class GradientChecks:
                 items[intended.ALL_STOPS if departure.is_stop else departure.name] = None
             self._trusted[str(departure)] = None
         return list(items)
+
+
+def _which_part(execution: Execution, device: int) -> str:
+    """A sentence on whose arguments these are, if the gradient is taken for several at once."""
+    example, has_devices = execution.summary.example, execution.loss.devices > 1
+    parts = [f"example {example} of the `vmap`"] * (example is not None)
+    parts += [f"device {device}"] * has_devices
+    return f"The arguments are those of {' on '.join(parts)}." if parts else ""

@@ -19,7 +19,7 @@ class Execution:
     """One execution of a gradient.
 
     Attributes:
-        shards: The loss's inputs on the host, once for each device that handed them over.
+        shards: The loss's inputs on the host, for each device that handed them over.
         lowest: The least value that each scalar input has had at a later execution, by its path.
         lowered_at: The first later step at which one of those was smaller than it is here.
         scale: The path of the loss scale, once that is known to be why the gradient overflowed.
@@ -29,7 +29,7 @@ class Execution:
     test: str
     step: int
     summary: Summary
-    shards: list[list[np.ndarray]] = field(default_factory=list)
+    shards: dict[int, list[np.ndarray]] = field(default_factory=dict)
     lowest: dict[str, float] = field(default_factory=dict)
     lowered_at: int = 0
     scale: str = ""
@@ -44,12 +44,12 @@ class Execution:
         """The paths of the leaves whose gradient was not finite."""
         return [self.loss.paths[self.loss.differentiated[k]] for k in self.summary.non_finite]
 
-    def add_shard(self, inputs: list[np.ndarray]) -> None:
+    def add_shard(self, device: int, inputs: list[np.ndarray]) -> None:
         """An array that is the same on an earlier device, as the weights are, is kept once."""
-        for earlier in self.shards[:1]:
-            pairs = zip(earlier, inputs, strict=True)
+        if self.shards:
+            pairs = zip(next(iter(self.shards.values())), inputs, strict=True)
             inputs = [old if old.tobytes() == new.tobytes() else new for old, new in pairs]
-        self.shards.append(inputs)
+        self.shards[device] = inputs
 
     def note_later(self, later: "Execution") -> None:
         own = self.scalars
@@ -67,8 +67,8 @@ class History:
         announce: Tells the user of a gradient that is not finite.
         calls: How often Python took the gradient here.
         samples: Executions with a finite gradient.
-        non_finite: The first execution whose gradient was not finite though its loss was, and the
-            first where neither was.
+        non_finite: The first execution whose gradient was not finite with a NaN among its inputs,
+            and the first without one.
         suspects: Further such executions, which may be the overflow of a loss scale.
         overflows: The steps at which that was so, and the scale then came down.
         patience: The most executions that it took to come down.
@@ -128,7 +128,7 @@ class History:
         for kept in (*self.non_finite.values(), *self.suspects):
             if (kept.test, kept.step) == (execution.test, execution.step):
                 return kept  # It is the same step, on another device.
-        if execution.summary.is_value_finite in self.non_finite:
+        if self._has_one_like(execution):
             return None
         scalars = execution.scalars.items()
         if not any(x >= _MIN_LOSS_SCALE or path in self.scales for path, x in scalars):
@@ -147,8 +147,13 @@ class History:
         """Take an execution for a real fault, and not for the overflow of a loss scale."""
         if execution in self.suspects:
             self.suspects.remove(execution)
-        if self.non_finite.setdefault(execution.summary.is_value_finite, execution) is execution:
+        if not self._has_one_like(execution):
+            self.non_finite[execution.summary.has_nan_input] = execution
             self.announce(execution, False)
+
+    def _has_one_like(self, execution: Execution) -> bool:
+        """After a NaN that the loss itself made, those in the weights are only its consequence."""
+        return False in self.non_finite or execution.summary.has_nan_input in self.non_finite
 
 
 def _room_for(loss: Loss, least: int) -> int:

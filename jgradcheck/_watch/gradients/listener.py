@@ -41,7 +41,7 @@ class GradientListener:
         self.histories: dict[tuple[Line, str], History] = {}
         self.lost: set[str] = set()
         self.is_open, self.test, self.lock = True, test, threading.RLock()
-        self.tickets, self.awaited = itertools.count(1), dict[int, Execution]()
+        self.tickets, self.awaited = itertools.count(1), dict[int, tuple[Execution, int]]()
         self.arrays: dict[int, np.ndarray] = {}  # The last copy of each closed-over NumPy array.
         self._scope, self._say, self._thread = scope, say, threading.local()
 
@@ -67,7 +67,7 @@ class GradientListener:
 
         def tapped(gradient: Any) -> None:
             with Guard("record the arguments of a loss") as guard:
-                self._tap(history, Loss(entries[0], used, self._scope), value, gradient)
+                self._tap(history, Loss(entries[0], used, self._scope), gradient)
             _note(history, guard)
 
         return value, _TappedPullback(pullback, tapped), *aux
@@ -89,7 +89,7 @@ class GradientListener:
         self.histories[key].calls += 1
         return self.histories[key]
 
-    def _tap(self, history: History, loss: Loss, value: Any, gradient: Any) -> None:
+    def _tap(self, history: History, loss: Loss, gradient: Any) -> None:
         inputs = dict(zip(loss.positions, loss.inputs(), strict=True))
         scalars = [inputs[k] for k in loss.scalars]
         leaves = list(filter(is_floating, jax.tree.leaves(gradient)))
@@ -101,7 +101,7 @@ class GradientListener:
             )
         receiver = _Receiver(self, history, loss, has_inputs=bool(inputs))
         with jax.transfer_guard("allow"), jax.debug_nans(False), jax.debug_infs(False):
-            tap(receiver, value, leaves, scalars, list(inputs.values()), internals.manual_axes())
+            tap(receiver, leaves, scalars, list(inputs.values()), internals.manual_axes())
         loss.release_inputs()
 
     def between_steps(self) -> None:
@@ -149,14 +149,18 @@ class _Receiver:
         with Guard("count the execution of a gradient") as guard, listener.lock:
             execution = self.history.hear(self.loss, listener.test(), summary)
             if execution and self.has_inputs:
-                listener.awaited[ticket := next(listener.tickets)] = execution
-        _note(self.history, guard)
+                listener.awaited[ticket := next(listener.tickets)] = execution, summary.device
+        self.note(guard)
         return ticket
 
     def keep(self, ticket: int, inputs: list[np.ndarray]) -> None:
         with Guard("keep the arguments of a loss") as guard, self.listener.lock:
-            self.listener.awaited.pop(ticket).add_shard(inputs)
+            execution, device = self.listener.awaited.pop(ticket)
+            execution.add_shard(device, inputs)
             self.loss.keep_numpy_arrays(self.listener.arrays)
+        self.note(guard)
+
+    def note(self, guard: Guard) -> None:
         _note(self.history, guard)
 
 

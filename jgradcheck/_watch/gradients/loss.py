@@ -5,6 +5,7 @@ its side effects, so we keep the function, and note which of its inputs change f
 """
 
 import inspect
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -75,12 +76,14 @@ class Loss:
         scalars: Where the real scalars are that are not differentiated. One may be a loss scale.
         is_staged: Whether the call was being traced into a jaxpr.
         axes: The sizes of the named axes around the call.
+        devices: On how many devices of a `shard_map` or `pmap` it runs.
     """
 
     def __init__(self, entry: Entry, used: Collection[int], scope: Scope) -> None:
         self.entry = entry = entry.normalised()
         self.line, self.is_staged = defined_at(entry.function), internals.is_staging()
         self.axes, self._flags = internals.named_axes(), internals.context_flags()
+        self.devices = math.prod(internals.manual_axes().values())
         self._meshes = internals.present_meshes()
 
         def changes(leaf: Any) -> bool:

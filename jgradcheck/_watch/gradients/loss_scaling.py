@@ -45,6 +45,6 @@ def _scale_behind(execution: Execution) -> str:
 
     with Guard("run a loss without its scale"), loss.as_recorded():
         for position in loss.scalars if execution.shards else ():
-            if all(vanishes(inputs, position) for inputs in execution.shards):
+            if all(vanishes(inputs, position) for inputs in execution.shards.values()):
                 return loss.paths[position]
     return ""

@@ -35,11 +35,12 @@ def explained(
     loss = execution.loss
     if report.verdict is not Verdict.FAIL and (given := _non_finite_arguments(execution, inputs)):
         return report, f"That came in with the arguments, and no gradient is at fault: {given}."
-    gradient = loss.value_and_gradient(loss.arguments(inputs))[1]
+    value, gradient = loss.value_and_gradient(loss.arguments(inputs))
+    detail = _NO_DERIVATIVE if np.isfinite(np.asarray(value)) else _LOSS_NOT_FINITE
     non_finite = [k for k, leaf in enumerate(gradient) if not np.isfinite(np.asarray(leaf)).all()]
     leaves = list(report.leaves)
     for k in non_finite:
-        leaves[k] = _as_failure(leaves[k], np.asarray(gradient[k]), execution)
+        leaves[k] = _as_failure(leaves[k], np.asarray(gradient[k]), detail)
     culprits = report.culprits or _origins(problem, non_finite)
     verdict = worst(leaf.verdict for leaf in leaves)
     report = replace(report, verdict=verdict, leaves=tuple(leaves), culprits=culprits)
@@ -70,7 +71,7 @@ def _mended(x: np.ndarray) -> np.ndarray:
     return np.where(finite, x, x[finite].mean() if finite.any() else 0.5).astype(x.dtype)
 
 
-def _as_failure(leaf: LeafResult, gradient: np.ndarray, execution: Execution) -> LeafResult:
+def _as_failure(leaf: LeafResult, gradient: np.ndarray, detail: str) -> LeafResult:
     if leaf.verdict is Verdict.FAIL:
         return leaf
     index = tuple(np.argwhere(~np.isfinite(gradient))[0].tolist())
@@ -80,7 +81,7 @@ def _as_failure(leaf: LeafResult, gradient: np.ndarray, execution: Execution) ->
         verdict=verdict_of_non_finite(),
         cause=Cause.NON_FINITE,
         error=np.inf,
-        detail=_NO_DERIVATIVE if execution.summary.is_value_finite else _LOSS_NOT_FINITE,
+        detail=detail,
         index=index,
         analytic=gradient[index].item(),
         **unmeasured,
