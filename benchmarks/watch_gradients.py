@@ -20,7 +20,8 @@ from models import transformer
 import jgradcheck
 
 STEPS = 200
-OPTIMISER = optax.adam(1e-4)
+ADAM = optax.adam(1e-4)
+CLIPPED = optax.chain(optax.clip_by_global_norm(1.0), ADAM)
 
 
 def mlp():
@@ -35,16 +36,16 @@ def mlp():
     return loss, params
 
 
-def run(loss, params, *, is_watched):
+def run(loss, params, optimiser, *, is_watched):
     """The seconds that a step takes, those of the checks, and the last parameters."""
 
     def update(params, state):
-        updates, state = OPTIMISER.update(jax.grad(loss)(params), state)
+        updates, state = optimiser.update(jax.grad(loss)(params), state)
         return optax.apply_updates(params, updates), state
 
     step, params = jax.jit(update, donate_argnums=(0, 1)), jax.tree.map(jnp.copy, params)
     with jgradcheck.watch(__file__, gradients=True) if is_watched else nullcontext() as watch:
-        params, state = jax.block_until_ready(step(params, OPTIMISER.init(params)))
+        params, state = jax.block_until_ready(step(params, optimiser.init(params)))
         start = time.perf_counter()
         for _ in range(STEPS - 1):
             params, state = step(params, state)
@@ -54,15 +55,15 @@ def run(loss, params, *, is_watched):
     return (end - start) / (STEPS - 1), time.perf_counter() - end, params
 
 
-def measure(name, loss, params, repeats):
-    run(loss, params, is_watched=True)
-    pairs = [[run(loss, params, is_watched=flag) for flag in (False, True)] for _ in range(repeats)]
+def measure(name, repeats, *job):
+    run(*job, is_watched=True)
+    pairs = [[run(*job, is_watched=flag) for flag in (False, True)] for _ in range(repeats)]
     step = statistics.median(plain[0] for plain, _ in pairs)
     slowdown = statistics.median(watched[0] / plain[0] for plain, watched in pairs)
     checks = statistics.median(watched[1] for _, watched in pairs)
     is_same = jax.tree.all(jax.tree.map(jnp.array_equal, pairs[0][0][2], pairs[0][1][2]))
     print(
-        f"{name}: a step takes {1000 * step:.3g} ms, and {slowdown:.2f} times that while recording. "
+        f"{name}: a step takes {1000 * step:.3g} ms, and {slowdown:.2f} times that if watched. "
         f"The checks take {checks:.2g} s, or {checks / step:,.0f} steps. Same bits: {is_same}."
     )
 
@@ -72,5 +73,7 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=3)
     repeats = parser.parse_args().repeats
     with mock.patch("jax.clear_caches"):  # A watch clears them, and compilation is not timed here.
-        measure("Small MLP", *mlp(), repeats)
-        measure("15M transformer", *transformer(8, 384, 32, vocabulary=2048), repeats)
+        measure("Small MLP", repeats, *mlp(), ADAM)
+        model = transformer(8, 384, 32, vocabulary=2048)
+        measure("15M transformer", repeats, *model, ADAM)
+        measure("The same with a clipped gradient", repeats, *model, CLIPPED)

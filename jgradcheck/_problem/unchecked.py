@@ -73,7 +73,7 @@ def _is_float(leaf: Any) -> bool:
 def _entries(path: str, leaf: Any, test: Any) -> str:
     x = to_host(leaf)
     where = test(x)
-    first = np.unravel_index(np.argmax(where), x.shape)
+    first = tuple(map(int, np.unravel_index(np.argmax(where), x.shape)))
     word, more = "NaN" if test is np.isnan else str(x[first]), np.count_nonzero(where) - 1
     others = f", as {'is' if more == 1 else 'are'} {more:,} more of its entries" if more else ""
     return f"{indexed(path, first)} is {word}{others}"

@@ -35,7 +35,8 @@ def save_witness(path: os.PathLike[str], witness: Witness) -> str:
 
         skeleton = jax.tree.map_with_path(store, argument)
         encoded = arrays.encode(skeleton)
-        if jax.tree.structure(arrays.decode(encoded)) == jax.tree.structure(skeleton):
+        structures: list[Any] = list(map(jax.tree.structure, [skeleton, arrays.decode(encoded)]))
+        if structures[0] == structures[1]:
             skeletons[name] = encoded
     structure = {"format_version": _FORMAT_VERSION, "names": witness.names}
     stored[_STRUCTURE] = np.array(json.dumps(structure | {"types": types, "plain": skeletons}))
@@ -107,7 +108,7 @@ def load_witness(path: str | os.PathLike[str], /, **templates: Any) -> tuple[Any
     return arguments
 
 
-def _typed(array: np.ndarray, kind: str) -> Any:
+def _typed(array: Any, kind: str) -> Any:
     import jax
 
     if kind.startswith("key "):

@@ -19,7 +19,7 @@ CLOSED_OVER_BYTES = 2**26
 BYTES = 2 * 2**30
 
 # For each place that takes a gradient, this many sampled steps are kept: the first and the latest.
-GRADIENT_SAMPLES = 4
+GRADIENT_SAMPLES = 3
 # And this many steps that may be the overflow of a loss scale, until they have been examined.
 OVERFLOW_SUSPECTS = 2
 # With the two steps whose gradient was not finite, that bounds the copies of a loss's inputs.

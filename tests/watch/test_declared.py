@@ -84,5 +84,5 @@ def test_fail_on(watch_shop):
     assert watch_shop('fail_on = ["not called"]', new=1).verdict == "fail"
     assert watch_shop("", at=float("nan"), new=1).verdict == "inconclusive"
     assert watch_shop('fail_on = ["inconclusive"]', at=float("nan"), new=1).verdict == "fail"
-    with pytest.raises(ValueError, match="holds 'skipped'. Choose from 'inconclusive' and"):
+    with pytest.raises(ValueError, match=r"holds 'skipped'\. Choose from 'inconclusive' and"):
         watch_shop('fail_on = ["skipped"]')

@@ -136,7 +136,7 @@ def test_a_jax_that_lacks_a_patched_function_is_refused(monkeypatch):
     patched = lambda: (jax.custom_vjp.__call__, pjit._infer_params, stages.Traced.lower)  # noqa: E731
     before = patched()
     monkeypatch.delattr(api, "_nan_check_posthook")
-    refusal = pytest.raises(RuntimeError, match="A watch cannot run with JAX .*_nan_check_posthook")
+    refusal = pytest.raises(RuntimeError, match=r"cannot run with JAX .*_nan_check_posthook")
     with refusal, jgradcheck.watch(__file__):
         pass
     assert patched() == before

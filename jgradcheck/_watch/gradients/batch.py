@@ -85,4 +85,4 @@ def _described(path: str, x: np.ndarray, box: Box) -> str:
     name = f"{path}[{', '.join(indices)}]" if set(indices) - {":"} else path
     if not values.size or len(np.unique(values)) > 1:
         return name
-    return f"{name}, which is {'all ' * (values.size > 1)}{values[0].item():g}"
+    return f"{name}, which is {'all ' * (values.size > 1)}{values[0].item() + 0:g}"  # Not -0.

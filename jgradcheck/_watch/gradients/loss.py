@@ -98,6 +98,7 @@ class Loss:
         known = set(map(id, jax.tree.leaves(named[len(given) :])))
         reached = [] if internals.is_outside_traces() else _tracers_near(entry.function, given)
         unnamed = [x for x in reached if id(x) in used and id(x) not in known]
+        self._tree: Any
         keyed, self._tree = jax.tree.flatten_with_path((*named, *[unnamed] * bool(unnamed)))
         positional = parameter_names(entry.function, len(entry.args))
         positional = [x if x.isidentifier() else f"arg{k}" for k, x in enumerate(positional)]

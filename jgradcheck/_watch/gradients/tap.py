@@ -7,7 +7,7 @@ arguments as well. Only then are they copied.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any, Protocol
 
 import jax
@@ -66,7 +66,7 @@ def tap(
 ) -> None:
     """It reads nothing but the gradient and the inputs, which the program holds anyway.
 
-    To read even the loss's value would make XLA fuse the program otherwise, and change its last bits.
+    Reading even the loss's value would make XLA fuse the program otherwise, and change last bits.
     """
     position = [jax.lax.axis_index(name) for name in mesh_axes]
     packed = _packed(list(gradient), list(scalars), position, tuple(mesh_axes.values()))
@@ -118,7 +118,9 @@ def _lowering(context: Any, *operands: Any, receiver: Receiver, leaves: int, exa
             record(lambda got: receiver.keep(int(got[0]), got[1]), (ticket, list(inputs)))
 
         is_finite = packed[_FLAGS : _FLAGS + leaves].all()
-        packed = packed.at[_HAS_NAN_INPUT].set(jax.lax.cond(is_finite, lambda: False, has_nan_input))
+        packed = packed.at[_HAS_NAN_INPUT].set(
+            jax.lax.cond(is_finite, lambda: False, has_nan_input)
+        )
         ticket = ask(lambda x: receiver.hear(_unpacked(x, leaves, examples)), packed)
         jax.lax.cond(ticket > 0, hand_over, lambda: None)
         return []

@@ -33,8 +33,8 @@ def entering(call: GradientCall, entries: list[Entry]) -> Iterator[None]:
     if function is not wrapper and _is_from(wrapper, "flax.nnx"):
         # NNX takes its modules apart for JAX. They are whole again only where the loss is entered.
         def spy(*args: Any, **kwargs: Any) -> Any:
-            marked = jax.tree.map(_marked_if_followed, (args, kwargs))
-            entries.append(Entry(function, *marked, wrapper.has_aux))
+            marked, keywords = jax.tree.map(_marked_if_followed, (args, kwargs))
+            entries.append(Entry(function, marked, keywords, wrapper.has_aux))
             return function(*args, **kwargs)
 
         wrapper.f = spy
