@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from jgradcheck._report.errors import InconclusiveError as InconclusiveError
     from jgradcheck._report.results import Cause as Cause
     from jgradcheck._report.results import Culprit as Culprit
+    from jgradcheck._report.results import Estimator as Estimator
     from jgradcheck._report.results import LeafResult as LeafResult
     from jgradcheck._report.results import Report as Report
     from jgradcheck._report.results import RuleResult as RuleResult
@@ -48,6 +49,7 @@ __getattr__, __dir__, __all__ = lazy_exports(
         "._report.results": [
             "Cause",
             "Culprit",
+            "Estimator",
             "LeafResult",
             "Report",
             "RuleResult",

@@ -6,6 +6,7 @@ from typing import Any, Unpack
 
 from jgradcheck._explore.search import search_around
 from jgradcheck._options import (
+    OF_EXPECTATIONS,
     ONLY_OF_CHECK,
     SEARCH_SECONDS,
     VARIATIONS,
@@ -14,14 +15,16 @@ from jgradcheck._options import (
     Declaration,
     Options,
     SearchOptions,
+    SingleDrawOptions,
     Wrt,
 )
 from jgradcheck._problem import pose
+from jgradcheck._problem.expectation import expectation
 from jgradcheck._problem.gradient import prepared
 from jgradcheck._report.errors import require_pass
 from jgradcheck._report.listeners import publish
 from jgradcheck._report.results import Report
-from jgradcheck._run import report_on, report_on_rules
+from jgradcheck._run import report_on, report_on_expectation, report_on_rules
 from jgradcheck._runtime.progress import progress_bar
 from jgradcheck._runtime.scope import checking
 
@@ -43,6 +46,8 @@ def check(
     has_aux: bool = False,
     intended: Sequence[Declaration] = (),
     grad: Callable[..., Any] | bool | None = None,
+    average_over: str | int | None = None,
+    max_draws: int | None = None,
 ) -> Report:
     """Compare the derivatives of `fn(*args)` by autodiff, or by `grad`, with finite differences.
 
@@ -76,6 +81,9 @@ def check(
             returns what `jax.grad` or `jax.jacobian` would for `wrt`. Without `wrt`, that is the
             first argument, or the leading arguments if it returns a tuple that matches them. It
             may be JAX code or NumPy code. True means that `fn` returns `(value, gradient)`.
+        average_over: The path or position of a PRNG key among the arguments. The check then judges
+            whether the gradient's mean over keys is the gradient of the function's mean.
+        max_draws: With `average_over`, the most draws to spend. None takes about a minute's worth.
 
     Returns:
         The report. A wrong gradient is a verdict, not an exception.
@@ -98,9 +106,14 @@ def check(
         has_aux,
         intended,
         grad,
+        average_over,
+        max_draws,
     )
     with checking(), prepared(fn, args, options) as (function, point, options):
-        report = report_on(fn, pose.check(function, point, options), options, "check")
+        if average_over is None:
+            report = report_on(fn, pose.check(function, point, options), options, "check")
+        else:
+            report = report_on_expectation(fn, expectation(function, point, options), options)
     return publish(report)
 
 
@@ -129,8 +142,8 @@ def compare(
 ) -> Report:
     """Check that `fn` has the values and the derivatives of a plain implementation, `reference`.
 
-    It takes the options of `check`, except `surrogate` and `grad`. With `has_aux`, both return a
-    pair. With `intended`, the reference gives the values, and the derivatives are judged as by
+    It takes the options of `check`, except `surrogate`, `grad` and `average_over`. With `has_aux`,
+    both return a pair. With `intended`, the reference gives the values, and the derivatives are judged as by
     `check`.
     """
     if not callable(reference):
@@ -147,8 +160,8 @@ def compare(
 def audit(fn: Callable[..., Any], *args: Any, **options: Unpack[CommonOptions]) -> Report:
     """Check every custom rule inside `fn`, each alone, at the values that it sees in `fn(*args)`.
 
-    It takes the options of `check`, except `surrogate` and `grad`. The report's leaves are the
-    rules' operands. With no rule to check, the verdict is inconclusive.
+    It takes the options of `check`, except `surrogate`, `grad` and `average_over`. The report's
+    leaves are the rules' operands. With no rule to check, the verdict is inconclusive.
     """
     parsed = Options.parse(options, without=ONLY_OF_CHECK)
     with checking():
@@ -164,7 +177,7 @@ def explore(
     budget: int | None = None,
     timeout: float = SEARCH_SECONDS,
     reference: Callable[..., Any] | None = None,
-    **options: Unpack[CheckOptions],
+    **options: Unpack[SingleDrawOptions],
 ) -> Report:
     """Search around one ordinary example for a place where the gradient of `fn` is wrong.
 
@@ -179,13 +192,13 @@ def explore(
             `math.inf`. A compilation that is under way is finished, and a find is still explained.
         reference: A plain version of `fn`. The search is then for a place where `fn` departs from
             it, in value or gradient, as `compare` judges that.
-        **options: Those of `check`.
+        **options: Those of `check`, except `average_over` and `max_draws`.
 
     Returns:
         A failure with the simplest find as its `witness`, or else a pass whose `search` says what
         was tried and what was left out. Points without a derivative are counted and skipped.
     """
-    parsed = Options.parse(options)
+    parsed = Options.parse(options, without=OF_EXPECTATIONS)
     search = SearchOptions({} if within is None else within, vary, budget, timeout, reference)
     if reference is not None and parsed.surrogate is not None:
         raise TypeError(

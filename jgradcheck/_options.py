@@ -13,7 +13,9 @@ Declaration = str | Callable[..., Any]
 
 MODES = ("rev", "fwd", "lin")
 VARIATIONS = ("values", "integers", "shapes", "contexts")
-ONLY_OF_CHECK = ("surrogate", "grad")  # The options that `compare` and `audit` lack.
+OF_EXPECTATIONS = ("average_over", "max_draws")  # The options that `explore` lacks.
+ONLY_OF_CHECK = ("surrogate", "grad", *OF_EXPECTATIONS)  # Those that `compare` and `audit` lack.
+_MIN_DRAWS = 1024  # With fewer, not even a tail can be judged.
 SEARCH_SECONDS = 60.0  # About as long as anyone waits for one test.
 
 # Even for the sine, order 8 takes seconds, order 10 minutes, and order 12 would take an hour.
@@ -37,12 +39,19 @@ class CommonOptions(TypedDict, total=False):
     intended: Sequence[Declaration]
 
 
-class CheckOptions(CommonOptions, total=False):
+class SingleDrawOptions(CommonOptions, total=False):
+    """The keywords of `check` that `explore` shares."""
+
     surrogate: Callable[..., Any] | None
     grad: Callable[..., Any] | bool | None
 
 
-class ExploreOptions(CheckOptions, total=False):
+class CheckOptions(SingleDrawOptions, total=False):
+    average_over: str | int | None
+    max_draws: int | None
+
+
+class ExploreOptions(SingleDrawOptions, total=False):
     within: Mapping[str, tuple[float, float]] | None
     vary: Sequence[str]
     budget: int | None
@@ -68,6 +77,8 @@ class Options:
     has_aux: bool = False
     intended: Sequence[Declaration] = ()
     grad: Callable[..., Any] | bool | None = None
+    average_over: str | int | None = None
+    max_draws: int | None = None
 
     @staticmethod
     def parse(options: Mapping[str, Any], *, without: Collection[str] = ()) -> "Options":
@@ -112,6 +123,28 @@ class Options:
             object.__setattr__(self, "grad", None)
         if self.grad is not None:
             self._validate_grad()
+        if self.average_over is not None:
+            self._validate_average()
+        elif self.max_draws is not None:
+            raise ValueError('`max_draws` needs `average_over`, as in average_over="key".')
+
+    def _validate_average(self) -> None:
+        if isinstance(self.average_over, bool) or not isinstance(self.average_over, str | Integral):
+            _reject("average_over", self.average_over, 'the path or position of a key, as in "key"')
+        if self.max_draws is not None:
+            require_integer("max_draws", self.max_draws, least=_MIN_DRAWS)
+        reasons = {
+            "order": "only first derivatives are averaged",
+            "modes": "the estimator is what reverse mode gives",
+            "exhaustive": "the draws are spent on the directions where a bias would show",
+            "max_rounding": "the estimator is judged in its own dtypes",
+            "intended": "the stops and rules of an estimator are what is being judged",
+        }
+        for name, reason in reasons.items():
+            if getattr(self, name) != getattr(Options, name):
+                raise ValueError(
+                    f"`{name}` cannot be used with `average_over`, since {reason}. Leave it out."
+                )
 
     def _validate_grad(self) -> None:
         if not (callable(self.grad) or self.grad is True):

@@ -3,13 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
+from jgradcheck._evaluate.draws import Sampler
+from jgradcheck._explain.expectation import report_of
 from jgradcheck._explain.report import ReportBuilder
 from jgradcheck._judge.findings import Decision
 from jgradcheck._measure.judged import Judged, shown
 from jgradcheck._measure.leaf import decide
+from jgradcheck._measure.rounds import play_rounds
 from jgradcheck._measure.rules import Inspector
 from jgradcheck._measure.subcheck import Subcheck, subchecks
 from jgradcheck._options import Options
+from jgradcheck._problem.expectation import Expectation
 from jgradcheck._problem.problem import Problem
 from jgradcheck._program.analyses.suspects import rules_of
 from jgradcheck._report.results import Report
@@ -46,6 +50,16 @@ def report_on_rules(fn: Callable[..., Any], problem: Problem, options: Options) 
     inspector = Inspector(problem, options, meter, decide, tries_real_cotangents=True)
     report.add_audit(inspector.inspect(rules_of(program, of_every_kind=True)), inspector)
     return report.build("audit")
+
+
+def report_on_expectation(fn: Callable[..., Any], problem: Expectation, options: Options) -> Report:
+    """Check whether an estimator is unbiased."""
+    with progress_bar(1, options.progress) as meter:
+        meter.doing = "drawing"
+        sampler = Sampler(problem, options, meter)
+        leaves = play_rounds(sampler, options)
+        meter.doing = "diagnosing"
+        return report_of(fn, sampler, leaves, int(options.seed))
 
 
 def decisions(problem: Problem, options: Options, meter: Meter) -> list[Decision]:

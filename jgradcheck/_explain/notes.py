@@ -12,6 +12,7 @@ from jgradcheck._options import Declaration
 from jgradcheck._problem.arguments import argument_of, listing
 from jgradcheck._problem.intended import name_of
 from jgradcheck._problem.problem import Problem
+from jgradcheck._program.analyses.draws import draws_of
 from jgradcheck._program.analyses.inner_gradients import is_training_step
 from jgradcheck._program.core.source import defined_at
 from jgradcheck._report.phrases import ratio
@@ -44,6 +45,14 @@ def of_non_finite_arguments(problem: Problem, leaves: Sequence[LeafResult]) -> I
     causes = Cause.UNDEFINED, Cause.NON_FINITE, Cause.UNRESOLVED
     if any(leaf.cause in causes for leaf in leaves) and (words := problem.non_finite()):
         yield f"The arguments are not all finite: {words}."
+
+
+def of_one_draw(problem: Problem) -> Iterator[str]:
+    if problem.program and draws_of(problem.program, len(problem.xs)).needs_averaging:
+        yield (
+            "The function draws random numbers, and this verdict holds for this draw only. To "
+            "judge the gradient's mean, pass the key's name, as in average_over=\"key\"."
+        )
 
 
 def of_evaluators(evaluators: Evaluators) -> Iterator[str]:

@@ -80,6 +80,8 @@ class ReportBuilder:
         deliberate = self.deliberate if self.problem.claim.takes_options else []
         to_paste = notes.line_to_paste(self.options.intended, deliberate)
         given = notes.of_non_finite_arguments(self.problem, self.leaves)
+        is_plain_check = kind == "check" and self.problem.claim.takes_options
+        random = notes.of_one_draw(self.problem) if is_plain_check else ()
         return Report(
             kind=kind,
             function=defined_at(self.fn).name,
@@ -88,7 +90,9 @@ class ReportBuilder:
             leaves=tuple(self.leaves),
             culprits=tuple(reversed(first_of_each.values())),
             rules=tuple(self.rules),
-            notes=tuple(dict.fromkeys([*to_paste, *given, *self.problem.notes, *self.notes])),
+            notes=tuple(
+                dict.fromkeys([*to_paste, *given, *random, *self.problem.notes, *self.notes])
+            ),
             evaluations=self.meter.evaluations,
             seed=int(self.options.seed),
             backend=self.problem.backend,

@@ -35,6 +35,7 @@ class Fault(Enum):
     LOST_IN_DTYPE = auto()
     IMPRECISE_RULE = auto()
     OVER_MAX_ROUNDING = auto()
+    BIASED = auto()
 
 
 class Doubt(Enum):
@@ -57,6 +58,10 @@ class Doubt(Enum):
     VALUE_OVERFLOWS = auto()
     FLAT_IN_DTYPE = auto()
     ROUNDING_UNKNOWN = auto()
+    TOO_FEW_DRAWS = auto()
+    HEAVY_TAIL = auto()
+    RARE_EVENT = auto()  # No draw has jumped, though the leaf can make one do so.
+    UNCONFIRMED_BIAS = auto()
 
 
 Reason = Agreement | Fault | Doubt

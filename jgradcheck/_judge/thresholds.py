@@ -53,3 +53,20 @@ MAX_SPREAD_OF_STEADY_GAP = 1 / 4
 MIN_JUMP_OF_GUARD = 1 / 64
 # A real fault seldom shrinks by more than this factor when sound operands move along with it.
 MAX_FAULT_DILUTION = 64
+
+# The rest is for estimators, which `average_over` judges.
+# The chance that a check finds a bias where there is none. A test suite is then never flaky.
+MAX_CHANCE_OF_FALSE_BIAS = 1e-6
+# A pass must rule out this bias. A baseline that includes its own sample, among 16, makes 1/16.
+MAX_BIAS_FOR_PASS = 0.05
+# A smaller bias never fails, since the rounding of ordinary float32 code or a solver can cause it.
+MIN_BIAS = 1e-3
+# From this Pareto index on the variance is infinite, and a standard error means nothing.
+MAX_TAIL_INDEX = 1 / 2
+# On a segment of a quarter of the length, a bias that is not at the point itself shrinks at least
+# fourfold. So one that changes by less than this factor is at the point.
+MAX_CHANGE_OF_REAL_BIAS = 2
+# A float32 uniform number is exactly zero once in 2^23 draws, and a function may draw dozens. Draws
+# that are non-finite about that seldom are left out, and so are the first few of any kind.
+MAX_FREAK_SHARE = 2.0**-18
+MIN_NON_FINITE_DRAWS = 4

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from jgradcheck._judge import classification, dtype, groups, parts, precision, small_gaps, zeros
 from jgradcheck._judge.autodiff import judge_by_autodiff
 from jgradcheck._judge.evidence import Evidence
-from jgradcheck._judge.findings import Agreement, Decision, Doubt, Fault, SlopeFinding
+from jgradcheck._judge.findings import Agreement, Decision, Doubt, Fault, Finding, SlopeFinding
 from jgradcheck._judge.staircase import judge_staircase
 from jgradcheck._judge.values import judge_values
 from jgradcheck._options import Options
@@ -18,7 +18,11 @@ _VERDICTS = {Agreement: Verdict.PASS, Fault: Verdict.FAIL, Doubt: Verdict.INCONC
 
 def judge(evidence: Evidence, options: Options) -> Decision:
     """The decision on one leaf."""
-    finding = judge_values(evidence) or _judge_derivative(evidence, options)
+    return decision_on(judge_values(evidence) or _judge_derivative(evidence, options))
+
+
+def decision_on(finding: Finding) -> Decision:
+    """For the last finding of these stages, or of those for an estimator in `expectation.py`."""
     return Decision(_VERDICTS[type(finding.reason)], finding)
 
 

@@ -49,6 +49,24 @@ class Cause(StrEnum):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Estimator:
+    """What a check with `average_over` saw of one leaf's random gradient.
+
+    Attributes:
+        mean: The norm of its mean, at the point.
+        deviation: Its standard deviation there: the root mean square distance from that mean.
+        draws: How many draws went into the leaf's verdict.
+        convergence: After each round, along a unit direction near the estimator's mean: the draws,
+            the estimator's mean, its standard error, the true slope, and its standard error.
+    """
+
+    mean: float
+    deviation: float
+    draws: int
+    convergence: tuple[tuple[int, float, float, float, float], ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class LeafResult:
     """The result for one input array, at one order and in one mode.
 
@@ -90,6 +108,9 @@ class LeafResult:
             Otherwise empty.
         jacobian_entry: If there are several outputs, the row and column of the quoted derivative
             in the leaf's Jacobian, with the outputs and the leaf each flattened.
+        estimator: With `average_over`, the leaf's noise and the course of its draws. `analytic` is
+            then the estimator's mean, along a unit direction if there is no `index`.
+        analytic_uncertainty: The standard error of that mean. `uncertainty` is then one too.
     """
 
     path: str
@@ -118,6 +139,8 @@ class LeafResult:
     supplied_by: str = ""
     compared_with: str = ""
     jacobian_entry: tuple[int, int] | None = None
+    estimator: Estimator | None = None
+    analytic_uncertainty: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -231,6 +254,8 @@ class ReportData:
     preface: str = ""
     objections: tuple[str, ...] = ()
     known_failures: tuple[str, ...] | None = None
+    averaged_over: str = ""
+    false_alarm_chance: float | None = None
 
     @property
     def ok(self) -> bool:

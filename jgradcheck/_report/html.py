@@ -78,6 +78,7 @@ def _report(report: ReportData) -> str:
         *map(_culprit, report.culprits),
         f"<p>To reproduce:</p><pre>{escape(report.witness.code)}</pre>" if report.witness else "",
         *(f"<p>Note: {_prose(note)}</p>" for note in report.notes),
+        _noise_table(phrases.noise(report)),
         _leaf_table(leaves),
         _rule_table(phrases.rules_worst_first(report.rules)),
         f'<p class="jgc-footer">{escape(phrases.footer(report))}</p>',
@@ -142,6 +143,16 @@ def _leaf_table(leaves: Sequence[LeafResult]) -> str:
     columns = "leaf", "type", "derivative", "error", "sensitivity", "rounding", "cause"
     rows = [_row(leaf.verdict, cells(leaf)) for leaf in leaves]
     return _folded_table("Results by leaf", columns, rows, "leaves")
+
+
+def _noise_table(rows: Sequence[Sequence[str]]) -> str:
+    def line(tag: str, cells: Sequence[str]) -> str:
+        return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    if not rows:
+        return ""
+    body = "".join(line("td", cells) for cells in rows[1 : 1 + _MAX_ROWS])
+    return f"<table><thead>{line('th', rows[0])}</thead><tbody>{body}</tbody></table>"
 
 
 def _rule_table(rules: Sequence[RuleData]) -> str:

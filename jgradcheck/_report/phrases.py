@@ -9,6 +9,7 @@ from jgradcheck._report import searched
 from jgradcheck._report.data import (
     Cause,
     Culprit,
+    Estimator,
     LeafResult,
     Number,
     ReportData,
@@ -73,6 +74,8 @@ def headline(report: ReportData) -> str:
     leaves = count(total, "leaf", "leaves")
     subject = _subject(report)
     rounding = _rounding(report)
+    if report.verdict is Verdict.PASS and report.averaged_over:
+        return f"{subject} is unbiased over {report.averaged_over} ({leaves})."
     if report.verdict is Verdict.PASS and report.kind == "explore":
         return f"{subject} is right wherever it was tried ({leaves}{_coverage(report)})."
     if report.verdict is Verdict.PASS and report.kind == "audit":
@@ -89,7 +92,9 @@ def headline(report: ReportData) -> str:
             if total
             else _empty(report)
         )
-    state = "is wrong" if report.verdict is Verdict.FAIL else "could not be judged"
+    is_biased = any(x.analytic_uncertainty is not None for x in report.leaves)
+    wrong = f"is biased over {report.averaged_over}" if is_biased else "is wrong"
+    state = wrong if report.verdict is Verdict.FAIL else "could not be judged"
     alike = worst_first(leaf for leaf in report.leaves if leaf.verdict is report.verdict)
     if not alike:
         return f"{subject} {state}."
@@ -163,8 +168,9 @@ def assurance(report: ReportData) -> list[str]:
         weakest = max(finite, key=lambda leaf: leaf.sensitivity)
         where = f" (least sensitive: {weakest.path})" if len(_paths(finite)) > 1 else ""
         subject = "At an ordinary point, a" if report.kind == "explore" else "A"
+        error = "bias of" if report.averaged_over else "gradient off by"
         sentences.append(
-            f"{subject} gradient off by {bound(weakest.sensitivity)} across a leaf "
+            f"{subject} {error} {bound(weakest.sensitivity)} across a leaf "
             f"would have been caught{where}."
         )
     said: set[str] = set()
@@ -182,6 +188,20 @@ def assurance(report: ReportData) -> list[str]:
         names = _paths(leaf for leaf in report.leaves if leaf.detail == reason)
         sentences.append(f"{_listing(names)}: {reason}")
     return sentences
+
+
+def noise(report: ReportData) -> list[tuple[str, ...]]:
+    """For an estimator: a heading and a row for each leaf, the noisiest first."""
+
+    def noise_to_mean(estimator: Estimator) -> float:
+        return estimator.deviation / estimator.mean if estimator.mean else math.inf
+
+    found = [(leaf.path, leaf.estimator) for leaf in report.leaves if leaf.estimator]
+    rows = [
+        (path, f"{x.mean:.3g}", f"{x.deviation:.3g}", f"{x.draws:,}")
+        for path, x in sorted(found, key=lambda pair: -noise_to_mean(pair[1]))
+    ]
+    return [("leaf", "norm of the mean", "standard deviation", "draws"), *rows] if rows else []
 
 
 def findings(report: ReportData) -> list[str]:
@@ -283,10 +303,13 @@ def evidence(leaf: LeafResult) -> list[tuple[str, str]]:
     labels = [derivative(leaf), truth or "finite differences"]
     if leaf.cause is Cause.FORWARD_DIFFERS:
         labels = ["value", leaf.compared_with or "expected value"]
+    if leaf.estimator:
+        labels = ["estimator's mean", "true slope"]
     digits = _digits_that_differ(leaf.analytic, leaf.numeric)
     rows = []
     if leaf.analytic is not None and leaf.entry_shows_fault:
-        rows.append((labels[0], _number(leaf.analytic, digits)))
+        error_bar = f" ± {leaf.analytic_uncertainty:.2g}" if leaf.estimator else ""
+        rows.append((labels[0], _number(leaf.analytic, digits) + error_bar))
     if leaf.numeric is not None and leaf.entry_shows_fault:
         is_estimate = leaf.uncertainty is not None and leaf.compared_with in ("", "surrogate")
         error_bound = f" ± {leaf.uncertainty:.2g}" if is_estimate else ""
@@ -302,6 +325,8 @@ def evidence(leaf: LeafResult) -> list[tuple[str, str]]:
         rows.append(("measured on", leaf.output))
     if leaf.supplied_by and leaf.jacobian_entry and leaf.entry_shows_fault:
         rows.append(("in the Jacobian", "row {}, column {}".format(*leaf.jacobian_entry)))
+    if leaf.estimator and leaf.analytic is not None and leaf.index is None:
+        rows.append(("measured along", "a unit direction that moves many entries"))
     if leaf.dtype:
         rows.append(("leaf", array_type(leaf)))
     if leaf.extent:
@@ -322,6 +347,11 @@ def footer(report: ReportData) -> str:
     claim = f"Derivative from `{author}`" if author else "Autodiff"
     # `check_vjp` and `check_jvp` take no seed. They always use the default, which needs no mention.
     replay = "" if author and not report.seed else f" Replay with seed={report.seed}."
+    if report.averaged_over:
+        return (
+            f"{claim} on {report.backend}; {count(report.evaluations, 'draw')}; chance of a false "
+            f"failure under {report.false_alarm_chance:g}. Replay with seed={report.seed}."
+        )
     return f"{claim} on {report.backend}{route}; {count(report.evaluations, 'evaluation')}.{replay}"
 
 

@@ -41,7 +41,8 @@ def draw(report: ReportData) -> Figure:
     title = textwrap.fill(phrases.headline(report), 35 + 35 * columns)
     figure.suptitle(title, fontsize="medium", fontweight="bold", parse_math=False)
     for row, leaf in enumerate(leaves):
-        _draw_steps(figure.add_subplot(len(leaves), columns, columns * row + 1), leaf)
+        panel = _draw_means if leaf.estimator else _draw_steps
+        panel(figure.add_subplot(len(leaves), columns, columns * row + 1), leaf)
         if _wrong_entries(leaf):
             _draw_entries(figure.add_subplot(len(leaves), columns, columns * row + 2), leaf)
     return figure
@@ -67,7 +68,27 @@ def _draw_steps(axes: Axes, leaf: LeafResult) -> None:
     axes.set(xlabel="relative step", ylabel=f"relative gap to {claim}", ylim=(low / 3, high * 3))
 
 
+def _draw_means(axes: Axes, leaf: LeafResult) -> None:
+    """The two means of a check with `average_over`, each with a band of two standard errors."""
+    axes.set_title(f"{leaf.path}: {leaf.verdict}", fontsize="medium", parse_math=False)
+    if not (leaf.estimator and leaf.estimator.convergence):
+        axes.text(0.5, 0.5, "No slope was measured.", ha="center", va="center")
+        axes.set(xticks=[], yticks=[])
+        return
+    draws, *figures = np.transpose(leaf.estimator.convergence)
+    series = {"estimator's mean": _COLOURS[leaf.verdict], "true slope": "grey"}
+    for (label, colour), mean, error in zip(
+        series.items(), figures[::2], figures[1::2], strict=True
+    ):
+        axes.semilogx(draws, mean, marker="o", markersize=4, color=colour, label=label)
+        axes.fill_between(draws, mean - 2 * error, mean + 2 * error, color=colour, alpha=0.2)
+    axes.set(xlabel="draws", ylabel="slope along the mean")
+    axes.legend(frameon=False)
+
+
 def _wrong_entries(leaf: LeafResult) -> list[tuple[int, float]]:
+    if leaf.estimator:
+        return []
     if leaf.wrong_entries or leaf.verdict is not Verdict.FAIL or not leaf.index:
         return list(leaf.wrong_entries)
     return [(int(np.ravel_multi_index(leaf.index, leaf.shape)), leaf.error)]

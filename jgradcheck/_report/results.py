@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from jgradcheck._report import storage
 from jgradcheck._report.data import Cause as Cause
 from jgradcheck._report.data import Culprit as Culprit
+from jgradcheck._report.data import Estimator as Estimator
 from jgradcheck._report.data import LeafResult as LeafResult
 from jgradcheck._report.data import Number as Number
 from jgradcheck._report.data import ReportData, RuleData
@@ -77,6 +78,8 @@ class Report(ReportData):
         objections: For a watch, each reason why it fails.
         known_failures: For a watch, the value of that setting that would match this run. None if
             it does already.
+        averaged_over: The path of the key that `average_over` named. `evaluations` counts draws.
+        false_alarm_chance: With that, the most chance of finding a bias where there is none.
     """
 
     rules: tuple[RuleResult, ...] = ()

@@ -28,6 +28,7 @@ def render(report: ReportData) -> str:
         list(_other_leaves(troubled[_IN_FULL:])),
         _wrap(phrases.right_leaves(report), ""),
         list(_culprits(report)),
+        _noise(report),
         ["To reproduce:", "", textwrap.indent(report.witness.code, "    ")]
         if report.witness
         else [],
@@ -40,18 +41,30 @@ def render(report: ReportData) -> str:
 def _watch(report: ReportData) -> str:
     """The text of a watch. The table follows the diagnoses, so that it stays on the screen."""
     rows = [watched.COLUMNS, *map(watched.cells, watched.worst_first(report.rules))]
-    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
-    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
     remarks = [*watched.remarks(report), *(f"Note: {note}" for note in report.notes)]
     sections = [
         *([render(check), *advice] for check, advice in watched.failures(report)),
         [watched.headline(report)],
-        ["  ".join(row).rstrip() for row in zip(*padded, strict=True)],
+        _table(rows),
         [line for remark in remarks for line in _wrap(remark, "")],
         watched.settings_to_paste(report),
         list(filter(None, [watched.last_line(report)])),
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The first row is the heading. A column with nothing under that is left out."""
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
+    return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
+
+
+def _noise(report: ReportData) -> list[str]:
+    if not (rows := phrases.noise(report)):
+        return []
+    table = (f"  {line}" for line in _table(rows[: 1 + _LISTED]))
+    return ["The estimator's noise:", *table, *_more(rows[1:], "leaves")]
 
 
 def _search(report: ReportData) -> Iterator[str]:
@@ -85,7 +98,8 @@ def _other_leaves(leaves: Sequence[LeafResult]) -> Iterator[str]:
 
 
 def _one_line(leaf: LeafResult, *, name_mode: bool) -> str:
-    has_mode = name_mode and not leaf.supplied_by and not phrases.is_reference_value(leaf)
+    has_choice = not (leaf.supplied_by or leaf.estimator)
+    has_mode = name_mode and has_choice and not phrases.is_reference_value(leaf)
     mode = f" ({phrases.derivative(leaf)})" if has_mode else ""
     return f"{phrases.title(leaf)}: {phrases.finding(leaf)}{mode}"
 

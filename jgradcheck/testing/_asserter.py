@@ -70,5 +70,7 @@ class Asserter:
     ) -> Report:
         __tracebackhide__ = True
         merged: dict[str, Any] = {**self._defaults, **options}
+        if merged.get("average_over") is not None and "exhaustive" not in options:
+            merged.pop("exhaustive", None)  # `--gradcheck-exhaustive` is for the other checks.
         allow_inconclusive = merged.pop("allow_inconclusive", False)
         return require_pass(check(*args, **merged), allow_inconclusive=allow_inconclusive)
