@@ -94,37 +94,41 @@ def main(argv: Sequence[str] | None = None) -> int:
     session = Session(
         scope, settings, explore=options.explore, seed=options.seed, gradients=options.gradients
     )
+    # A job's time limit ends it with SIGTERM, which would otherwise leave no report.
+    earlier = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(_TERMINATED))
     session.start()
     try:
         status = _run(script, options.arguments)
     finally:
         session.stop()
+        signal.signal(signal.SIGTERM, earlier)
     findings = session.findings(also=[file])
     report = session.report([findings], lambda test: shlex.join(["jgradcheck", *words]))
-    if options.witness and report.witness:
-        report = _with_code(report, save_witness(options.witness, report.witness))
+    if options.witness:
+        report = _with_saved_witnesses(report, options.witness)
     print(f"\n{report}")
     if path:
         save_reports(path, {str(script): [report]}, [])
     return status or int(report.verdict is Verdict.FAIL)
 
 
-def _with_code(report: Report, code: str) -> Report:
-    """The report, with other code for its witness."""
-    assert report.witness is not None
-    saved, rows = replace(report.witness, code=code), list(report.rules)
-    for k, row in enumerate(rows):
-        if row.report is not None and row.report.witness is report.witness:
-            rows[k] = replace(row, report=replace(row.report, witness=saved))
-    return replace(report, witness=saved, rules=tuple(rows))
+def _with_saved_witnesses(report: Report, path: Path) -> Report:
+    """Save each gradient's witness, the worst at `path`, and print the code that loads it."""
+    rows, count = list(report.rules), 0
+    for k in sorted(range(len(rows)), key=lambda k: rows[k].verdict is not Verdict.FAIL):
+        check = rows[k].report
+        if rows[k].kind == "grad" and check is not None and check.witness:
+            count += 1
+            file = path.with_stem(f"{path.stem}-{count}") if count > 1 else path
+            saved = replace(check.witness, code=save_witness(file, check.witness))
+            rows[k] = replace(rows[k], report=replace(check, witness=saved))
+    return replace(report, rules=tuple(rows))
 
 
 def _run(script: Path, arguments: Sequence[str]) -> int:
     """As `python script.py arguments` would."""
     sys.argv = [str(script), *arguments]
     sys.path[0] = str(script.resolve().parent)
-    # A job's time limit ends it with SIGTERM, which would otherwise leave no report.
-    earlier = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(_TERMINATED))
     try:
         runpy.run_path(str(script.resolve()), run_name="__main__")
     except SystemExit as stop:
@@ -142,8 +146,6 @@ def _run(script: Path, arguments: Sequence[str]) -> int:
         if is_own_bug(error):
             print("A bug in jgradcheck stopped your script. Please report it.", file=sys.stderr)
         return 1
-    finally:
-        signal.signal(signal.SIGTERM, earlier)
     return 0
 
 

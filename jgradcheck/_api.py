@@ -143,8 +143,8 @@ def compare(
     """Check that `fn` has the values and the derivatives of a plain implementation, `reference`.
 
     It takes the options of `check`, except `surrogate`, `grad` and `average_over`. With `has_aux`,
-    both return a pair. With `intended`, the reference gives the values, and the derivatives are judged as by
-    `check`.
+    both return a pair. With `intended`, the reference gives the values, and the derivatives are
+    judged as by `check`.
     """
     if not callable(reference):
         raise TypeError(

@@ -13,6 +13,7 @@ STORIES = {
     "first_check": (["pass", "fail", "pass", "inconclusive", "pass"], 2),
     "kernel_bug": (["fail", "pass", "pass"], 1),
     "explore": (["pass", "fail", "pass", "fail"], 0),
+    "stochastic": (["fail", "pass", "fail"], 1),
     "training_run": (["fail", "pass", "pass"], 0),
     "training_step": (["fail", "pass", "fail", "pass"], 0),
     "whole_model": (["pass"], 1),

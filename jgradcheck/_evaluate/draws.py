@@ -18,6 +18,8 @@ from jgradcheck._problem.expectation import Expectation
 from jgradcheck._program.analyses.cost import footprint
 from jgradcheck._program.core.fingerprint import jit_once
 from jgradcheck._program.core.trace import Program
+from jgradcheck._program.core.walk import Site, sites
+from jgradcheck._program.interpreters.forcing import Forcing
 from jgradcheck._program.interpreters.interpret import Interpreter
 from jgradcheck._program.interpreters.widen import AtLeastSingle
 from jgradcheck._runtime.progress import Meter
@@ -85,7 +87,7 @@ class Sampler:
         allowed = memory.budget(options.max_memory, device)
         share = max(self.budget // _MIN_BATCHES_IN_BUDGET, 1)
         wanted = min(_LARGEST_BATCH, 1 << (share.bit_length() - 1))
-        example = (self._fixed, self._zeros, self._zeros, 0, 1, 0.0, False)
+        example = (self._fixed, self._zeros, self._zeros, 0, 1, 0.0, False, -1)
         self.batch = memory.batch_size(
             wanted, 4 * held, allowed, device, lambda n: self._kernel(n).lower(*example).compile()
         )
@@ -93,10 +95,12 @@ class Sampler:
 
     def _kernel(self, batch: int) -> Any:
         values, estimator = self.problem.values, self.problem.estimator
-        key = "draws", values.structure, estimator.structure, values.x64, batch
+        branches, order = self.problem.forcible, list(sites(values.jaxpr))
+        places = tuple(map(order.index, branches))
+        key = "draws", values.structure, estimator.structure, places, values.x64, batch
         # The cached function must not keep the programs' constants alive.
-        bare = (Program(program.jaxpr, [], program.x64) for program in (values, estimator))
-        return jit_once(key, partial(_kernel, *bare, batch))
+        values, estimator = (Program(each.jaxpr, [], each.x64) for each in (values, estimator))
+        return jit_once(key, partial(_kernel, values, estimator, branches, batch))
 
     @property
     def left(self) -> int:
@@ -115,6 +119,7 @@ class Sampler:
         random_signs: bool = False,
         offsets: Sequence[np.ndarray] | None = None,
         again: bool = False,
+        forced: int = -1,
     ) -> Iterator[Drawn]:
         """Make some draws, and yield them in parts.
 
@@ -123,6 +128,7 @@ class Sampler:
             at: Where on the segment, from -1 to 1, the estimator is taken. NaN draws that too.
             random_signs: Whether each draw gives each entry of the step a sign of its own.
             again: Whether to use the keys of the last call, which was for as many draws.
+            forced: Which of the problem's `forcible` branches to force at the upper end.
         """
         batches = self.rounded(draws) // self.batch
         self._next_batch += 0 if again else batches
@@ -131,10 +137,11 @@ class Sampler:
             for k, zero in enumerate(self._zeros)
         ]
         pairs = zip(offsets or self._zeros, self._zeros, strict=True)
-        offsets = [jnp.asarray(offset, zero.dtype) for offset, zero in pairs]
+        centres = [jnp.asarray(offset, zero.dtype) for offset, zero in pairs]
         for start in range(self._next_batch - batches, self._next_batch, _BATCHES_PER_CALL):
             count = min(_BATCHES_PER_CALL, self._next_batch - start)
-            each, totals = self._run(self._fixed, moves, offsets, start, count, at, random_signs)
+            choices = start, count, float(at), random_signs, forced
+            each, totals = self._run(self._fixed, moves, centres, *choices)
             upper, lower, claimed = np.asarray(each)[:count].transpose(1, 0, 2).reshape(3, -1)
             self.spent += count * self.batch
             self.meter.count(count * self.batch)
@@ -144,6 +151,7 @@ class Sampler:
 def _kernel(
     values: Program,
     estimator: Program,
+    branches: Sequence[Site],
     batch: int,
     fixed: Any,
     moves: list[Any],
@@ -152,9 +160,11 @@ def _kernel(
     count: Any,
     at: Any,
     random_signs: Any,
+    forced: Any,
 ) -> Any:
     value_consts, estimator_consts, point, user_keys, seed = fixed
-    avals = [var.aval for var in estimator.jaxpr.invars[len(estimator_consts) :]][: len(point)]
+    inputs = estimator.jaxpr.invars[len(estimator_consts) :]
+    avals: list[Any] = [var.aval for var in inputs[: len(point)]]
     dtype = jnp.result_type(*point, values.outputs[0].dtype)
     moves = [(x + move) - x for x, move in zip(point, moves, strict=True)]  # Now they are exact.
 
@@ -163,12 +173,15 @@ def _kernel(
         steps = [sign * move for sign, move in zip(signs, moves, strict=True)]
 
         def along(t: Any) -> list[Any]:
-            moved = (x + t.astype(x.dtype) * step for x, step in zip(point, steps, strict=True))
+            moved = (
+                x + jnp.asarray(t, x.dtype) * step for x, step in zip(point, steps, strict=True)
+            )
             return list(map(_shaped, moved, avals))
 
         # The values are the truth, so they are not left to round in half precision.
-        widened = AtLeastSingle(values.x64, _TRIP_LIMIT)
-        ends = [widened(values.jaxpr, [*value_consts, *along(end), *keys])[0] for end in _ENDS]
+        upper = Forcing(values.x64, _TRIP_LIMIT, branches, forced, hashed)
+        runs = (upper, 1), (AtLeastSingle(values.x64, _TRIP_LIMIT), -1)
+        ends = [run(values.jaxpr, [*value_consts, *along(end), *keys])[0] for run, end in runs]
         narrow = [x.astype(aval.dtype) for x, aval in zip(along(t), avals, strict=True)]
         own = Interpreter(estimator.x64, _TRIP_LIMIT)
         results = own(estimator.jaxpr, [*estimator_consts, *narrow, *keys])
@@ -202,9 +215,6 @@ def _kernel(
     totals = zeros, zeros, zeros, [jnp.int32(0)] * len(point)
     each = jnp.zeros((_BATCHES_PER_CALL, 3, batch), dtype)
     return jax.lax.fori_loop(0, count, one_batch, (each, totals))
-
-
-_ENDS = np.float32([1, -1])
 
 
 def _finite(x: Any) -> Any:

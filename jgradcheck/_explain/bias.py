@@ -87,7 +87,7 @@ def _measured(rounds: LeafRounds) -> Iterator[_Measured]:
     # The draws with random signs say little yet if the bias was plain, and then the mean does.
     ranks = [np.argsort(-np.abs(guess)) for guess in (rounds.gap_by_entry, mean * scale)]
     entries = list(dict.fromkeys(np.stack(ranks, axis=1).ravel().tolist()))[:_ENTRIES_TRIED]
-    directions = [(segments.towards(mean), None)]
+    directions: list[tuple[np.ndarray, int | None]] = [(segments.towards(mean), None)]
     directions += [(np.arange(scale.size) == entry, entry) for entry in entries]
     draws = segments.sampler.rounded(2 * suspicion.shorter.gap.count)
     for direction, entry in directions:
@@ -116,7 +116,7 @@ def _pattern(
         each.significance >= _ERRORS_OF_CHANCE for each in measured if each.entry is not None
     )
     is_scalar = len(measured) == 1 and quoted.entry is not None
-    if not fits(factor) or len(measured) == 1 and not is_scalar:
+    if not fits(factor) or (len(measured) == 1 and not is_scalar):
         return None, _NO_FACTOR if len(measured) > 1 else ""
     if fits(-1):
         return Cause.FLIPPED_SIGN, "The estimator's mean has the wrong sign."
@@ -144,7 +144,7 @@ def _factor(samples: Sequence[SlopeSample]) -> tuple[float, float]:
 
 def _hint(problem: Expectation, factor: float, error: float) -> str:
     """A sentence on the factor, if the length of a sum in the estimator explains it."""
-    hints = {}
+    hints: dict[float, str] = {}
     for n in sorted(forensics.lengths_of_sums(problem.estimator) - {0, 1}):
         hints[n] = f"That fits {n}: look for a sum over {n} terms in place of their mean."
         hints[1 / n] = f"That fits 1/{n}: look for a mean over {n} terms in place of their sum."

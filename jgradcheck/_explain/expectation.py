@@ -18,8 +18,8 @@ from jgradcheck._report.results import Cause, Estimator, LeafResult, Report
 
 _RARE_EVENT = (
     "In {} draws, moving the leaf never changed the function, though it can change what a draw "
-    "does. Any slope comes from an event that is rarer than that. Check at a point where that event "
-    "is common."
+    "does. Any slope comes from an event that is rarer than that. Check at a point where that "
+    "event is common."
 )
 _HEAVY_TAIL = (
     "A few draws carry most of the spread{}, so a mean of {} draws proves nothing. That is a heavy "
@@ -38,13 +38,19 @@ _ROUNDING = (
     "The function's change is lost in its own rounding. Remove any large constant from it, or use "
     "a wider dtype."
 )
+_LEFT = "The draws stopped after another leaf had failed. To decide it, check it alone with `wrt`."
+_UNSEEN_JUMP = (
+    "A random branch can change the function by {:.3g}, and has not done so in {} draws. "
+    "So rare an event could still change the slope. Check at a point where it is common."
+)
 _MIN_ERRORS_OF_SLOPE = 3
 
 
 def report_of(
     fn: Callable[..., Any], sampler: Sampler, leaves: Sequence[LeafRounds], seed: int
 ) -> Report:
-    problem, results = sampler.problem, list(map(_result, leaves))
+    has_failed = any(isinstance(leaf.finding.reason, Fault) for leaf in leaves)
+    problem, results = sampler.problem, [_result(x, has_failed) for x in leaves]
     biased = [k for k, leaf in enumerate(leaves) if leaf.finding.reason is Fault.BIASED]
     left_out = sum(leaf.aligned.non_finite for leaf in leaves if math.isfinite(leaf.finding.error))
     notes = [f"Left out as not finite: {count(left_out, 'draw')}."] if left_out else []
@@ -63,7 +69,7 @@ def report_of(
     )
 
 
-def _result(rounds: LeafRounds) -> LeafResult:
+def _result(rounds: LeafRounds, has_failed: bool) -> LeafResult:
     problem, leaf, finding = rounds.segments.sampler.problem, rounds.segments.leaf, rounds.finding
     result = LeafResult(
         path=problem.paths[leaf],
@@ -90,7 +96,8 @@ def _result(rounds: LeafRounds) -> LeafResult:
         return replace(result, cause=Cause.NON_FINITE, detail=detail)
     if isinstance(finding.reason, Doubt):
         cause = Cause.UNDEFINED if finding.reason is Doubt.UNDEFINED else Cause.UNRESOLVED
-        return replace(result, cause=cause, detail=_why_undecided(rounds))
+        was_left = has_failed and not rounds.is_done
+        return replace(result, cause=cause, detail=_LEFT if was_left else _why_undecided(rounds))
     return result
 
 
@@ -109,7 +116,10 @@ def _why_undecided(rounds: LeafRounds) -> str:
         index = max(setting.tail_index(sample), sample.claimed.tail_index())
         fit = f" (a Pareto fit gives k = {index:.2f}, and the variance needs k < 0.5)" * (index < 2)
         return _HEAVY_TAIL.format(fit, draws)
-    return _draws_needed(rounds)
+    # A jump of that size would have shown as a true slope of half of it over the step.
+    is_unseen = (setting.jump or 0) > 4 * sample.true.largest * sample.step > 0
+    unseen = f"{_UNSEEN_JUMP.format(setting.jump, draws)} " if is_unseen else ""
+    return unseen + _draws_needed(rounds)
 
 
 def _draws_needed(rounds: LeafRounds) -> str:
@@ -131,4 +141,4 @@ def _draws_needed(rounds: LeafRounds) -> str:
         return _NO_SLOPE.format(f"{sample.gap.count:,}", needed)
     reached = rounds.finding.sensitivity
     so_far = f"only a bias of {bound(reached)}" if reached < 1 else "no bias"
-    return f"So far {so_far} is ruled out. About {needed} draws would decide: pass that as `max_draws`."
+    return f"So far {so_far} is ruled out. With `max_draws` of about {needed} it would be decided."

@@ -6,13 +6,15 @@ from typing import Any
 
 from jgradcheck._evaluate.evaluators import Evaluators
 from jgradcheck._evaluate.staged import Staged
+from jgradcheck._explain import origins
+from jgradcheck._judge.findings import Doubt
 from jgradcheck._measure.judged import Judged
 from jgradcheck._measure.rules import Inspection
 from jgradcheck._options import Declaration
 from jgradcheck._problem.arguments import argument_of, listing
 from jgradcheck._problem.intended import name_of
 from jgradcheck._problem.problem import Problem
-from jgradcheck._program.analyses.draws import draws_of
+from jgradcheck._program.analyses.draws import draws_of, is_random
 from jgradcheck._program.analyses.inner_gradients import is_training_step
 from jgradcheck._program.core.source import defined_at
 from jgradcheck._report.phrases import ratio
@@ -47,8 +49,18 @@ def of_non_finite_arguments(problem: Problem, leaves: Sequence[LeafResult]) -> I
         yield f"The arguments are not all finite: {words}."
 
 
+def of_non_finite_value(leaves: Sequence[Judged]) -> Iterator[str]:
+    """For a function that has no finite output at all: the line where that begins."""
+    subcheck = leaves[0].subcheck
+    is_undefined = any(judged.finding.reason is Doubt.UNDEFINED for judged in leaves)
+    if is_undefined and subcheck.options.order == 1 and not subcheck.evaluators.own.finite.any():
+        for place in origins.of_value(subcheck.base)[:1]:
+            yield f"The value stops being finite at {place.line}, at {place.operation}."
+
+
 def of_one_draw(problem: Problem) -> Iterator[str]:
-    if problem.program and draws_of(problem.program, len(problem.xs)).needs_averaging:
+    program = problem.program
+    if program and is_random(program) and draws_of(program.pruned, len(problem.xs)).needs_averaging:
         yield (
             "The function draws random numbers, and this verdict holds for this draw only. To "
             "judge the gradient's mean, pass the key's name, as in average_over=\"key\"."

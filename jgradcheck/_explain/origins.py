@@ -6,6 +6,7 @@ from typing import Any
 
 from jgradcheck._judge.thresholds import MIN_ERROR_OF_LOST_ENTRY
 from jgradcheck._measure.subcheck import Subcheck
+from jgradcheck._problem.problem import Problem
 from jgradcheck._program.analyses import forensics
 from jgradcheck._program.analyses.forensics import Place
 from jgradcheck._program.analyses.suspects import Suspect
@@ -46,7 +47,17 @@ def out_of_range(subcheck: Subcheck, leaves: Sequence[int], *, finite: bool) -> 
                 return Place.as_written(inner) if inner else place
         return place
 
-    return list(map(inside_kernel, forensics.nan_origins(derivative, args, len(seeds), outputs)))
+    calls = subcheck.severity_watcher(*args)
+    return list(map(inside_kernel, forensics.nan_origins(derivative, calls, len(seeds), outputs)))
+
+
+def of_value(problem: Problem) -> list[Place]:
+    """The operations that make the function's own value NaN or infinite."""
+    if (program := problem.program) is not None:
+        with Attempt("find where a value stops being finite", survives_own_bugs=True):
+            calls = forensics.severity_watcher(program)(*problem.xs)
+            return forensics.nan_origins(program, calls, 0, range(len(program.outputs)))
+    return []
 
 
 def in_rules(

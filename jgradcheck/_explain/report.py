@@ -44,6 +44,7 @@ class ReportBuilder:
         self.culprits += culprits.find(leaves, inspector, self.notes, self.deliberate)
         self.leaves += leaf_results(leaves, inspector, self.notes)
         self.notes += [*notes.of_evaluators(evaluators), *notes.gaps_within_tolerance(leaves)]
+        self.notes += notes.of_non_finite_value(leaves)
         self._add_rules(inspector)
         used = [judged.group.evaluator for judged in leaves if judged.group]
         self.precisions += map(_precision_of, used or [evaluators.widened or evaluators.own])

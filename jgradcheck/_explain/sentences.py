@@ -92,7 +92,7 @@ SENTENCES: dict[Reason, tuple[Cause | None, str]] = {
         Cause.UNRESOLVED,
         "The gradient passes through a rejection sampler. It is the distribution's, not that of "
         "one draw, so differences cannot judge it. To have the rest judged, list the sampler in "
-        '`intended`, as in intended=["gamma"], or pass the draws in as an argument.',
+        '`intended`, as in intended=["gamma"], or judge the mean with `average_over`.',
     ),
     Doubt.CANCELS_IN_USE: (
         Cause.UNRESOLVED,

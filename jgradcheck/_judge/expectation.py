@@ -18,6 +18,8 @@ from jgradcheck._judge import thresholds as limits
 from jgradcheck._judge.findings import Agreement, Doubt, Fault, Finding
 from jgradcheck._numerics.moments import Moments
 
+_TINY = 1e-300  # It stands in for a slope of exactly zero in a denominator.
+
 
 @dataclass
 class SlopeSample:
@@ -46,14 +48,15 @@ class Setting:
     """What the bounds on one leaf's gap depend on, besides the draws.
 
     Attributes:
-        jumps: Whether the leaf can move a draw across a branch, so that the function jumps.
+        jump: The most that the function changed when a branch that the leaf helps to decide was
+            forced the other way. None if there is no such branch.
         value_roundoff: The unit roundoff of the function's values.
         gradient_roundoff: That of the estimator.
         rtol: The user's.
         leaves: How many leaves share the chance of a false failure.
     """
 
-    jumps: bool
+    jump: float | None
     value_roundoff: float
     gradient_roundoff: float
     rtol: float | None
@@ -81,12 +84,13 @@ class Setting:
         return (self.rtol or share) * slope + noise + self.rounding(sample)
 
     def bound(self, sample: SlopeSample, look: int, jump: float) -> float:
-        """Bernstein's bound on the mean gap's error, given the size of a jump in the function.
+        """Bernstein's bound on the mean gap's error, given a size that a jump may well have.
 
         Its second term is what an event can contribute that is too rare to have come up.
         """
         sigmas, gap = self.sigmas(look), sample.gap
-        largest = max(gap.largest, self.jumps * jump / sample.step)
+        unseen = 0 if self.jump is None else max(self.jump, jump) / sample.step
+        largest = max(gap.largest, unseen)
         return sigmas * gap.error + sigmas**2 / 2 * largest / max(gap.count, 1)
 
     def tail_index(self, sample: SlopeSample) -> float:
@@ -129,32 +133,42 @@ def confirmation(
 def judge_draws(
     aligned: SlopeSample, across: SlopeSample | None, setting: Setting, look: int
 ) -> Finding:
-    """An agreement if the draws rule out any bias that matters, and otherwise the doubt that is left.
+    """An agreement if the draws rule out any bias that matters, or else the doubt that is left.
 
     Args:
         aligned: Along the estimator's own mean, where a wrong factor shows best.
         across: Along the direction in which other draws put the gap. None for a single number.
     """
-    gap, rounding = abs(aligned.gap.mean), setting.rounding(aligned)
-    most = gap + setting.bound(aligned, look, aligned.values.deviation)
-    is_flat = aligned.true.largest <= rounding
-    if is_flat and setting.jumps and not 0 < aligned.claimed.largest <= rounding:
-        return Finding(Doubt.RARE_EVENT)
-    if is_flat:  # The true slope is zero, so the estimator is held to its own noise.
-        is_zero = aligned.claimed.largest <= rounding
-        is_centred = most <= limits.MAX_BIAS_FOR_PASS * aligned.claimed.deviation
-        if (is_zero or is_centred) and not _is_suspicious(across, setting):
-            return Finding(Agreement.ZERO_GRADIENT, error=0.0)
-        return Finding(Doubt.TOO_FEW_DRAWS)
-    size = max(abs(aligned.true.mean), abs(aligned.claimed.mean))
-    error = gap / size if size else math.nan
-    sensitivity = (most + setting.floor(aligned)) / aligned.slope if aligned.slope else math.inf
-    tail_index = max(setting.tail_index(aligned), aligned.claimed.tail_index(rounding))
-    if tail_index >= limits.MAX_TAIL_INDEX:
+    most = abs(aligned.gap.mean) + setting.bound(aligned, look, aligned.values.deviation)
+    is_flat = aligned.true.largest <= setting.rounding(aligned)
+    finding = (_judge_flat if is_flat else _judge_slope)(aligned, setting, most)
+    if isinstance(finding.reason, Agreement) and _is_suspicious(across, setting):
+        return finding.because(Doubt.TOO_FEW_DRAWS)
+    return finding
+
+
+def _judge_slope(sample: SlopeSample, setting: Setting, most: float) -> Finding:
+    """`most` is the largest gap that the draws leave possible."""
+    error = abs(sample.gap.mean) / max(abs(sample.true.mean), abs(sample.claimed.mean), _TINY)
+    of_slope = sample.claimed.tail_index(setting.rounding(sample))
+    if max(setting.tail_index(sample), of_slope) >= limits.MAX_TAIL_INDEX:
         return Finding(Doubt.HEAVY_TAIL, error)
-    if sensitivity > useful_sensitivity(setting) or _is_suspicious(across, setting):
-        return Finding(Doubt.TOO_FEW_DRAWS, error, sensitivity)
-    return Finding(Agreement.MEASURED, error, sensitivity)
+    sensitivity = (most + setting.floor(sample)) / max(sample.slope, _TINY)
+    is_useful = sensitivity <= useful_sensitivity(setting)
+    return Finding(Agreement.MEASURED if is_useful else Doubt.TOO_FEW_DRAWS, error, sensitivity)
+
+
+def _judge_flat(sample: SlopeSample, setting: Setting, most: float) -> Finding:
+    """No draw of the function changed with the leaf, so the true slope seems to be zero."""
+    claimed, zero = sample.claimed, Finding(Agreement.ZERO_GRADIENT, error=0.0)
+    is_rounding = claimed.largest <= setting.rounding(sample)
+    if setting.jump is not None:
+        # A leaf that cancels, as a shift of all logits does, leaves only rounding in the estimator.
+        cancels = is_rounding and claimed.largest > 0
+        is_negligible = most <= limits.MIN_BIAS * sample.values.rms
+        return zero if cancels and is_negligible else Finding(Doubt.RARE_EVENT)
+    is_centred = most <= limits.MAX_BIAS_FOR_PASS * claimed.deviation
+    return zero if is_rounding or is_centred else Finding(Doubt.TOO_FEW_DRAWS)
 
 
 def useful_sensitivity(setting: Setting) -> float:
@@ -186,5 +200,4 @@ def judge_point(entries: int, draws: int, undefined: int, non_finite: int) -> Fi
 
 def finding_of_bias(sample: SlopeSample) -> Finding:
     """For a bias that has been confirmed."""
-    true = abs(sample.true.mean)
-    return Finding(Fault.BIASED, abs(sample.gap.mean) / true if true else math.inf)
+    return Finding(Fault.BIASED, abs(sample.gap.mean) / max(abs(sample.true.mean), _TINY))

@@ -1,5 +1,6 @@
 """Draw in doubling rounds, until the judge has decided every leaf or the draws run out."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,7 +9,7 @@ from jgradcheck._evaluate.draws import Sampler
 from jgradcheck._judge import expectation as stages
 from jgradcheck._judge.expectation import Confirmation, Setting, SlopeSample
 from jgradcheck._judge.findings import Agreement, Doubt, Fault, Finding
-from jgradcheck._measure.segments import SHORTEST_STEP, AtPoint, Segments
+from jgradcheck._measure.segments import SHORTEST_STEP, AtPoint, Segments, jumps_by_branch
 from jgradcheck._numerics.dataflow import FLOAT32
 from jgradcheck._options import Options
 from jgradcheck._program.core.dtypes import narrowest
@@ -37,7 +38,7 @@ class LeafRounds:
     Attributes:
         aligned: All draws along the estimator's mean, which is known better in each round.
         gap_by_entry: From draws with random signs: a multiple of the bias, times the scale.
-        history: After each round: the draws, and each slope with its standard error, per unit length.
+        history: After each round: the draws, and each slope and its error, per unit length.
         looks: How often it has been judged.
         size: The draws of its next round.
     """
@@ -135,7 +136,7 @@ def play_rounds(sampler: Sampler, options: Options) -> list[LeafRounds]:
     at_point, count = AtPoint(sampler), len(sampler.point)
     first = sampler.rounded(min(_FIRST_ROUND, sampler.budget / (_FIRST_ROUNDS_IN_BUDGET * count)))
     at_point.add(first)
-    segments = [Segments(sampler, k, _setting(sampler, k, options)) for k in range(count)]
+    segments = [Segments(sampler, k, each) for k, each in enumerate(_settings(sampler, options))]
     leaves = [LeafRounds(each, at_point, first) for each in segments]
     limit, has_failed = sampler.budget, False
     while waiting := _undecided(leaves, at_point):
@@ -143,7 +144,7 @@ def play_rounds(sampler: Sampler, options: Options) -> list[LeafRounds]:
             limit, has_failed = min(limit, sampler.spent * (1 + _PATIENCE_AFTER_FAILURE)), True
         for leaf in (leaf for leaf in waiting if not leaf.aligned.step):
             leaf.start()
-        # The leaf whose round is the cheapest goes next, so that a noisy one cannot starve the rest.
+        # The cheapest round goes next, so that a noisy leaf cannot starve the rest.
         leaf = min(waiting, key=lambda leaf: leaf.size)
         for_point = max(leaf.size - at_point.count, 0)
         sampler.meter.expect(sum(each.cost for each in waiting))
@@ -165,11 +166,14 @@ def _undecided(leaves: list[LeafRounds], at_point: AtPoint) -> list[LeafRounds]:
     return [leaf for leaf in leaves if not leaf.is_done]
 
 
-def _setting(sampler: Sampler, leaf: int, options: Options) -> Setting:
+def _settings(sampler: Sampler, options: Options) -> Iterator[Setting]:
     problem = sampler.problem
     of_values, of_estimator = (
         narrowest(var.aval for site in sites(program.jaxpr) for var in site.eqn.outvars)
         for program in (problem.values, problem.estimator)
     )
-    jumps, count = problem.draws.jumps(leaf), len(problem.xs)
-    return Setting(jumps, min(of_values, FLOAT32), of_estimator, options.rtol, count)
+    jumps, count = jumps_by_branch(sampler), len(problem.xs)
+    masks = problem.draws.branches | problem.draws.samplers
+    for leaf in range(count):
+        jump = max((size for site, size in jumps.items() if masks[site] >> leaf & 1), default=None)
+        yield Setting(jump, min(of_values, FLOAT32), of_estimator, options.rtol, count)

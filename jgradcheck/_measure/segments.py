@@ -8,10 +8,12 @@ import numpy as np
 from jgradcheck._evaluate.draws import Sampler
 from jgradcheck._judge.expectation import Setting, SlopeSample
 from jgradcheck._numerics.arrays import rms
+from jgradcheck._program.core.walk import Site
 
 _PILOT_DRAWS = 512  # For each trial of a step. That measures a spread to about 5%.
 _PILOTS_IN_BUDGET = 128  # With a small budget a trial takes at most this share of a leaf's part.
-_FIRST_STEP, _LONGEST_STEP = 0.5, 32.0
+_FORCINGS_IN_BUDGET = 16  # And the forcing of all branches takes at most this share of the whole.
+_FIRST_STEP, _LONGEST_STEP = 0.5, 2.0**16
 SHORTEST_STEP = 2.0**-13  # In float32 the rounding of a shorter one would pass for a bias.
 # A segment stands for the point if the estimator's spread at its ends is within this factor of that
 # at the point, and if its mean along the segment is within this share of that at the point.
@@ -21,6 +23,7 @@ _ERRORS_OF_CHANCE = 3
 # The noise of the gap, relative to the estimator's own. Over the first figure it comes from too few
 # jumps, and a longer step helps. Under the second, a shorter step has little left to gain.
 _TOO_NOISY, _QUIET_ENOUGH = 2.0, 0.25
+_OUTLIER = 5  # Jumps of this many standard deviations are in under 4% of the draws.
 _MIN_GAIN = 1.15  # Doubling or halving the step must cut that noise by this factor.
 
 
@@ -63,6 +66,19 @@ class AtPoint:
         """The norm of the mean, less what the noise of so many draws adds to it."""
         squared = np.square(self.mean(leaf)).sum() - self.noise(leaf) ** 2 / max(self.count, 1)
         return math.sqrt(max(squared, 0))
+
+
+def jumps_by_branch(sampler: Sampler) -> dict[Site, float]:
+    """For each random branch, the most that the function changed when that was forced."""
+    problem = sampler.problem
+    jumps = dict.fromkeys([*problem.draws.branches, *problem.draws.samplers], 0.0)
+    share = sampler.budget / (_FORCINGS_IN_BUDGET * max(len(problem.forcible), 1))
+    for position, site in enumerate(problem.forcible):
+        draws = sampler.rounded(min(_PILOT_DRAWS, share))
+        for drawn in sampler.draw(draws, {}, forced=position) if draws <= sampler.left / 2 else ():
+            sizes = np.abs(drawn.ends[0] - drawn.ends[1])
+            jumps[site] = float(sizes[np.isfinite(sizes)].max(initial=0))
+    return jumps
 
 
 @dataclass(frozen=True)
@@ -147,7 +163,7 @@ class Segments:
         return step
 
     def _noise(self, direction: np.ndarray, step: float) -> float | None:
-        """The gap's noise relative to the slope's. None if the segment does not stand for the point."""
+        """The gap's noise over the slope's. None if the segment does not stand for the point."""
         share = self.sampler.budget / (_PILOTS_IN_BUDGET * len(self.sampler.point))
         draws = self.sampler.rounded(min(_PILOT_DRAWS, share))
         if 4 * draws > self.sampler.left:
@@ -167,4 +183,9 @@ class Segments:
         if abs(along.claimed.mean - own.mean) > allowed + chance:
             return None
         size = max(along.claimed.rms, abs(along.true.mean))
-        return along.gap.deviation / size if size else math.inf
+        noise = along.gap.deviation / size if size else math.inf
+        is_from_few = noise > _TOO_NOISY and along.gap.largest > _OUTLIER * along.gap.deviation
+        has_too_few_jumps = self.setting.jump is not None and (
+            is_from_few or not along.true.largest
+        )
+        return math.inf if has_too_few_jumps else noise

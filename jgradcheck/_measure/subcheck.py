@@ -1,7 +1,7 @@
 """One order and one mode of a check, with the measurements that all of its leaves share."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -15,6 +15,7 @@ from jgradcheck._measure.values import ValueChecks
 from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem
 from jgradcheck._problem.sides import Surrogate
+from jgradcheck._program.analyses import forensics
 from jgradcheck._program.analyses.cost import affordable_evaluations
 from jgradcheck._program.core.primitives import is_irreplaceable
 from jgradcheck._program.core.rules import rule_kind
@@ -68,6 +69,12 @@ class Subcheck:
     def affordable(self) -> int:
         """The evaluations that may go into saying more about a failure than its verdict."""
         return affordable_evaluations(self.problem.program)
+
+    @cached_property
+    def severity_watcher(self) -> Callable[..., Any]:
+        """For tracing a NaN in the derivative back to its origin. It is slow to compile."""
+        assert self.evaluators.traces is not None
+        return forensics.severity_watcher(self.evaluators.traces.derivative)
 
     @cached_property
     def settled(self) -> dict[int, Settlement]:

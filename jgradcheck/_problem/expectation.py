@@ -1,4 +1,4 @@
-"""The option `average_over`: a function and its estimator, as programs of the leaves and the keys."""
+"""The option `average_over`: a function and its estimator, as programs of leaves and keys."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ from jgradcheck._program.analyses.draws import Draws, draws_of
 from jgradcheck._program.analyses.suspects import is_key
 from jgradcheck._program.core.source import Line
 from jgradcheck._program.core.trace import Program
+from jgradcheck._program.core.walk import Site
+from jgradcheck._program.interpreters.forcing import can_force
 
 _UNTRACEABLE = (
     "With `average_over`, `{}` must be JAX code that `jax.jit` accepts, since it is run for many "
@@ -49,6 +51,11 @@ class Expectation:
     @cached_property
     def draws(self) -> Draws:
         return draws_of(self.values, len(self.xs))
+
+    @cached_property
+    def forcible(self) -> list[Site]:
+        """The branches that can be forced the other way."""
+        return list(filter(can_force, self.draws.branches))
 
 
 def expectation(fn: Callable[..., Any], args: Sequence[Any], options: Options) -> Expectation:

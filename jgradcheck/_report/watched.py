@@ -56,7 +56,12 @@ def _name(rule: RuleData) -> str:
 
 
 def remarks(report: ReportData) -> list[str]:
-    return [f"`{_name(x)}`: {x.detail}" for x in worst_first(report.rules) if x.detail]
+    names = Counter(map(_name, report.rules))
+
+    def label(rule: RuleData) -> str:
+        return f"`{_name(rule)}`" + f" at {cells(rule)[2]}" * (names[_name(rule)] > 1)
+
+    return [f"{label(rule)}: {rule.detail}" for rule in worst_first(report.rules) if rule.detail]
 
 
 def failures(report: ReportData) -> list[tuple[ReportData, list[str]]]:
@@ -75,7 +80,8 @@ def _advice(rule: RuleData) -> list[str]:
         f'If the rule differs on purpose, add "{rule.name}" to `intended` in [tool.jgradcheck] of '
         "pyproject.toml."
     )
-    step = f"That was at step {rule.step:,} of {rule.executions:,}." if rule.step else ""
+    whole = "its test" if rule.test else f"{rule.executions:,}"
+    step = f"That was at step {rule.step:,} of {whole}." if rule.step else ""
     replay = f"Replay: {rule.replay}" if rule.replay else ""
     declare = "" if rule.kind == "grad" else declare
     return list(filter(None, [step * (rule.executions > 1), replay, declare]))

@@ -3,7 +3,7 @@
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -82,7 +82,7 @@ class RootRule(BoundRule):
             return after_step(*parameters), jax.jvp(solved, parameters, tangents)[1]
 
         rule = jax.custom_jvp(labelled(after_step, self.written.function))
-        rule.defjvp(tangent_solve)
+        rule.defjvp(labelled(tangent_solve, replace(self.written.function, name="tangent_solve")))
         return lambda *xs: rule(*(xs[k] for k in moving))
 
 

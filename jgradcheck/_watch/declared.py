@@ -23,7 +23,7 @@ def with_declarations(
         sentences = [] if intended else [row.detail]
         for item in items:
             if (namesakes := sum(item in others for others in declared)) > 1:
-                alone = qualified(row.name, row.file)
+                alone = _item_for(row)
                 mend = f" To declare only this one, write {alone!r}." if alone != item else ""
                 sentences.append(f"The name {item!r} matches {namesakes} rules.{mend}")
         detail = " ".join(filter(None, sentences))
@@ -32,6 +32,12 @@ def with_declarations(
         )
 
     return list(map(marked, rows, declared))
+
+
+def _item_for(row: RuleResult) -> str:
+    """What stands for this row alone in the settings."""
+    name = qualified(row.name, row.file)
+    return f"grad({name})" if row.kind == "grad" else name
 
 
 def objections(
@@ -70,8 +76,16 @@ def to_paste(
     stale = {item for row, items in pairs if row.verdict is Verdict.PASS for item in items}
     kept = [item for item in settings.known_failures if item not in stale and item not in gone]
     uncovered = (row for row, items in pairs if not set(items) & set(kept))
-    # Nobody wants to accept the NaN of a training script, though a test suite may have to.
-    uncovered = (row for row in uncovered if row.kind != "grad" or row.test)
-    new = [qualified(row.name, row.file) for row in uncovered if row.verdict is Verdict.FAIL]
+    wrong = [row for row in uncovered if row.verdict is Verdict.FAIL]
+    rules = {(row.file, row.line) for row in wrong if row.kind != "grad"}
+
+    def needs_item(row: RuleResult) -> bool:
+        # A gradient that fails only by a listed rule is then judged on the rest. And nobody wants
+        # to accept the NaN of a training script, though a test suite may have to.
+        culprits = {(x.file, x.line) for x in row.report.culprits} if row.report is not None else ()
+        is_inherited = bool(culprits) and rules.issuperset(culprits)
+        return row.kind != "grad" or (bool(row.test) and not is_inherited)
+
+    new = [_item_for(row) for row in wrong if needs_item(row)]
     wanted = tuple(dict.fromkeys([*kept, *new]))
     return None if wanted == settings.known_failures else wanted

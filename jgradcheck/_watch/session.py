@@ -13,7 +13,8 @@ from jgradcheck._watch.definitions import Definition, definitions
 from jgradcheck._watch.dispatch import dispatcher, once_jax_is_imported
 from jgradcheck._watch.findings import CalledRule, Findings, Outcome
 from jgradcheck._watch.scope import Scope
-from jgradcheck._watch.settings import Settings, matches
+from jgradcheck._watch.settings import Settings, loss_in, matches
+from jgradcheck._watch.signals import signals_outside_callbacks
 
 if TYPE_CHECKING:
     from jgradcheck._watch.gradients.listener import GradientListener
@@ -53,6 +54,7 @@ class Session:
             from jgradcheck._watch.hooks import listening_to_gradients
 
             self._stack.enter_context(listening_to_gradients(self._gradient))
+            self._stack.enter_context(signals_outside_callbacks())
 
     def _gradient(self, *details: Any) -> Any:
         if self._listener is None:  # It is made this late for the same reason as the recorder.
@@ -139,8 +141,10 @@ class Session:
         checks, rows = GradientChecks(declared_as, self.seed), []
         for loss, call_site in list(listener.histories):
             history = listener.histories.pop((loss, call_site))  # Its arrays are freed after this.
-            is_intended = self._is_intended(loss.name, loss.file_and_line)
-            rows.append(checks.row(loss, history, is_intended=is_intended))
+            items = self.settings.declared
+            declared = [item for item in items if matches(loss_in(item), [loss.name], loss.file)]
+            is_intended = not set(declared).isdisjoint(self.settings.intended)
+            rows.append(checks.row(loss, history, declared, is_intended=is_intended))
         trusted, lost = tuple(sorted(checks.trusted_items)), tuple(sorted(listener.lost))
         return Findings(rules=tuple(rows), trusted=trusted, lost=lost)
 

@@ -72,6 +72,11 @@ def _table(path: Path) -> dict:
     return table
 
 
+def loss_in(item: str) -> str:
+    """An item such as `grad(shop.train.loss)` stands for the gradients of a loss. Else empty."""
+    return item[len("grad(") : -1] if item.startswith("grad(") and item.endswith(")") else ""
+
+
 def matches(item: str, names: Sequence[str], file: str) -> bool:
     """Whether an item stands for a rule that has one of these `names`, and is defined in `file`.
 

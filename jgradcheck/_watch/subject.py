@@ -22,7 +22,7 @@ from jgradcheck._program.core.trace import Program
 from jgradcheck._report.results import Cause, Report, Verdict, Witness
 from jgradcheck._run import report_on
 from jgradcheck._watch import internals
-from jgradcheck._watch.bound_rules import BoundRule
+from jgradcheck._watch.bound_rules import BoundRule, RootRule
 from jgradcheck._watch.replay import Sample
 
 # Of the arguments that `eqx.filter_custom_vjp` gives its rule, only this one has a gradient.
@@ -82,6 +82,7 @@ class RuleSubject:
     def check(self, options: Options) -> Report:
         problem = pose.check(self.fn, self.args, options, every_float=True)
         report = report_on(self.fn, problem, options, "check")
+        report = _of_root(report) if isinstance(self.sample.call.rule, RootRule) else report
         # Drop the advice to pass `intended=`. A watch reads that from pyproject.toml, and says so.
         return replace(report, notes=tuple(x for x in report.notes if "intended=" not in x))
 
@@ -177,6 +178,22 @@ class RuleSubject:
         return replace(
             report, witness=Witness(args=self.args, context=None, summary=summary, code=code)
         )
+
+
+def _of_root(report: Report) -> Report:
+    """Without what is true only of the Newton step that stands in for a `custom_root`."""
+    why = "Checked alone, the derivative that its `custom_root` gets from `tangent_solve` is wrong."
+    wrong = [leaf for leaf in report.leaves if leaf.cause is Cause.CONSTANT_FACTOR]
+    leaves = [
+        replace(leaf, detail=leaf.detail.partition(". ")[0].rstrip(".") + ".")
+        if leaf in wrong
+        else leaf
+        for leaf in report.leaves
+    ]
+    culprits = tuple(
+        replace(x, why=why) if "tangent_solve" in x.why else x for x in report.culprits
+    )
+    return replace(report, leaves=tuple(leaves), culprits=culprits, rules=())
 
 
 def _outputs_with_gradient(problem: Problem, derivative: Program) -> list[bool]:

@@ -10,7 +10,7 @@ from jgradcheck._watch.declared import objections, to_paste, with_declarations
 from jgradcheck._watch.definitions import Definition, definitions
 from jgradcheck._watch.findings import CalledRule, Findings, Outcome
 from jgradcheck._watch.policy import verdict_of_rule, verdict_of_watch
-from jgradcheck._watch.settings import Settings, matches
+from jgradcheck._watch.settings import Settings, loss_in, matches
 
 _NEVER_RAN = (
     "it got no values: it was only traced, or lay in a branch that was not taken, in a kernel, or "
@@ -51,6 +51,8 @@ def summarised(found: Sequence[Findings], heading: Heading) -> Report:
     rows = with_declarations([*rows, *map(_uncalled, uncalled)], declared, settings)
     matches_found = [*declared, *(findings.trusted for findings in found)]
     unmatched = [item for item in items if not any(item in each for each in matches_found)]
+    # No source shows that a loss is one, so a gradient that was not taken cannot be called gone.
+    unmatched = [item for item in unmatched if not loss_in(item)]
     notes += [
         f"`intended` item {x!r} matches no rule." for x in unmatched if x in settings.intended
     ]

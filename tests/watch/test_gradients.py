@@ -1,5 +1,6 @@
 """`watch(gradients=True)` on small training runs: sound, and with a row of padding at one step."""
 
+import signal
 import subprocess
 import sys
 
@@ -17,7 +18,7 @@ import jgradcheck
 from jgradcheck import Report, Witness
 from jgradcheck._report.witness_file import save_witness
 from jgradcheck._watch import limits
-from jgradcheck._watch.gradients import checks, listener
+from jgradcheck._watch.gradients import checks, history, listener
 
 pytestmark = pytest.mark.usefixtures("keep_compiled_code")
 MESH = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,))
@@ -144,9 +145,38 @@ def test_a_nan_in_the_data_is_no_fault_and_does_not_hide_a_later_one():
 
     _, row = watched(lambda: program(None))
     assert (row.verdict, row.step) == ("inconclusive", 3)
-    assert "came in with the arguments, and no gradient is at fault: x[1, 2] is NaN" in row.detail
+    assert "came in with the arguments: x[1, 2] is NaN" in row.detail
     _, row = watched(lambda: program(5))
     assert (row.verdict, row.step) == ("fail", 5)
+
+
+def test_a_mask_of_infinities_is_not_blamed_for_the_nan_of_a_fully_masked_row():
+    def attention(w, x, mask):
+        return jnp.sum(jax.nn.softmax(x @ w + mask)[:, 0])
+
+    def program():
+        gradient = jax.jit(jax.grad(attention))
+        for masked_rows in ([0], [0], [0, 3]):
+            mask = jnp.zeros((4, 2)).at[3, 0].set(-np.inf).at[np.array(masked_rows), 1].set(-np.inf)
+            gradient(W, batch(1), mask)
+
+    _, row = watched(program)
+    assert (row.verdict, row.step, row.report.culprits[0].name) == ("fail", 3, "attention")
+    assert "what matters is mask[3, 1], which is -inf" in row.detail
+
+
+def test_ctrl_c_in_a_callback_reaches_the_program_as_itself(monkeypatch):
+    hear = history.History.hear
+
+    def interrupted(self, *args):
+        if self.executions == 1:
+            signal.raise_signal(signal.SIGINT)
+        return hear(self, *args)
+
+    monkeypatch.setattr(history.History, "hear", interrupted)
+    with jgradcheck.watch(__file__, gradients=True), pytest.raises(KeyboardInterrupt):
+        train(GRADIENT, steps=10**4)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def test_a_loss_that_leaves_its_domain_fails_at_the_line():
@@ -193,6 +223,17 @@ def test_overflow_that_loss_scaling_backs_away_from_is_listed_and_hides_no_nan()
 def test_overflow_under_a_scale_that_never_comes_down_fails():
     _, row = watched(lambda: scaled_run(backs_away=False))
     assert (row.verdict, row.step, row.report.leaves[0].cause) == ("fail", 1, "lost in dtype")
+
+
+def test_an_overflow_that_ruins_the_weights_is_reported_at_its_own_step():
+    def half(w, x, scale):
+        return scale * jnp.sum(x.astype("float16") @ w.astype("float16"), dtype="float32")
+
+    def gradient(w, x):
+        return jax.grad(half)(w, x, jnp.float32(2**20))
+
+    _, row = watched(lambda: train(gradient))
+    assert (row.verdict, row.step) == ("fail", 1)
 
 
 def test_a_gradient_that_underflows_later_in_the_run_fails():
@@ -248,6 +289,8 @@ def test_a_plain_check_names_the_argument_that_holds_a_nan():
     report = jgradcheck.check(loss, W, batch(1).at[1, 2].set(np.nan), wrt="w")
     assert report.notes == ("The arguments are not all finite: x[1, 2] is NaN.",)
     assert not jgradcheck.check(loss, W, batch(1, 1), wrt="w").notes
+    (note,) = jgradcheck.check(lambda x: jnp.log(x - 2).sum(), batch(1)).notes
+    assert note.startswith(f"The value stops being finite at {__file__}") and "`log`" in note
 
 
 SCRIPT = """

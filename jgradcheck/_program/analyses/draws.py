@@ -20,7 +20,7 @@ _CONTINUOUS_LIBRARIES = re.compile(r"_src.(nn|scipy.special|ops|lax.other|numpy.
 
 @dataclass
 class Draws:
-    """What a program does with its random numbers. Each site has a mask of the leaves that reach it.
+    """What a program does with its random numbers. A site's mask has the leaves that reach it.
 
     Attributes:
         branches: The comparisons, choices and roundings that both a draw and a leaf decide.
@@ -34,20 +34,19 @@ class Draws:
     stops: dict[Site, int] = field(default_factory=dict)
     is_continuous: bool = False
 
-    def jumps(self, leaf: int) -> bool:
-        return bool(union([*self.branches.values(), *self.samplers.values()]) >> leaf & 1)
-
     @property
     def needs_averaging(self) -> bool:
         """Whether the gradient's mean may be wrong though each draw's is right, or the reverse."""
         return bool(self.branches or self.samplers or (self.stops and self.is_continuous))
 
 
+def is_random(program: Program) -> bool:
+    return any(site.name.startswith("random_") for site in sites(program.jaxpr))
+
+
 def draws_of(program: Program, leaves: int) -> Draws:
-    """For a program whose first arguments are that many leaves."""
+    """For a pruned program whose first arguments are that many leaves."""
     found, drawn = Draws(), 1 << leaves
-    if not any(site.name.startswith("random_") for site in sites(program.jaxpr)):
-        return found
 
     def transfer(site: Site, operands: list[int]) -> list[int] | None:
         mask, results = union(operands), site.eqn.outvars
@@ -66,7 +65,7 @@ def draws_of(program: Program, leaves: int) -> Draws:
             found.branches[site] = reached
         return None
 
-    outputs = propagate(program.pruned.jaxpr, program.masks_of(range(leaves)), transfer)
+    outputs = propagate(program.jaxpr, program.masks_of(range(leaves)), transfer)
     found.is_continuous = bool(union(outputs) & drawn)
     return found
 

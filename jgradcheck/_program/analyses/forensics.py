@@ -6,7 +6,7 @@ makes a NaN or an infinity, and an operation that loses most of its result in a 
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from itertools import islice
@@ -184,8 +184,19 @@ def _count_ties(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> 
     return jnp.sum(jnp.diff(jnp.sort(jnp.ravel(a))) == 0)
 
 
+def severity_watcher(program: Program) -> Callable[..., dict[Site, list[Any]]]:
+    """Runs a program, and gives the `_severity` of each equation's operands and results."""
+
+    def probe(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> Any:
+        if _passes_through(site) or not any(is_float(var.aval) for var in site.eqn.outvars):
+            return None
+        return _severity(site.eqn.invars, operands), _severity(site.eqn.outvars, results)
+
+    return watcher(program, probe)
+
+
 def nan_origins(
-    derivative: Program, args: Sequence[Any], seeds: int, outputs: Sequence[int]
+    derivative: Program, calls: dict[Site, list[Any]], seeds: int, outputs: Sequence[int]
 ) -> list[Place]:
     """The operations where the NaNs and infinities in some of a derivative's `outputs` originate.
 
@@ -194,17 +205,10 @@ def nan_origins(
 
     Args:
         derivative: The program that computes the derivative.
-        args: Its arguments.
-        seeds: How many of the last `args` are cotangents or tangents.
+        calls: What its `severity_watcher` saw.
+        seeds: How many of its last arguments are cotangents or tangents.
         outputs: The positions of the outputs to explain.
     """
-
-    def probe(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> Any:
-        if _passes_through(site) or not any(is_float(var.aval) for var in site.eqn.outvars):
-            return None
-        return _severity(site.eqn.invars, operands), _severity(site.eqn.outvars, results)
-
-    calls = watcher(derivative, probe)(*args)
     non_finite = {site for site, seen in calls.items() if any(after for _, after in seen)}
     worsening = {site for site, seen in calls.items() if any(new > old for old, new in seen)}
     origins: dict[Site, int] = {}

@@ -8,6 +8,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -20,8 +21,9 @@ from jgradcheck._program.core.primitives import is_solver
 from jgradcheck._program.core.record import record
 from jgradcheck._program.core.sharding import plain, replicated
 from jgradcheck._program.core.trace import Program
-from jgradcheck._program.core.walk import Site, in_combiner
+from jgradcheck._program.core.walk import Site, in_combiner, is_call
 from jgradcheck._program.interpreters.interpret import Interpreter
+from jgradcheck._runtime.host import to_host
 from jgradcheck._runtime.scope import interruptible
 
 # A probe is given an equation, its operands and its results. It returns what to record, or None.
@@ -41,6 +43,13 @@ class _Tapped(Interpreter):
         self._probe = probe
         self.sites: list[Site] = []
         self.seen: list[tuple[int, Any]] = []  # (position in `sites`, what the probe gave)
+        self._returned: dict[int, Any] = {}
+
+    def run_returning(self, jaxpr: Any, inputs: Sequence[Any]) -> dict[int, Any]:
+        """What the probe gave outside all loops and branches. A callback compiles far slower."""
+        self(jaxpr, inputs)
+        returned, self._returned = self._returned, {}
+        return returned
 
     def apply(self, site: Site, operands: list[Any]) -> Sequence[Any]:
         results = super().apply(site, operands)
@@ -49,7 +58,10 @@ class _Tapped(Interpreter):
         values = self._probe(site, [*map(plain, operands)], [*map(plain, results)])
         if values is not None:
             whole = jax.tree.map(replicated, values)
-            record(partial(self._record, len(self.sites)), whole)
+            if all(is_call(up.eqn) and up.name != "shard_map" for up in site.ancestors()):
+                self._returned[len(self.sites)] = whole
+            else:
+                record(partial(self._record, len(self.sites)), whole)
             self.sites.append(site)
         return results
 
@@ -64,14 +76,19 @@ def watcher(program: Program, probe: Probe) -> Callable[..., dict[Site, list[Any
     it first at the user's own point, because the first call sets the trip limit for all later ones.
     """
     tapped = _Tapped(program.x64, probe)
-    run = jax.jit(partial(tapped, program.jaxpr))
+    jitted, returned = jax.jit(partial(tapped.run_returning, program.jaxpr)), dict[int, Any]()
+
+    def run(inputs: list[Any]) -> None:
+        returned.update(jax.tree.map(to_host, jitted(inputs)))
 
     def watch(*args: Any) -> dict[Site, list[Any]]:
         if tapped.trip_limit is None and has_solver(program):
             tapped.trip_limit = trip_limit(program, args)
         seen: dict[Site, list[Any]] = defaultdict(list)
-        for position, values in recorded(run, [*program.consts, *args], tapped.seen):
+        from_callbacks = recorded(run, [*program.consts, *args], tapped.seen)
+        for position, values in sorted([*returned.items(), *from_callbacks], key=itemgetter(0)):
             seen[tapped.sites[position]].append(values)
+        returned.clear()
         return dict(seen)
 
     return watch

@@ -42,11 +42,17 @@ class GradientChecks:
         self.trusted_items: set[str] = set()
         self._trusted: dict[str, None] = {}
 
-    def row(self, loss: Line, history: History, *, is_intended: bool) -> CalledRule:
+    def row(
+        self, loss: Line, history: History, declared: Sequence[str], *, is_intended: bool
+    ) -> CalledRule:
+        """`declared` has the items of the settings that stand for this gradient."""
         self._trusted = {}
         outcomes = [] if is_intended else self._outcomes(history)
         trusted = "; ".join(self._trusted)
         remarks = [f"It was judged on the rest, trusting {trusted}."] if trusted else []
+        overflowed = [x.step - 1 for x in history.non_finite.values() if x.has_spoilt_weights]
+        if applied := next((step for step in overflowed if step in history.overflows), 0):
+            remarks.append(f"Look at whether the update of step {applied:,} was skipped.")
         if history.overflows:
             remarks.append(
                 f"The loss scale made it overflow at {count(len(history.overflows), 'step')} "
@@ -62,7 +68,7 @@ class GradientChecks:
             test=history.test,
             calls=history.calls,
             executions=history.executions,
-            declared=tuple(self._declared_as(loss)),
+            declared=tuple(declared),
             trouble=history.trouble,
             remarks=(*history.limits_met, *remarks),
             outcomes=tuple(outcomes),
@@ -71,7 +77,7 @@ class GradientChecks:
     def _outcomes(self, history: History) -> list[Outcome]:
         """A gradient that was not finite comes first. The checks stop at the first failure."""
         samples, outcomes = [sample for sample in history.samples if sample.shards], []
-        for execution in (*history.non_finite.values(), *samples):
+        for execution in (*sorted(history.non_finite.values(), key=lambda x: x.step), *samples):
             alike = (x for x in reversed(samples) if x.loss.signature == execution.loss.signature)
             outcomes.append(self._outcome(execution, next((x.shards[0] for x in alike), None)))
             if outcomes[-1].verdict is Verdict.FAIL:

@@ -44,6 +44,12 @@ class Execution:
         """The paths of the leaves whose gradient was not finite."""
         return [self.loss.paths[self.loss.differentiated[k]] for k in self.summary.non_finite]
 
+    @property
+    def has_spoilt_weights(self) -> bool:
+        inputs = (zip(self.loss.positions, shard, strict=True) for shard in self.shards.values())
+        weights = (x for pairs in inputs for k, x in pairs if k in self.loss.differentiated)
+        return not all(np.isfinite(x).all() for x in weights)
+
     def add_shard(self, device: int, inputs: list[np.ndarray]) -> None:
         """An array that is the same on an earlier device, as the weights are, is kept once."""
         if self.shards:
@@ -147,7 +153,9 @@ class History:
         """Take an execution for a real fault, and not for the overflow of a loss scale."""
         if execution in self.suspects:
             self.suspects.remove(execution)
-        if not self._has_one_like(execution):
+        kept = self.non_finite.get(False)
+        is_earlier = kept and kept.test == execution.test and kept.step > execution.step
+        if is_earlier or not self._has_one_like(execution):
             self.non_finite[execution.summary.has_nan_input] = execution
             self.announce(execution, False)
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgradcheck._explain import origins, rules
+from jgradcheck._problem.arguments import is_floating
 from jgradcheck._problem.problem import Problem
 from jgradcheck._problem.unchecked import non_finite_entries
 from jgradcheck._program.analyses import forensics
@@ -15,9 +16,10 @@ from jgradcheck._report.results import Cause, Culprit, LeafResult, Report, Verdi
 from jgradcheck._runtime.errors import Attempt
 from jgradcheck._watch.gradients import batch
 from jgradcheck._watch.gradients.history import Execution
+from jgradcheck._watch.gradients.loss import Loss
 from jgradcheck._watch.policy import verdict_of_non_finite
 
-_LOSS_NOT_FINITE = "The loss itself is not finite here, though its arguments are."
+_LOSS_NOT_FINITE = "The loss itself is not finite here."
 _NO_DERIVATIVE = (
     "The loss is finite here, and autodiff gives a NaN or an infinity. Where there is no "
     "derivative, as for a square root at zero, keep the operation's input away from that point."
@@ -33,8 +35,8 @@ def explained(
 ) -> tuple[Report, str]:
     """The check of such an execution with what a watch can add, and a sentence on the cause."""
     loss = execution.loss
-    if report.verdict is not Verdict.FAIL and (given := _non_finite_arguments(execution, inputs)):
-        return report, f"That came in with the arguments, and no gradient is at fault: {given}."
+    if report.verdict is not Verdict.FAIL and (given := _came_in(loss, inputs, harmless)):
+        return report, f"That came in with the arguments: {given}."
     value, gradient = loss.value_and_gradient(loss.arguments(inputs))
     detail = _NO_DERIVATIVE if np.isfinite(np.asarray(value)) else _LOSS_NOT_FINITE
     non_finite = [k for k, leaf in enumerate(gradient) if not np.isfinite(np.asarray(leaf)).all()]
@@ -49,25 +51,35 @@ def explained(
     return report, ""
 
 
-def _non_finite_arguments(execution: Execution, inputs: Sequence[np.ndarray]) -> str:
+def _came_in(
+    loss: Loss, inputs: Sequence[np.ndarray], harmless: Sequence[np.ndarray] | None
+) -> str:
     """The NaNs and infinities among the arguments, if they are why the gradient is not finite.
 
-    A mask of -inf, or NaN for a missing label, may have nothing to do with it. But one NaN in the
-    weights soon fills them, and zeros in their place could make a NaN of their own.
+    A mask of -inf, or NaN for a missing label, is there on purpose if a sound step has such entries
+    too. With no sound step to go by, that is assumed of -inf in the data.
     """
-    loss = execution.loss
-    paths = [loss.paths[k] for k in loss.positions]
-    if not (found := non_finite_entries(paths, inputs)):
-        return ""
-    weights = [x for k, x in zip(loss.positions, inputs, strict=True) if k in loss.differentiated]
-    is_in_weights = any(np.isnan(x).any() for x in weights)
-    return found if is_in_weights or batch.is_finite(loss, list(map(_mended, inputs))) else ""
+
+    def is_accidental(i: int) -> bool:
+        x = inputs[i]
+        if not is_floating(x) or np.isfinite(x).all():
+            return False
+        if harmless is not None:
+            return bool(np.isfinite(harmless[i]).all())
+        return loss.positions[i] in loss.differentiated or not (x[~np.isfinite(x)] == -np.inf).all()
+
+    spoilt = list(filter(is_accidental, range(len(inputs))))
+    paths = [loss.paths[loss.positions[i]] for i in spoilt]
+    # One NaN in the weights soon fills them, and then there is nothing sensible to put there.
+    is_in_weights = any(loss.positions[i] in loss.differentiated for i in spoilt)
+    mended = [_mended(x) if i in spoilt else x for i, x in enumerate(inputs)]
+    is_cause = is_in_weights or (spoilt and batch.is_finite(loss, mended))
+    return non_finite_entries(paths, [inputs[i] for i in spoilt]) if is_cause else ""
 
 
 def _mended(x: np.ndarray) -> np.ndarray:
     """With a typical finite entry in place of each that is not finite."""
-    if not jnp.issubdtype(x.dtype, jnp.inexact) or (finite := np.isfinite(x)).all():
-        return x
+    finite = np.isfinite(x)
     return np.where(finite, x, x[finite].mean() if finite.any() else 0.5).astype(x.dtype)
 
 
@@ -92,8 +104,9 @@ def _origins(problem: Problem, leaves: Sequence[int]) -> tuple[Culprit, ...]:
     with Attempt("find where a NaN originates", survives_own_bugs=True):
         if traces := problem.traces("rev"):
             (value,) = problem.outputs.arrays
-            args, outputs = [*problem.xs, jnp.ones((), value.dtype)], [1 + k for k in leaves]
-            places = forensics.nan_origins(traces.derivative, args, 1, outputs)
+            watch, outputs = forensics.severity_watcher(traces.derivative), [1 + k for k in leaves]
+            calls = watch(*problem.xs, jnp.ones((), value.dtype))
+            places = forensics.nan_origins(traces.derivative, calls, 1, outputs)
             lines = {place.line: place for place in reversed(places) if place.line.line}
             why = origins.NAN_ORIGIN
             return tuple(
