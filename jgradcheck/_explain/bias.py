@@ -98,12 +98,12 @@ def _measured(rounds: LeafRounds) -> Iterator[_Measured]:
 def _pattern(
     rounds: LeafRounds, measured: Sequence[_Measured], quoted: _Measured
 ) -> tuple[Cause | None, str]:
-    samples, setting = [each.sample for each in measured], rounds.segments.setting
+    samples, bounds = [each.sample for each in measured], rounds.segments.bounds
 
     def fits(factor: float) -> bool:
         return all(
             abs(x.claimed.mean - factor * x.true.mean)
-            <= _ERRORS_OF_CHANCE * _error_of_misfit(x, factor) + setting.floor(x)
+            <= _ERRORS_OF_CHANCE * _error_of_misfit(x, factor) + bounds.floor(x)
             for x in samples
         )
 

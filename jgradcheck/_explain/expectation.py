@@ -102,7 +102,7 @@ def _result(rounds: LeafRounds, has_failed: bool) -> LeafResult:
 
 
 def _why_undecided(rounds: LeafRounds) -> str:
-    reason, sample, setting = rounds.finding.reason, rounds.aligned, rounds.segments.setting
+    reason, sample, bounds = rounds.finding.reason, rounds.aligned, rounds.segments.bounds
     draws, at_point = f"{sample.gap.count:,}", rounds.at_point
     if reason is Doubt.UNDEFINED:
         where = f"in {at_point.undefined:,} of {at_point.count:,} draws, so it has no mean"
@@ -113,28 +113,28 @@ def _why_undecided(rounds: LeafRounds) -> str:
     if reason is Doubt.UNCONFIRMED_BIAS:
         return _UNCONFIRMED
     if reason is Doubt.HEAVY_TAIL:
-        index = max(setting.tail_index(sample), sample.claimed.tail_index())
+        index = max(bounds.tail_index(sample), sample.claimed.tail_index())
         fit = f" (a Pareto fit gives k = {index:.2f}, and the variance needs k < 0.5)" * (index < 2)
         return _HEAVY_TAIL.format(fit, draws)
     # A jump of that size would have shown as a true slope of half of it over the step.
-    is_unseen = (setting.jump or 0) > 4 * sample.true.largest * sample.step > 0
-    unseen = f"{_UNSEEN_JUMP.format(setting.jump, draws)} " if is_unseen else ""
+    is_unseen = (bounds.jump or 0) > 4 * sample.true.largest * sample.step > 0
+    unseen = f"{_UNSEEN_JUMP.format(bounds.jump, draws)} " if is_unseen else ""
     return unseen + _draws_needed(rounds)
 
 
 def _draws_needed(rounds: LeafRounds) -> str:
     """An error falls with the root of the draws, so we can say about how many would decide."""
-    sample, setting, sampler = rounds.aligned, rounds.segments.setting, rounds.segments.sampler
+    sample, bounds, sampler = rounds.aligned, rounds.segments.bounds, rounds.segments.sampler
     if sample.gap.count < 2:
         return "The draws ran out before its turn. Raise `max_draws`, or check it alone with `wrt`."
     precise = min(sample.claimed, sample.true, key=lambda slope: slope.error)
     noise = _MIN_ERRORS_OF_SLOPE * precise.error
     slope = max(abs(precise.mean), noise)
-    room = useful_sensitivity(setting) * slope - setting.floor(sample)
+    room = useful_sensitivity(bounds) * slope - bounds.floor(sample)
     if room <= 0:
         return _ROUNDING
     # The gap that chance will leave takes about two more standard errors.
-    error = setting.bound(sample, rounds.looks, sample.values.deviation) + 2 * sample.gap.error
+    error = bounds.of_chance(sample, rounds.looks, sample.values.deviation) + 2 * sample.gap.error
     rounds_needed = max(math.ceil(2 * math.log2(error / room)), 1) if error else 1
     needed = f"{float(f'{sampler.spent * 2**rounds_needed:.2g}'):,.0f}"
     if abs(precise.mean) < noise:

@@ -44,7 +44,7 @@ class SlopeSample:
 
 
 @dataclass(frozen=True)
-class Setting:
+class BiasBounds:
     """What the bounds on one leaf's gap depend on, besides the draws.
 
     Attributes:
@@ -83,7 +83,7 @@ class Setting:
         slope = max(abs(sample.true.mean), abs(sample.claimed.mean))
         return (self.rtol or share) * slope + noise + self.rounding(sample)
 
-    def bound(self, sample: SlopeSample, look: int, jump: float) -> float:
+    def of_chance(self, sample: SlopeSample, look: int, jump: float) -> float:
         """Bernstein's bound on the mean gap's error, given a size that a jump may well have.
 
         Its second term is what an event can contribute that is too rare to have come up.
@@ -97,14 +97,14 @@ class Setting:
         return sample.gap.tail_index(self.floor(sample))
 
 
-def is_biased(sample: SlopeSample, setting: Setting, look: int) -> bool:
+def is_biased(sample: SlopeSample, bounds: BiasBounds, look: int) -> bool:
     """Whether the gap is beyond chance.
 
     A score-function estimator makes up for a rare outcome in all the other draws, in proportion to
     the function's value. So until that outcome is seen, a gap may be as large as a jump to zero.
     """
-    bound = setting.bound(sample, look, sample.values.largest) + setting.floor(sample)
-    has_light_tail = setting.tail_index(sample) < limits.MAX_TAIL_INDEX
+    bound = bounds.of_chance(sample, look, sample.values.largest) + bounds.floor(sample)
+    has_light_tail = bounds.tail_index(sample) < limits.MAX_TAIL_INDEX
     return has_light_tail and abs(sample.gap.mean) > bound
 
 
@@ -118,20 +118,20 @@ class Confirmation(Enum):
 
 
 def confirmation(
-    longer: SlopeSample, shorter: SlopeSample, setting: Setting, look: int
+    longer: SlopeSample, shorter: SlopeSample, bounds: BiasBounds, look: int
 ) -> Confirmation:
     """A bias at the point shows alike on every short segment. One that is only nearby fades."""
     first, second, factor = longer.gap.mean, shorter.gap.mean, limits.MAX_CHANGE_OF_REAL_BIAS
-    if is_biased(shorter, setting, look):
+    if is_biased(shorter, bounds, look):
         is_alike = first * second > 0 and abs(first) / factor <= abs(second) <= abs(first) * factor
         return Confirmation.CONFIRMED if is_alike else Confirmation.CHANGED
-    most = abs(second) + setting.bound(shorter, look, shorter.values.deviation)
-    has_faded = most < max(abs(first) / factor, setting.floor(shorter))
+    most = abs(second) + bounds.of_chance(shorter, look, shorter.values.deviation)
+    has_faded = most < max(abs(first) / factor, bounds.floor(shorter))
     return Confirmation.REFUTED if has_faded else Confirmation.OPEN
 
 
 def judge_draws(
-    aligned: SlopeSample, across: SlopeSample | None, setting: Setting, look: int
+    aligned: SlopeSample, across: SlopeSample | None, bounds: BiasBounds, look: int
 ) -> Finding:
     """An agreement if the draws rule out any bias that matters, or else the doubt that is left.
 
@@ -139,30 +139,30 @@ def judge_draws(
         aligned: Along the estimator's own mean, where a wrong factor shows best.
         across: Along the direction in which other draws put the gap. None for a single number.
     """
-    most = abs(aligned.gap.mean) + setting.bound(aligned, look, aligned.values.deviation)
-    is_flat = aligned.true.largest <= setting.rounding(aligned)
-    finding = (_judge_flat if is_flat else _judge_slope)(aligned, setting, most)
-    if isinstance(finding.reason, Agreement) and _is_suspicious(across, setting):
+    most = abs(aligned.gap.mean) + bounds.of_chance(aligned, look, aligned.values.deviation)
+    is_flat = aligned.true.largest <= bounds.rounding(aligned)
+    finding = (_judge_flat if is_flat else _judge_slope)(aligned, bounds, most)
+    if isinstance(finding.reason, Agreement) and _is_suspicious(across, bounds):
         return finding.because(Doubt.TOO_FEW_DRAWS)
     return finding
 
 
-def _judge_slope(sample: SlopeSample, setting: Setting, most: float) -> Finding:
+def _judge_slope(sample: SlopeSample, bounds: BiasBounds, most: float) -> Finding:
     """`most` is the largest gap that the draws leave possible."""
     error = abs(sample.gap.mean) / max(abs(sample.true.mean), abs(sample.claimed.mean), _TINY)
-    of_slope = sample.claimed.tail_index(setting.rounding(sample))
-    if max(setting.tail_index(sample), of_slope) >= limits.MAX_TAIL_INDEX:
+    of_slope = sample.claimed.tail_index(bounds.rounding(sample))
+    if max(bounds.tail_index(sample), of_slope) >= limits.MAX_TAIL_INDEX:
         return Finding(Doubt.HEAVY_TAIL, error)
-    sensitivity = (most + setting.floor(sample)) / max(sample.slope, _TINY)
-    is_useful = sensitivity <= useful_sensitivity(setting)
+    sensitivity = (most + bounds.floor(sample)) / max(sample.slope, _TINY)
+    is_useful = sensitivity <= useful_sensitivity(bounds)
     return Finding(Agreement.MEASURED if is_useful else Doubt.TOO_FEW_DRAWS, error, sensitivity)
 
 
-def _judge_flat(sample: SlopeSample, setting: Setting, most: float) -> Finding:
+def _judge_flat(sample: SlopeSample, bounds: BiasBounds, most: float) -> Finding:
     """No draw of the function changed with the leaf, so the true slope seems to be zero."""
     claimed, zero = sample.claimed, Finding(Agreement.ZERO_GRADIENT, error=0.0)
-    is_rounding = claimed.largest <= setting.rounding(sample)
-    if setting.jump is not None:
+    is_rounding = claimed.largest <= bounds.rounding(sample)
+    if bounds.jump is not None:
         # A leaf that cancels, as a shift of all logits does, leaves only rounding in the estimator.
         cancels = is_rounding and claimed.largest > 0
         is_negligible = most <= limits.MIN_BIAS * sample.values.rms
@@ -171,15 +171,15 @@ def _judge_flat(sample: SlopeSample, setting: Setting, most: float) -> Finding:
     return zero if is_rounding or is_centred else Finding(Doubt.TOO_FEW_DRAWS)
 
 
-def useful_sensitivity(setting: Setting) -> float:
-    return max(limits.MAX_BIAS_FOR_PASS, limits.MAX_SENSITIVITY_IN_RTOLS * (setting.rtol or 0))
+def useful_sensitivity(bounds: BiasBounds) -> float:
+    return max(limits.MAX_BIAS_FOR_PASS, limits.MAX_SENSITIVITY_IN_RTOLS * (bounds.rtol or 0))
 
 
-def _is_suspicious(sample: SlopeSample | None, setting: Setting) -> bool:
+def _is_suspicious(sample: SlopeSample | None, bounds: BiasBounds) -> bool:
     if sample is None:
         return False
     chance = limits.MIN_BOUNDS_OF_REAL_DIFFERENCE * sample.gap.error
-    return abs(sample.gap.mean) > chance + setting.floor(sample)
+    return abs(sample.gap.mean) > chance + bounds.floor(sample)
 
 
 def is_too_often(non_finite: int, draws: int) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jgradcheck._evaluate.draws import Sampler
 from jgradcheck._judge import expectation as stages
-from jgradcheck._judge.expectation import Confirmation, Setting, SlopeSample
+from jgradcheck._judge.expectation import BiasBounds, Confirmation, SlopeSample
 from jgradcheck._judge.findings import Agreement, Doubt, Fault, Finding
 from jgradcheck._measure.segments import SHORTEST_STEP, AtPoint, Segments, jumps_by_branch
 from jgradcheck._numerics.dataflow import FLOAT32
@@ -81,7 +81,7 @@ class LeafRounds:
             self._start_again(sample.step / _SHORTENING, Doubt.UNDEFINED)
 
     def _search(self) -> SlopeSample:
-        segments, setting, step = self.segments, self.segments.setting, self.aligned.step
+        segments, bounds, step = self.segments, self.segments.bounds, self.aligned.step
         direction = segments.towards(self.at_point.mean(segments.leaf))
         pooled, latest, across = self.aligned, SlopeSample(step), None
         segments.add([pooled, latest], direction, self.size)
@@ -96,10 +96,10 @@ class LeafRounds:
             across = segments.sample(direction, step, self._half)
             suspects.append((across, direction, across))
         for sample, direction, of_direction in suspects:
-            if stages.is_biased(sample, setting, self.looks):
+            if stages.is_biased(sample, bounds, self.looks):
                 self._suspect(direction, of_direction)
                 return pooled
-        self.finding = stages.judge_draws(pooled, across, setting, self.looks)
+        self.finding = stages.judge_draws(pooled, across, bounds, self.looks)
         self.is_done = isinstance(self.finding.reason, Agreement)
         return pooled
 
@@ -116,7 +116,7 @@ class LeafRounds:
     def _confirm(self, suspicion: Suspicion) -> SlopeSample:
         shorter = suspicion.shorter
         self.segments.add([shorter], suspicion.direction, self.size)
-        outcome = stages.confirmation(suspicion.longer, shorter, self.segments.setting, self.looks)
+        outcome = stages.confirmation(suspicion.longer, shorter, self.segments.bounds, self.looks)
         if outcome is Confirmation.CONFIRMED:
             self.end(stages.finding_of_bias(shorter))
         elif outcome is Confirmation.CHANGED:
@@ -136,7 +136,7 @@ def play_rounds(sampler: Sampler, options: Options) -> list[LeafRounds]:
     at_point, count = AtPoint(sampler), len(sampler.point)
     first = sampler.rounded(min(_FIRST_ROUND, sampler.budget / (_FIRST_ROUNDS_IN_BUDGET * count)))
     at_point.add(first)
-    segments = [Segments(sampler, k, each) for k, each in enumerate(_settings(sampler, options))]
+    segments = [Segments(sampler, k, each) for k, each in enumerate(_bounds(sampler, options))]
     leaves = [LeafRounds(each, at_point, first) for each in segments]
     limit, has_failed = sampler.budget, False
     while waiting := _undecided(leaves, at_point):
@@ -166,7 +166,7 @@ def _undecided(leaves: list[LeafRounds], at_point: AtPoint) -> list[LeafRounds]:
     return [leaf for leaf in leaves if not leaf.is_done]
 
 
-def _settings(sampler: Sampler, options: Options) -> Iterator[Setting]:
+def _bounds(sampler: Sampler, options: Options) -> Iterator[BiasBounds]:
     problem = sampler.problem
     of_values, of_estimator = (
         narrowest(var.aval for site in sites(program.jaxpr) for var in site.eqn.outvars)
@@ -176,4 +176,4 @@ def _settings(sampler: Sampler, options: Options) -> Iterator[Setting]:
     masks = problem.draws.branches | problem.draws.samplers
     for leaf in range(count):
         jump = max((size for site, size in jumps.items() if masks[site] >> leaf & 1), default=None)
-        yield Setting(jump, min(of_values, FLOAT32), of_estimator, options.rtol, count)
+        yield BiasBounds(jump, min(of_values, FLOAT32), of_estimator, options.rtol, count)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jgradcheck._evaluate.draws import Sampler
-from jgradcheck._judge.expectation import Setting, SlopeSample
+from jgradcheck._judge.expectation import BiasBounds, SlopeSample
 from jgradcheck._numerics.arrays import rms
 from jgradcheck._program.core.walk import Site
 
@@ -90,7 +90,7 @@ class Segments:
 
     sampler: Sampler
     leaf: int
-    setting: Setting
+    bounds: BiasBounds
 
     @property
     def scale(self) -> np.ndarray:
@@ -173,7 +173,7 @@ class Segments:
             self.add([sample], direction, draws, at=at, again=sample is not along)
         if any(sample.non_finite for sample in samples):
             return None
-        own, rounding = centre.claimed, self.setting.rounding(centre)
+        own, rounding = centre.claimed, self.bounds.rounding(centre)
         least = rounding + _NEGLIGIBLE_SHARE * abs(own.mean)
         spreads = [max(sample.claimed.deviation, least) for sample in (centre, *ends)]
         if any(max(x, spreads[0]) > _MAX_CHANGE_OF_SPREAD * min(x, spreads[0]) for x in spreads):
@@ -185,7 +185,5 @@ class Segments:
         size = max(along.claimed.rms, abs(along.true.mean))
         noise = along.gap.deviation / size if size else math.inf
         is_from_few = noise > _TOO_NOISY and along.gap.largest > _OUTLIER * along.gap.deviation
-        has_too_few_jumps = self.setting.jump is not None and (
-            is_from_few or not along.true.largest
-        )
+        has_too_few_jumps = self.bounds.jump is not None and (is_from_few or not along.true.largest)
         return math.inf if has_too_few_jumps else noise

@@ -308,7 +308,7 @@ def evidence(leaf: LeafResult) -> list[tuple[str, str]]:
     digits = _digits_that_differ(leaf.analytic, leaf.numeric)
     rows = []
     if leaf.analytic is not None and leaf.entry_shows_fault:
-        error_bar = f" ± {leaf.analytic_uncertainty:.2g}" if leaf.estimator else ""
+        error_bar = f" ± {error:.2g}" if (error := leaf.analytic_uncertainty) is not None else ""
         rows.append((labels[0], _number(leaf.analytic, digits) + error_bar))
     if leaf.numeric is not None and leaf.entry_shows_fault:
         is_estimate = leaf.uncertainty is not None and leaf.compared_with in ("", "surrogate")
@@ -347,7 +347,7 @@ def footer(report: ReportData) -> str:
     claim = f"Derivative from `{author}`" if author else "Autodiff"
     # `check_vjp` and `check_jvp` take no seed. They always use the default, which needs no mention.
     replay = "" if author and not report.seed else f" Replay with seed={report.seed}."
-    if report.averaged_over:
+    if report.false_alarm_chance is not None:
         return (
             f"{claim} on {report.backend}; {count(report.evaluations, 'draw')}; chance of a false "
             f"failure under {report.false_alarm_chance:g}. Replay with seed={report.seed}."

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from jgradcheck._judge import expectation as stages
-from jgradcheck._judge.expectation import Confirmation, Setting, SlopeSample
+from jgradcheck._judge.expectation import BiasBounds, Confirmation, SlopeSample
 from jgradcheck._judge.findings import Agreement, Doubt, Fault
 from jgradcheck._numerics.dataflow import FLOAT32
 from jgradcheck._numerics.moments import Moments
 
-SMOOTH = Setting(None, FLOAT32, FLOAT32, None, 1)
+SMOOTH = BiasBounds(None, FLOAT32, FLOAT32, None, 1)
 JUMPS = replace(SMOOTH, jump=1.0)
 DRAWS = 10**6
 
