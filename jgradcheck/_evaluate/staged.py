@@ -17,7 +17,7 @@ from jgradcheck._numerics.arrays import finite_sizes
 from jgradcheck._numerics.dataflow import FLOAT64
 from jgradcheck._problem.problem import Traces
 from jgradcheck._problem.vectors import place, to_host
-from jgradcheck._program.analyses.cost import footprint
+from jgradcheck._program.analyses.cost import footprint, has_long_kernel
 from jgradcheck._program.core.features import is_batchable
 from jgradcheck._program.core.fingerprint import jit_once
 from jgradcheck._program.core.trace import Program, evaluate
@@ -99,7 +99,8 @@ class Staged(Evaluator):
         """
         program = self.traces.values
         single = partial(_as_given if self.large else _stepped, self.interpreter, program.jaxpr)
-        batch, brief = 1 if self.large else _BATCH, self._is_brief(program, _RUNS * len(self.xs))
+        batch = 1 if self.large or has_long_kernel(program) else _BATCH
+        brief = self._is_brief(program, _RUNS * len(self.xs))
         size = footprint(program)[0]
         return self.kernel(single, ("along", self.large), program, batch, size, brief)
 

@@ -4,13 +4,14 @@ The unit of all costs is the time that it takes to compute one entry of an array
 do not measure time, so that the same seed gives the same report on every machine.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 
 from jgradcheck._program.core.control_flow import known_trips
 from jgradcheck._program.core.trace import Program
-from jgradcheck._program.core.walk import sites
+from jgradcheck._program.core.walk import Site, sites
 
 # The cost of compiling. It was fitted on a CPU, where an entry takes about a nanosecond, an empty
 # program takes 30 ms to compile, and each equation adds 2 ms.
@@ -50,6 +51,21 @@ def footprint(program: Program) -> tuple[int, int]:
         largest = max(largest, size)
         computed += size * int(np.prod([known_trips(up.eqn) for up in site.ancestors()]))
     return held + 2 * largest, computed
+
+
+def has_long_kernel(program: Program) -> bool:
+    """Whether Pallas's interpreter would spend its time on copies, and not on the kernel's work.
+
+    It copies a kernel's whole arrays at each step of the grid. Under `vmap`, both the grid and the
+    arrays grow with the batch, so a batch of eight costs far more than eight calls.
+    """
+
+    def copied(site: Site) -> int:
+        grid = [size for size in site.eqn.params["grid_mapping"].grid if isinstance(size, int)]
+        return math.prod(grid) * sum(_size(var.aval) for var in site.eqn.outvars)
+
+    kernels = (site for site in sites(program.jaxpr) if site.name == "pallas_call")
+    return any(copied(site) > _ENTRIES_PER_CALL for site in kernels)
 
 
 def _size(aval: Any) -> int:
