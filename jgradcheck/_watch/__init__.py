@@ -11,5 +11,6 @@
 4. `verify.py` checks each sample, and `summary.py` makes one report by the rules of `policy.py`.
    `declared.py` applies the project's `settings.py` to it.
 
+`gradients/` does the like for the gradients that a program takes, if that is asked for.
 `session.py` drives these steps. `guard.py` keeps our errors away from the user's program.
 """

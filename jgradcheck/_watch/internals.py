@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import config, core, mesh, source_info_util, traceback_util
 from jax._src.interpreters import ad
 
@@ -28,6 +29,12 @@ Run = Callable[[], Any]
 
 def is_tracer(value: Any) -> bool:
     return isinstance(value, core.Tracer)
+
+
+def is_array(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype != jax.dtypes.float0 and leaf.dtype.kind not in "OUSMm"
+    return is_tracer(leaf) or isinstance(leaf, jax.Array | jax.Ref)
 
 
 def checks_for_leaks() -> bool:

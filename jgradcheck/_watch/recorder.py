@@ -130,7 +130,7 @@ class Recorder:
     ) -> tuple[Call | None, int]:
         """A call for recording, or None if the rule has enough of its kind, and the call's step."""
         leaves, tree = jax.tree.flatten(args)
-        leaves = [source_of(leaf) if _is_array(leaf) else leaf for leaf in leaves]
+        leaves = [source_of(leaf) if internals.is_array(leaf) else leaf for leaf in leaves]
         sources = [leaf for leaf in leaves if isinstance(leaf, Source)]
         signature = ", ".join(_type_name(x.aval.dtype, x.aval.shape) for x in sources)
         # A Python float is usually data. It counts as a setting only in `nondiff_argnums`.
@@ -280,12 +280,6 @@ class Recorder:
 @lru_cache(maxsize=1024)
 def _type_name(dtype: Any, shape: tuple[int, ...]) -> str:
     return f"{dtype}[{','.join(map(str, shape))}]"
-
-
-def _is_array(leaf: Any) -> bool:
-    if isinstance(leaf, np.ndarray | np.generic):
-        return leaf.dtype != jax.dtypes.float0 and leaf.dtype.kind not in "OUSMm"
-    return is_tracer(leaf) or isinstance(leaf, jax.Array | jax.Ref)
 
 
 def _variables(result: Any) -> list[Any]:

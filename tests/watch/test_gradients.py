@@ -69,6 +69,13 @@ def in_closure(w, x):
     return jax.grad(of_weights, has_aux=True)(w)[0]
 
 
+def with_settings(w, x):
+    def configured(w, x, rate, kept):
+        return loss(w, x[kept]) * (rate if rate > 0 else 1)
+
+    return jax.grad(configured)(w, x, 0.5, np.array([True, False, True, True]))
+
+
 def on_devices(w, x):
     def local(w, x):
         return jax.grad(lambda w: jax.lax.pmean(loss(w, x), "d"))(w)
@@ -96,6 +103,7 @@ def with_nnx(w, x):
 WAYS = {
     "plain": (GRADIENT, "what matters is x[2, :], which is all 0."),
     "closure": (in_closure, "what matters is data['x'][2, :], which is all 0."),
+    "settings": (with_settings, "what matters is x[2, :], which is all 0."),
     "vmap": (lambda w, x: jax.vmap(GRADIENT, (None, 0))(w, x).mean(0), "example 2 of the `vmap`"),
     "shard_map": (on_devices, "those of device 2"),
     "equinox": (with_equinox, "not finite in model['w']"),

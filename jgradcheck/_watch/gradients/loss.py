@@ -7,10 +7,9 @@ its side effects, so we keep the function, and note which of its inputs change f
 import inspect
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from types import CellType
 from typing import Any
 
 import jax
@@ -23,11 +22,10 @@ from jgradcheck._program.core.source import defined_at, labelled
 from jgradcheck._runtime.errors import call_user
 from jgradcheck._runtime.scope import checking, no_warnings
 from jgradcheck._watch import hooks, internals, limits
-from jgradcheck._watch.callers import state_of, tracers_in
-from jgradcheck._watch.internals import Unrecordable, is_tracer
+from jgradcheck._watch.callers import state_of
+from jgradcheck._watch.gradients.closure import Closure
+from jgradcheck._watch.internals import Unrecordable, is_array, is_tracer
 from jgradcheck._watch.scope import Scope
-
-_UNNAMED = "closed_over"  # The argument for the tracers that no closure variable holds in a pytree.
 
 
 @dataclass(frozen=True)
@@ -62,14 +60,14 @@ class Loss:
 
     Its *arguments* are the positional ones, then the keywords, and then the variables that it
     closes over and whose arrays it used. Its *inputs* are the leaves of those that are arrays or
-    floats, except for those of a closure that are constants of a trace, or that it did not use.
+    floats, and that can change from one execution to the next.
 
     Args:
         used: The ids of all operands of all operations during the call.
 
     Attributes:
         names: The name of each argument.
-        closure: The names of the closure's variables among those.
+        closure: The variables among those.
         paths: The name of each leaf of the arguments.
         positions: Where the inputs are among the leaves.
         differentiated: Where the differentiated leaves are.
@@ -82,42 +80,40 @@ class Loss:
     def __init__(self, entry: Entry, used: Collection[int], scope: Scope) -> None:
         self.entry = entry = entry.normalised()
         self.line, self.is_staged = defined_at(entry.function), internals.is_staging()
-        self.axes, self._flags = internals.named_axes(), internals.context_flags()
-        self.devices = math.prod(internals.manual_axes().values())
-        self._meshes = internals.present_meshes()
+        self.axes, self.devices = (
+            internals.named_axes(),
+            math.prod(internals.manual_axes().values()),
+        )
+        self._flags, self._meshes = internals.context_flags(), internals.present_meshes()
 
         def changes(leaf: Any) -> bool:
-            return id(leaf) in used and (
-                is_tracer(leaf) or (_is_array(leaf) and not self.is_staged)
-            )
+            may_change = is_tracer(leaf) if self.is_staged else is_array(leaf)
+            return may_change and id(leaf) in used
 
-        cells = _closure(entry.function)
-        self._cells = [(name, cell) for name, cell in cells if any(map(changes, _leaves(cell)))]
         given = (*entry.args, *entry.kwargs.values())
-        named = (*given, *(cell.cell_contents for _, cell in self._cells))
-        known = set(map(id, jax.tree.leaves(named[len(given) :])))
-        reached = [] if internals.is_outside_traces() else _tracers_near(entry.function, given)
-        unnamed = [x for x in reached if id(x) in used and id(x) not in known]
+        given_leaves = jax.tree.leaves(given)
+        self._given = len(given_leaves)
+        self.differentiated = [k for k, x in enumerate(given_leaves) if type(x) is Differentiated]
+        objects = [x for x in given_leaves if not is_array(x) and type(x) is not Differentiated]
+        self.closure = Closure.of(entry.function, objects, changes)
+        self._state = state_of([entry.function, *objects], scope)
+
         self._tree: Any
-        keyed, self._tree = jax.tree.flatten_with_path((*named, *[unnamed] * bool(unnamed)))
-        positional = parameter_names(entry.function, len(entry.args))
-        positional = [x if x.isidentifier() else f"arg{k}" for k, x in enumerate(positional)]
-        self.closure = [*(name for name, _ in self._cells), *[_UNNAMED] * bool(unnamed)]
-        self.names = _distinct([*positional, *entry.kwargs, *self.closure])
+        keyed, self._tree = jax.tree.flatten_with_path((*given, *self.closure.values()))
+        self.names = _names(entry, self.closure)
         self.paths = [self.names[keys[0].idx] + spelled(keys[1:]) for keys, _ in keyed]
-        self._leaves = [leaf for _, leaf in keyed]
-        self._given = len(jax.tree.leaves(given))
-        given_leaves = enumerate(self._leaves[: self._given])
-        self.differentiated = [k for k, leaf in given_leaves if isinstance(leaf, Differentiated)]
-        self._leaves = [x.value if isinstance(x, Differentiated) else x for x in self._leaves]
-        self.positions = [
-            k
-            for k, leaf in enumerate(self._leaves)
-            if (_is_array(leaf) or type(leaf) is float) and (k < self._given or changes(leaf))
-        ]
+        self._leaves = [x.value if type(x) is Differentiated else x for _, x in keyed]
+
+        def is_input(position: int, leaf: Any) -> bool:
+            if position >= self._given:
+                return changes(leaf)
+            if self.is_staged and isinstance(leaf, np.ndarray):  # It is a constant of the trace.
+                return position in self.differentiated
+            return is_array(leaf) or type(leaf) in (float, complex)
+
+        self.positions = [k for k, leaf in enumerate(self._leaves) if is_input(k, leaf)]
         others = sorted(set(self.positions) - set(self.differentiated))
         self.scalars = [k for k in others if _is_real_scalar(self._leaves[k])]
-        self._state = state_of([entry.function, *_objects(self._leaves)], scope)
         self._types = {k: _type_of(self._leaves[k]) for k in self.positions}
         if any(isinstance(leaf, jax.Ref) for leaf in self._leaves):
             raise Unrecordable("its loss takes a Ref")
@@ -181,32 +177,32 @@ class Loss:
         kwargs = {name: next(values) for name in entry.kwargs}
         closed = {id(old): new for old, new in pairs[self._given :] if is_tracer(old)}
         closed = {k: x for k, x in closed.items() if not isinstance(x, jax.ShapeDtypeStruct)}
-        with ExitStack() as stack:
-            for _, cell in self._cells:
-                stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
-                cell.cell_contents = next(values)
-            stack.enter_context(hooks.substituting_tracers(closed))
+        with self.closure.holding(list(values)), hooks.substituting_tracers(closed):
             result = call_user(entry.function, *args, **kwargs)
         return result[0] if entry.has_aux else result
 
     def value_and_gradient(self, arguments: Sequence[Any]) -> tuple[Any, list[Any]]:
         """As the program computes them. The gradient has an array for each differentiated leaf."""
         leaves = self._tree.flatten_up_to(tuple(arguments))
-        inputs = {k: leaves[k] for k in self.positions}
-        return self._value_and_gradient(inputs)
+        # A Python float that is not differentiated may be a setting, which the loss branches on.
+        settings = {k: leaves[k] for k in self.scalars if type(leaves[k]) is float}
+        inputs = {k: leaves[k] for k in self.positions if k not in settings}
+        return self._value_and_gradient(inputs, tuple(settings.items()))
 
     @cached_property
-    def _value_and_gradient(self) -> Callable[[dict[int, Any]], tuple[Any, list[Any]]]:
-        def both(inputs: dict[int, Any]) -> tuple[Any, list[Any]]:
+    def _value_and_gradient(self) -> Callable[..., tuple[Any, list[Any]]]:
+        def both(inputs: dict[int, Any], settings: Any) -> tuple[Any, list[Any]]:
             def of_differentiated(moving: list[Any]) -> Any:
-                changed = inputs | dict(zip(self.differentiated, moving, strict=True))
+                changed = (
+                    inputs | dict(settings) | dict(zip(self.differentiated, moving, strict=True))
+                )
                 leaves = [changed.get(k, _shape_if_tracer(x)) for k, x in enumerate(self._leaves)]
                 return self.function(*self._tree.unflatten(leaves))
 
             value, pull = jax.vjp(of_differentiated, [inputs[k] for k in self.differentiated])
             return value, pull(jnp.ones_like(value))[0]
 
-        return jax.jit(both) if self.is_staged else both
+        return jax.jit(both, static_argnums=1) if self.is_staged else both
 
     @contextmanager
     def as_recorded(self) -> Iterator[None]:
@@ -216,45 +212,12 @@ class Loss:
             yield
 
 
-def _closure(function: Any) -> list[tuple[str, CellType]]:
-    """The variables that a function closes over, and those of the functions that it holds."""
-    functions, cells = [function], dict[int, tuple[str, CellType]]()
-    for each in functions:
-        held = [getattr(each, name, None) for name in ("__wrapped__", "func", "__func__")]
-        names = getattr(getattr(each, "__code__", None), "co_freevars", ())
-        for name, cell in zip(names, getattr(each, "__closure__", None) or (), strict=False):
-            with suppress(ValueError):  # The cell is empty.
-                held.append(cell.cell_contents)
-                cells.setdefault(id(cell), (name, cell))
-        new = [x for x in held if callable(x) and not any(x is seen for seen in functions)]
-        functions += new[: limits.FUNCTIONS_SEARCHED - len(functions)]
-    return list(cells.values())
-
-
-def _leaves(cell: CellType) -> list[Any]:
-    with suppress(TypeError, ValueError):  # The keys of a dictionary cannot be sorted.
-        return jax.tree.leaves(cell.cell_contents)
-    return []
-
-
-def _objects(leaves: Sequence[Any]) -> list[Any]:
-    return [x for x in leaves if not _is_array(x) and not isinstance(x, Differentiated)]
-
-
-def _tracers_near(function: Any, given: Sequence[Any]) -> list[Any]:
-    """The tracers that the function or an argument holds, other than as a leaf."""
-    roots = [function, *_objects(jax.tree.leaves(given))]
-    return tracers_in(roots, limits.OBJECTS_AROUND_LOSS)
-
-
-def _distinct(names: Sequence[str]) -> list[str]:
-    return [f"{x}_{k}" if x in names[:k] else x for k, x in enumerate(names)]
-
-
-def _is_array(leaf: Any) -> bool:
-    if isinstance(leaf, np.ndarray | np.generic):
-        return leaf.dtype != jax.dtypes.float0 and leaf.dtype.kind not in "OUSMm"
-    return isinstance(leaf, jax.Array)
+def _names(entry: Entry, closure: Closure) -> list[str]:
+    """For each argument, a name that no other has and that code can assign to."""
+    positional = parameter_names(entry.function, len(entry.args))
+    positional = [name if name.isidentifier() else f"arg{k}" for k, name in enumerate(positional)]
+    names = [*positional, *entry.kwargs, *closure.names]
+    return [f"{name}_{k}" if name in names[:k] else name for k, name in enumerate(names)]
 
 
 def _is_real_scalar(leaf: Any) -> bool:
@@ -271,8 +234,8 @@ def _type_of(leaf: Any) -> tuple[Any, type]:
 
 def _as_given(value: np.ndarray, aval: Any, kind: type) -> Any:
     """Turn a copy on the host back into what the loss got: a float, a key, or either array."""
-    if kind is float:
-        return float(value)
+    if kind in (float, complex):
+        return kind(value)
     if kind is not jax.Array:
         return value
     if aval.weak_type and not aval.shape:

@@ -58,7 +58,7 @@ def _definition(loss: Loss) -> tuple[str, str]:
         if module and (namespace["__name__"] != "__main__" or has_guard):
             return name, f"from {module} import {name}"
     name = line.name if line.name.isidentifier() else "loss"
-    closure = f" It closes over {', '.join(loss.closure)}." if loss.closure else ""
+    closure = f" It closes over {', '.join(loss.closure.names)}." if loss.closure.names else ""
     return name, f"# Define `{name}` as at {line}.{closure}"
 
 
