@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgradcheck._evaluate import memory
+from jgradcheck._evaluate.evaluators import FAST_FLOAT64
+from jgradcheck._numerics.arrays import rms
 from jgradcheck._options import Options
 from jgradcheck._problem.expectation import Expectation
 from jgradcheck._program.analyses.cost import footprint
@@ -21,12 +23,14 @@ from jgradcheck._program.core.trace import Program
 from jgradcheck._program.core.walk import Site, sites
 from jgradcheck._program.interpreters.forcing import Forcing
 from jgradcheck._program.interpreters.interpret import Interpreter
-from jgradcheck._program.interpreters.widen import AtLeastSingle
+from jgradcheck._program.interpreters.widen import AtLeastSingle, Widened
 from jgradcheck._runtime.progress import Meter
+from jgradcheck._runtime.x64 import enable_x64
 
 _LARGEST_BATCH = 256  # The least that any measurement takes, so that no draw is wasted.
 _BATCHES_PER_CALL = 256  # The kernel loops over this many at most, to spread the cost of a call.
 _MIN_BATCHES_IN_BUDGET = 64
+_MAX_CHANGE_OF_CONSTANT = 2.0**-43  # A thousand roundings in float64.
 _TRIP_LIMIT = 2**16  # A rejection loop that takes longer has left its domain.
 # Without `max_draws`, a check may compute this many entries of arrays, which takes about a minute
 # on a CPU, within these bounds on the draws.
@@ -43,7 +47,7 @@ class Drawn:
         claimed: For each draw, the estimator times the step.
         gap_by_entry: For each leaf, the sum over draws of the gap times the signs of the step.
         sums: For each leaf, the sum over draws of the estimator less its offset.
-        squares: The same for the squares.
+        squares: The same for the squares, in the `unit_of` that offset.
         non_finite: For each leaf, the draws in which its estimator was not finite.
     """
 
@@ -101,6 +105,33 @@ class Sampler:
         # The cached function must not keep the programs' constants alive.
         values, estimator = (Program(each.jaxpr, [], each.x64) for each in (values, estimator))
         return jit_once(key, partial(_kernel, values, estimator, branches, batch))
+
+    def is_constant(self, leaf: int, step: np.ndarray) -> bool:
+        """Whether a batch of draws is the same at both ends of a segment, even in float64."""
+        problem, values = self.problem, self.problem.values
+        if not any(mask >> leaf & 1 for mask in values.dependencies):
+            return True
+        if next(iter(problem.xs[0].devices())).platform not in FAST_FLOAT64:
+            return False
+
+        def ends(number: Any) -> list[Any]:
+            keys = [
+                jax.random.split(jax.random.fold_in(k.ravel()[0], number), k.shape)
+                for k in problem.keys
+            ]
+            moved = (
+                _shaped(self.point[leaf] + t * step.astype(float), problem.xs[leaf])
+                for t in (1, -1)
+            )
+            points = ([*problem.xs[:leaf], x, *problem.xs[leaf + 1 :]] for x in moved)
+            run = Widened(values.x64, _TRIP_LIMIT)
+            return [run(values.jaxpr, [*values.consts, *xs, *keys])[0] for xs in points]
+
+        with enable_x64(True):
+            upper, lower = np.asarray(
+                jax.jit(jax.vmap(ends))(np.arange(self.batch, dtype="uint32"))
+            )
+        return bool((np.abs(upper - lower) <= _MAX_CHANGE_OF_CONSTANT * rms(upper)).all())
 
     @property
     def left(self) -> int:
@@ -194,7 +225,8 @@ def _kernel(
         centred = [_finite(g - offset) for g, offset in zip(gradient, offsets, strict=True)]
         by_entry = [(gap * sign).astype(sign.dtype) for sign in signs]
         non_finite = [jnp.any(~jnp.isfinite(g)).astype("int32") for g in gradient]
-        totals = by_entry, centred, [g * g for g in centred], non_finite
+        squares = [(g / unit_of(x)) ** 2 for g, x in zip(centred, offsets, strict=True)]
+        totals = by_entry, centred, squares, non_finite
         return jnp.stack([*ends, claimed]).astype(dtype), totals
 
     def one_batch(number: Any, carry: Any) -> Any:
@@ -215,6 +247,12 @@ def _kernel(
     totals = zeros, zeros, zeros, [jnp.int32(0)] * len(point)
     each = jnp.zeros((_BATCHES_PER_CALL, 3, batch), dtype)
     return jax.lax.fori_loop(0, count, one_batch, (each, totals))
+
+
+def unit_of(offset: Any) -> Any:
+    """A size to divide a gradient by, so that its square neither overflows nor underflows."""
+    largest = abs(offset).max(initial=0)
+    return largest + (largest == 0)
 
 
 def _finite(x: Any) -> Any:

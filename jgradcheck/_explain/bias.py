@@ -65,9 +65,9 @@ def particulars(rounds: LeafRounds) -> dict[str, Any]:
         "detail": detail,
         "index": index,
         "analytic": claimed.mean / quoted.length,
-        "analytic_uncertainty": claimed.error / quoted.length,
+        "analytic_uncertainty": claimed.error / abs(quoted.length),
         "numeric": true.mean / quoted.length,
-        "uncertainty": true.error / quoted.length,
+        "uncertainty": true.error / abs(quoted.length),
     }
 
 
@@ -124,7 +124,8 @@ def _pattern(
     hint = _hint(rounds.segments.sampler.problem, factor, error)
     if is_scalar or clear == 1:  # One number is always some multiple of another.
         return None, f"{sentence} {hint or 'Look for a term that is missing or wrong.'}"
-    return Cause.CONSTANT_FACTOR, f"{sentence} {hint}".strip()
+    alike = f"{sentence.removesuffix('.')}, in each entry as far as the draws can tell."
+    return Cause.CONSTANT_FACTOR, f"{alike} {hint}".strip()
 
 
 def _error_of_misfit(sample: SlopeSample, factor: float) -> float:
@@ -145,7 +146,8 @@ def _factor(samples: Sequence[SlopeSample]) -> tuple[float, float]:
 def _hint(problem: Expectation, factor: float, error: float) -> str:
     """A sentence on the factor, if the length of a sum in the estimator explains it."""
     hints: dict[float, str] = {}
-    for n in sorted(forensics.lengths_of_sums(problem.estimator) - {0, 1}):
+    of_leaves = {length for x in problem.xs for length in x.shape}  # Those count no samples.
+    for n in sorted(forensics.lengths_of_sums(problem.estimator) - of_leaves - {0, 1}):
         hints[n] = f"That fits {n}: look for a sum over {n} terms in place of their mean."
         hints[1 / n] = f"That fits 1/{n}: look for a mean over {n} terms in place of their sum."
         hints[1 - 1 / n] = (

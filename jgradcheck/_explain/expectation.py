@@ -44,6 +44,9 @@ _UNSEEN_JUMP = (
     "So rare an event could still change the slope. Check at a point where it is common."
 )
 _MIN_ERRORS_OF_SLOPE = 3
+_LEAST_GROWTH = 2  # Advice on the draws is worth a new run only if it surely helps.
+_NOISY = 20  # An estimator's deviation over its mean. A sound baseline leaves far less.
+_MIN_DRAWS_FOR_TAIL = 4096  # Among fewer, the 128 largest values are not the tail.
 
 
 def report_of(
@@ -112,7 +115,9 @@ def _why_undecided(rounds: LeafRounds) -> str:
         return _RARE_EVENT.format(draws)
     if reason is Doubt.UNCONFIRMED_BIAS:
         return _UNCONFIRMED
-    if reason is Doubt.HEAVY_TAIL:
+    if reason is Doubt.UNRESOLVED:
+        return _ROUNDING
+    if reason is Doubt.HEAVY_TAIL and sample.gap.count >= _MIN_DRAWS_FOR_TAIL:
         index = max(bounds.tail_index(sample), sample.claimed.tail_index())
         fit = f" (a Pareto fit gives k = {index:.2f}, and the variance needs k < 0.5)" * (index < 2)
         return _HEAVY_TAIL.format(fit, draws)
@@ -135,10 +140,12 @@ def _draws_needed(rounds: LeafRounds) -> str:
         return _ROUNDING
     # The gap that chance will leave takes about two more standard errors.
     error = bounds.of_chance(sample, rounds.looks, sample.values.deviation) + 2 * sample.gap.error
-    rounds_needed = max(math.ceil(2 * math.log2(error / room)), 1) if error else 1
-    needed = f"{float(f'{sampler.spent * 2**rounds_needed:.2g}'):,.0f}"
+    growth = max((error / room) ** 2, _LEAST_GROWTH)
+    needed = f"{float(f'{sampler.spent * growth:.2g}'):,.0f}"
     if abs(precise.mean) < noise:
         return _NO_SLOPE.format(f"{sample.gap.count:,}", needed)
     reached = rounds.finding.sensitivity
     so_far = f"only a bias of {bound(reached)}" if reached < 1 else "no bias"
-    return f"So far {so_far} is ruled out. With `max_draws` of about {needed} it would be decided."
+    is_noisy = bounds.jump is not None and sample.claimed.deviation > _NOISY * slope
+    advice = " A baseline would cut the estimator's noise, and so the draws." if is_noisy else ""
+    return f"So far {so_far} is ruled out. A `max_draws` of about {needed} would decide.{advice}"

@@ -10,6 +10,7 @@ and their difference the gap. All three are divided by the step's length.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from statistics import NormalDist
@@ -52,6 +53,8 @@ class BiasBounds:
             forced the other way. None if there is no such branch.
         value_roundoff: The unit roundoff of the function's values.
         gradient_roundoff: That of the estimator.
+        cancellation: The slope that its rounding can leave where terms cancel, to judge by the size
+            of the other leaves' gradients.
         rtol: The user's.
         leaves: How many leaves share the chance of a false failure.
     """
@@ -59,6 +62,7 @@ class BiasBounds:
     jump: float | None
     value_roundoff: float
     gradient_roundoff: float
+    cancellation: float
     rtol: float | None
     leaves: int
 
@@ -131,16 +135,25 @@ def confirmation(
 
 
 def judge_draws(
-    aligned: SlopeSample, across: SlopeSample | None, bounds: BiasBounds, look: int
+    aligned: SlopeSample,
+    across: SlopeSample | None,
+    bounds: BiasBounds,
+    look: int,
+    is_constant: Callable[[], bool],
 ) -> Finding:
     """An agreement if the draws rule out any bias that matters, or else the doubt that is left.
 
     Args:
         aligned: Along the estimator's own mean, where a wrong factor shows best.
         across: Along the direction in which other draws put the gap. None for a single number.
+        is_constant: Whether draws of the function stay the same in float64 when the leaf moves.
     """
     most = abs(aligned.gap.mean) + bounds.of_chance(aligned, look, aligned.values.deviation)
     is_flat = aligned.true.largest <= bounds.rounding(aligned)
+    if is_flat and not is_constant():
+        return Finding(Doubt.UNRESOLVED)
+    # Even a leaf that cancels changes the rounding, which now and then makes a draw jump.
+    is_flat = is_flat or (aligned.claimed.largest <= bounds.cancellation and is_constant())
     finding = (_judge_flat if is_flat else _judge_slope)(aligned, bounds, most)
     if isinstance(finding.reason, Agreement) and _is_suspicious(across, bounds):
         return finding.because(Doubt.TOO_FEW_DRAWS)
@@ -159,9 +172,9 @@ def _judge_slope(sample: SlopeSample, bounds: BiasBounds, most: float) -> Findin
 
 
 def _judge_flat(sample: SlopeSample, bounds: BiasBounds, most: float) -> Finding:
-    """No draw of the function changed with the leaf, so the true slope seems to be zero."""
+    """Draws of the function do not change with the leaf, so the true slope seems to be zero."""
     claimed, zero = sample.claimed, Finding(Agreement.ZERO_GRADIENT, error=0.0)
-    is_rounding = claimed.largest <= bounds.rounding(sample)
+    is_rounding = claimed.largest <= bounds.cancellation
     if bounds.jump is not None:
         # A leaf that cancels, as a shift of all logits does, leaves only rounding in the estimator.
         cancels = is_rounding and claimed.largest > 0

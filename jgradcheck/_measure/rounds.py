@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -9,7 +10,9 @@ from jgradcheck._evaluate.draws import Sampler
 from jgradcheck._judge import expectation as stages
 from jgradcheck._judge.expectation import BiasBounds, Confirmation, SlopeSample
 from jgradcheck._judge.findings import Agreement, Doubt, Fault, Finding
-from jgradcheck._measure.segments import SHORTEST_STEP, AtPoint, Segments, jumps_by_branch
+from jgradcheck._judge.thresholds import MAX_ROUNDINGS_OF_SAME_FUNCTION
+from jgradcheck._measure.segments import SHORTEST_STEP, AtPoint, Segments, jumps_by_branch, scale_of
+from jgradcheck._numerics.arrays import norm
 from jgradcheck._numerics.dataflow import FLOAT32
 from jgradcheck._options import Options
 from jgradcheck._program.core.dtypes import narrowest
@@ -17,6 +20,7 @@ from jgradcheck._program.core.walk import sites
 
 _FIRST_ROUND = 4096  # Enough for the 128 largest values to be the tail.
 _FIRST_ROUNDS_IN_BUDGET = 8
+_LEAST_LAST_ROUND = 1 / 8  # Of a full one. A smaller one would hardly change the error.
 _SHORTENING = 4  # See `MAX_CHANGE_OF_REAL_BIAS`.
 # Once a leaf has failed, the verdict is known. The others get this many times the draws so far.
 _PATIENCE_AFTER_FAILURE = 2
@@ -84,8 +88,9 @@ class LeafRounds:
         segments, bounds, step = self.segments, self.segments.bounds, self.aligned.step
         direction = segments.towards(self.at_point.mean(segments.leaf))
         pooled, latest, across = self.aligned, SlopeSample(step), None
-        segments.add([pooled, latest], direction, self.size)
-        self._note(pooled, float(np.linalg.norm(direction * segments.scale)))
+        for draws in self._parts():
+            segments.add([pooled, latest], direction, draws)
+            self._note(pooled, float(np.linalg.norm(direction * segments.scale)))
         suspects = [(pooled, direction, latest)]
         if direction.size > 1:
             ones = np.ones(direction.size)
@@ -99,9 +104,24 @@ class LeafRounds:
             if stages.is_biased(sample, bounds, self.looks):
                 self._suspect(direction, of_direction)
                 return pooled
-        self.finding = stages.judge_draws(pooled, across, bounds, self.looks)
-        self.is_done = isinstance(self.finding.reason, Agreement)
+        self.finding = stages.judge_draws(
+            pooled, across, bounds, self.looks, lambda: self._is_constant
+        )
+        reason = self.finding.reason
+        self.is_done = isinstance(reason, Agreement) or reason is Doubt.UNRESOLVED
         return pooled
+
+    @cached_property
+    def _is_constant(self) -> bool:
+        segments = self.segments
+        step = min(self.aligned.step, 1.0) * segments.scale * segments.random_signs()
+        return segments.sampler.is_constant(segments.leaf, step)
+
+    def _parts(self) -> list[int]:
+        """The first round is drawn in doubling parts, so that a plot has a course to show."""
+        eighth = self.size // 8
+        can_split = not self.history and eighth % self.segments.sampler.batch == 0 < eighth
+        return [eighth, eighth, 2 * eighth, 4 * eighth] if can_split else [self.size]
 
     def _note(self, sample: SlopeSample, length: float) -> None:
         claimed, true = sample.claimed, sample.true
@@ -136,7 +156,8 @@ def play_rounds(sampler: Sampler, options: Options) -> list[LeafRounds]:
     at_point, count = AtPoint(sampler), len(sampler.point)
     first = sampler.rounded(min(_FIRST_ROUND, sampler.budget / (_FIRST_ROUNDS_IN_BUDGET * count)))
     at_point.add(first)
-    segments = [Segments(sampler, k, each) for k, each in enumerate(_bounds(sampler, options))]
+    bounds = _bounds(sampler, at_point, options)
+    segments = [Segments(sampler, leaf, each) for leaf, each in enumerate(bounds)]
     leaves = [LeafRounds(each, at_point, first) for each in segments]
     limit, has_failed = sampler.budget, False
     while waiting := _undecided(leaves, at_point):
@@ -148,8 +169,11 @@ def play_rounds(sampler: Sampler, options: Options) -> list[LeafRounds]:
         leaf = min(waiting, key=lambda leaf: leaf.size)
         for_point = max(leaf.size - at_point.count, 0)
         sampler.meter.expect(sum(each.cost for each in waiting))
-        if sampler.spent + leaf.cost + for_point > limit:
-            break
+        if sampler.spent + leaf.cost + for_point > limit:  # A last, smaller round may still fit.
+            fitting = leaf.size * (limit - sampler.spent - 2 * sampler.batch) / leaf.cost
+            if fitting < max(_LEAST_LAST_ROUND * leaf.size, sampler.batch):
+                break
+            leaf.size, for_point = sampler.rounded(fitting), 0
         if for_point:
             at_point.add(for_point)
         leaf.play()
@@ -166,7 +190,7 @@ def _undecided(leaves: list[LeafRounds], at_point: AtPoint) -> list[LeafRounds]:
     return [leaf for leaf in leaves if not leaf.is_done]
 
 
-def _bounds(sampler: Sampler, options: Options) -> Iterator[BiasBounds]:
+def _bounds(sampler: Sampler, at_point: AtPoint, options: Options) -> Iterator[BiasBounds]:
     problem = sampler.problem
     of_values, of_estimator = (
         narrowest(var.aval for site in sites(program.jaxpr) for var in site.eqn.outvars)
@@ -174,6 +198,11 @@ def _bounds(sampler: Sampler, options: Options) -> Iterator[BiasBounds]:
     )
     jumps, count = jumps_by_branch(sampler), len(problem.xs)
     masks = problem.draws.branches | problem.draws.samplers
-    for leaf in range(count):
+    whole = norm(
+        np.array([(at_point.size_of_mean(k), at_point.noise(k)) for k in range(count)]).ravel()
+    )
+    for leaf, x in enumerate(sampler.point):
         jump = max((size for site, size in jumps.items() if masks[site] >> leaf & 1), default=None)
-        yield BiasBounds(jump, min(of_values, FLOAT32), of_estimator, options.rtol, count)
+        cancellation = MAX_ROUNDINGS_OF_SAME_FUNCTION * of_estimator * whole * norm(scale_of(x))
+        of_values = min(of_values, FLOAT32)  # They are computed in at least float32.
+        yield BiasBounds(jump, of_values, of_estimator, cancellation, options.rtol, count)

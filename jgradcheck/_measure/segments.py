@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from jgradcheck._evaluate.draws import Sampler
+from jgradcheck._evaluate.draws import Sampler, unit_of
 from jgradcheck._judge.expectation import BiasBounds, SlopeSample
 from jgradcheck._numerics.arrays import rms
 from jgradcheck._program.core.walk import Site
@@ -43,15 +44,16 @@ class AtPoint:
         self._squares = [np.zeros(x.size) for x in sampler.point]
         # Sums of squares are taken about a first estimate of the mean, or they would cancel.
         (first,) = sampler.draw(sampler.batch, {})
-        self._offsets = [np.asarray(total) / sampler.batch for total in first.sums]
+        self._offsets = [np.asarray(total, float) / sampler.batch for total in first.sums]
 
     def add(self, draws: int) -> None:
         for drawn in self._sampler.draw(draws, {}, offsets=self._offsets):
             self.count += drawn.claimed.size
             self.undefined += int(np.count_nonzero(~np.isfinite(drawn.ends[0])))
             for leaf in range(len(self._sums)):
+                unit = float(unit_of(self._offsets[leaf]))
                 self._sums[leaf] += np.asarray(drawn.sums[leaf])
-                self._squares[leaf] += np.asarray(drawn.squares[leaf])
+                self._squares[leaf] += np.asarray(drawn.squares[leaf], float) * unit**2
                 self.non_finite[leaf] += int(drawn.non_finite[leaf])
 
     def mean(self, leaf: int) -> np.ndarray:
@@ -81,6 +83,14 @@ def jumps_by_branch(sampler: Sampler) -> dict[Site, float]:
     return jumps
 
 
+def scale_of(leaf: np.ndarray) -> np.ndarray:
+    """How far each entry moves for a step of 1. What may be probabilities or scales stay such."""
+    x = np.nan_to_num(leaf.astype(float), posinf=0, neginf=0)
+    if (x > 0).all():
+        return np.minimum(x, 1 - x) if (x < 1).all() else x
+    return np.maximum(np.abs(x), rms(x) or 1.0)
+
+
 @dataclass(frozen=True)
 class Segments:
     """Segments through the point along which one leaf moves.
@@ -92,20 +102,16 @@ class Segments:
     leaf: int
     bounds: BiasBounds
 
-    @property
+    @cached_property
     def scale(self) -> np.ndarray:
-        """A leaf that may hold probabilities or scales is at first kept within their range."""
-        x = np.nan_to_num(self.sampler.point[self.leaf].astype(float), posinf=0, neginf=0)
-        if (x > 0).all():
-            return np.minimum(x, 1 - x) if (x < 1).all() else x
-        return np.maximum(np.abs(x), rms(x) or 1.0)
+        return scale_of(self.sampler.point[self.leaf])
 
     def towards(self, gradient: np.ndarray) -> np.ndarray:
         """A direction along which this gradient has a large slope, with no entry far ahead."""
         effect = gradient * self.scale
-        return np.clip(effect / rms(effect), -1, 1) if rms(effect) else self._random_signs()
+        return np.clip(effect / rms(effect), -1, 1) if rms(effect) else self.random_signs()
 
-    def _random_signs(self) -> np.ndarray:
+    def random_signs(self) -> np.ndarray:
         return np.random.default_rng(self.sampler.spent).choice([-1.0, 1.0], self.scale.size)
 
     def add(
@@ -148,7 +154,7 @@ class Segments:
         The method has no truncation error, so the choice only decides how many draws it needs. A
         longer step sees more jumps, and a shorter one less curvature.
         """
-        direction = np.where(gradient != 0, np.sign(gradient), self._random_signs())
+        direction = np.where(gradient != 0, np.sign(gradient), self.random_signs())
         step = _FIRST_STEP
         while (noise := self._noise(direction, step)) is None and step > SHORTEST_STEP:
             step /= 2

@@ -119,6 +119,39 @@ def test_a_constrained_complex_leaf(broken, verdict):
     assert check(energy, a, grad=gradient, constrain={"a": "lower"}).verdict == verdict
 
 
+@TWINS
+def test_an_episode_in_a_scan(broken, verdict):
+    def episode(p, key):
+        def step(log_chance, key):
+            action = jax.random.categorical(key, p["logits"] + p["shift"])
+            log_chance += jax.nn.log_softmax(p["logits"] + p["shift"])[action]
+            return log_chance, REWARDS[action] * (1 if broken else with_score(log_chance))
+
+        return jax.lax.scan(step, 0.0, jax.random.split(key, 2))[1].sum()
+
+    params = {"logits": LOGITS, "shift": jnp.float32(0.5)}
+    assert check(episode, params, max_draws=2**20).verdict == verdict
+
+
+@pytest.mark.parametrize("factor", [-1, 0, 1])
+def test_a_slope_that_is_lost_beside_a_large_constant_does_not_pass(factor):
+    def gradient(w, key):
+        return factor * jax.grad(noisy_square)(w, key)
+
+    report = check(lambda w, key: 1e8 + noisy_square(w, key), jnp.ones(2), grad=gradient)
+    assert (report.verdict, "lost in its own rounding" in str(report)) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e22])
+def test_the_figures_hold_at_any_scale(scale):
+    def gradient(w, key):
+        return -scale * jax.grad(noisy_square)(w, key)
+
+    (leaf,) = check(lambda w, key: scale * noisy_square(w, key), jnp.ones(1), grad=gradient).leaves
+    assert (leaf.cause, leaf.uncertainty > 0) == ("flipped sign", True)
+    assert leaf.estimator.deviation / scale == pytest.approx(2, rel=0.1)
+
+
 def rare_payoff(mean, key):
     return mean + 1e6 * (mean + jax.random.normal(key) > 5.5)
 

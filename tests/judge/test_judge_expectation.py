@@ -10,7 +10,7 @@ from jgradcheck._judge.findings import Agreement, Doubt, Fault
 from jgradcheck._numerics.dataflow import FLOAT32
 from jgradcheck._numerics.moments import Moments
 
-SMOOTH = BiasBounds(None, FLOAT32, FLOAT32, None, 1)
+SMOOTH = BiasBounds(None, FLOAT32, FLOAT32, 1e-6, None, 1)
 JUMPS = replace(SMOOTH, jump=1.0)
 DRAWS = 10**6
 
@@ -31,8 +31,8 @@ def sample(true=1.0, claimed=1.0, noise=1.0, **changed):
     return SlopeSample(1.0, **parts | changed)
 
 
-def reason(aligned, setting=SMOOTH, across=None):
-    return stages.judge_draws(aligned, across, setting, 1).reason
+def reason(aligned, setting=SMOOTH, across=None, *, is_constant=True):
+    return stages.judge_draws(aligned, across, setting, 1, lambda: is_constant).reason
 
 
 def test_a_bias_must_be_beyond_chance_and_the_floor():
@@ -87,6 +87,18 @@ def test_a_function_that_does_not_change():
     assert reason(flat(0, 0)) is reason(flat(1e-8, 0)) is Agreement.ZERO_GRADIENT
     assert reason(flat(0, 1)) is Agreement.ZERO_GRADIENT
     assert reason(flat(0.1, 1)) is Doubt.TOO_FEW_DRAWS
+
+
+def test_one_whose_change_is_only_lost_in_rounding():
+    assert reason(flat(0, 0), is_constant=False) is Doubt.UNRESOLVED
+    assert reason(sample(), is_constant=False) is Agreement.MEASURED
+    assert reason(flat(1e-8, 0), replace(SMOOTH, cancellation=1e-9)) is Doubt.TOO_FEW_DRAWS
+
+
+def test_one_that_only_rounding_moves():
+    rounded = replace(flat(0, 1e-8), true=moments(0, 0.01))
+    assert reason(rounded, JUMPS) is Agreement.ZERO_GRADIENT
+    assert reason(rounded, JUMPS, is_constant=False) is Doubt.TOO_FEW_DRAWS
 
 
 def test_one_that_could_jump():
