@@ -1,7 +1,7 @@
 """A recorded call of a rule, as something that `check` can take."""
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import wraps
 from typing import Any
@@ -106,7 +106,10 @@ class RuleSubject:
             return {}
         paths = problem.outputs.paths
         if mode == "rev":
-            has_one = _outputs_with_gradient(problem, traces.derivative)
+            # A solver's statistics may pass a cotangent on to their own initial value, and no more.
+            asked = [k for k, path in enumerate(problem.paths) if path in self.differentiated]
+            leaves = asked or range(len(problem.xs))
+            has_one = _outputs_with_gradient(problem, traces.derivative, leaves)
         else:
             masks = traces.derivative.dependencies[len(paths) :]
             has_one = [bool(mask >> len(problem.xs)) for mask in masks]
@@ -196,14 +199,17 @@ def _of_root(report: Report) -> Report:
     return replace(report, leaves=tuple(leaves), culprits=culprits, rules=())
 
 
-def _outputs_with_gradient(problem: Problem, derivative: Program) -> list[bool]:
-    """For each output, whether a random cotangent of it alone gives any gradient."""
+def _outputs_with_gradient(
+    problem: Problem, derivative: Program, leaves: Sequence[int]
+) -> list[bool]:
+    """For each output, whether a random cotangent of it alone gives some leaves any gradient."""
     rng, outputs = np.random.default_rng(0), problem.outputs.arrays
     gradients = jax.jit(lambda *args: derivative(*args)[len(outputs) :])
 
     def has_gradient(chosen: int) -> bool:
         seeds = [rng.uniform(0.5, 1, y.shape) * (k == chosen) for k, y in enumerate(outputs)]
         typed = (np.asarray(seed, y.dtype) for seed, y in zip(seeds, outputs, strict=True))
-        return any(np.asarray(gradient).any() for gradient in gradients(*problem.xs, *typed))
+        found = gradients(*problem.xs, *typed)
+        return any(np.asarray(found[leaf]).any() for leaf in leaves)
 
     return list(map(has_gradient, range(len(outputs))))

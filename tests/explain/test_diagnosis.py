@@ -209,8 +209,8 @@ def test_a_primitive_with_a_wrong_built_in_rule():
 
     assert check(primitive(3), normal(3)).ok
     (culprit,) = check(primitive(2), normal(3)).culprits
-    assert "`cube`" in culprit.why
-    assert "cube.bind" in source_of(culprit)
+    assert (culprit.name, "its primitive rule" in culprit.why) == ("cube", True)
+    assert "ad.defjvp(cube" in source_of(culprit)
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.1, "fail")])

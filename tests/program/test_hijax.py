@@ -26,7 +26,7 @@ X = normal(3)
 
 @pytest.fixture
 def on_hijax():
-    with with_flags(dict.fromkeys(context_flags(), True)):
+    with with_flags({name: True for name in context_flags() if name.endswith("3")}):
         yield
 
 

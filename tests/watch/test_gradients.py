@@ -173,7 +173,9 @@ def test_a_mask_of_infinities_is_not_blamed_for_the_nan_of_a_fully_masked_row():
     assert "what matters is mask[3, 1], which is -inf" in row.detail
 
 
-def test_ctrl_c_in_a_callback_reaches_the_program_as_itself(monkeypatch):
+def test_ctrl_c_in_a_callback_reaches_the_program_as_itself(monkeypatch, request):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell may ignore it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     hear = history.History.hear
 
     def interrupted(self, *args):

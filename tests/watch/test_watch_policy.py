@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from mutants import assert_conditions_are_guarded
 
-from jgradcheck import Verdict
+from jgradcheck import Cause, Verdict
 from jgradcheck._watch import policy
 
 PASSED, FAILED, UNDECIDED = Verdict
@@ -34,10 +34,20 @@ def test_the_verdicts_of_a_watch():
     assert verdict([intended], has_objections=True) is FAILED
 
 
+def test_a_sample_has_a_derivative_unless_all_its_trouble_is_of_the_other_kind():
+    def has_derivative(*causes):
+        leaves = [SimpleNamespace(verdict=UNDECIDED if x else PASSED, cause=x) for x in causes]
+        return policy.has_derivative(SimpleNamespace(ok=not any(causes), leaves=leaves))
+
+    assert has_derivative(None) and has_derivative(Cause.KINK, Cause.UNRESOLVED)
+    assert not has_derivative(None, Cause.KINK)
+
+
 def test_every_condition_of_the_policy_is_guarded_by_a_test():
     tests = [
         test_a_call_in_doubt_is_undecided,
         test_a_rule_needs_a_pass_for_each_signature,
         test_the_verdicts_of_a_watch,
+        test_a_sample_has_a_derivative_unless_all_its_trouble_is_of_the_other_kind,
     ]
     assert_conditions_are_guarded(policy, tests)
