@@ -92,7 +92,7 @@ def of_bind(primitive: Any, params: dict[str, Any], is_watched: Callable[..., bo
     found = written.of_helper(_frames()) if is_helper else written.of_primitive(primitive)
     if found is None or not is_watched(found.function.file):
         return None
-    caller = _frames()[0]
+    caller = next(x for x in _frames() if not (x.in_jax and x.name == "bind"))  # As in JAX 0.7.
     if caller.in_jax and caller.file.endswith(_INTERPRETERS):
         return None
     held = range(written.held_operands(primitive.name, params))

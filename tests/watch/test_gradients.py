@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax import export
 from libraries import require
 from twins import normal
 
@@ -281,7 +282,7 @@ def test_checks_and_exports_inside_a_watch_are_left_alone():
         step = jax.jit(lambda w, x: GRADIENT(w, x))
         step(W, batch(1))
         assert jgradcheck.check(loss, W, batch(1), grad=step)
-        assert jax.export.export(step)(W, batch(1)).serialize
+        assert "callback" not in export.export(step)(W, batch(1)).mlir_module()
 
     report, row = watched(program)
     assert (report.verdict, row.executions) == ("pass", 1)

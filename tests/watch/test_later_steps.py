@@ -99,7 +99,7 @@ def test_the_second_half_of_any_run_has_a_sample(steps):
     assert is_sampled(steps) == (steps == last_sampled)
 
 
-def test_sampling_a_donating_step_neither_traces_nor_compiles_again():
+def test_sampling_a_donating_step_neither_traces_nor_compiles_again(monkeypatch):
     traces, step, events = [], counting_step(), []
     jitted = jax.jit(lambda x: (traces.append(1), step(x))[1], donate_argnums=0)
 
@@ -108,14 +108,13 @@ def test_sampling_a_donating_step_neither_traces_nor_compiles_again():
 
     def program():
         run(jitted, 1)
-        jax.monitoring.register_event_duration_secs_listener(note)
-        try:
-            run(jitted, 40)
-        finally:
-            jax._src.monitoring.unregister_event_duration_listener(note)
+        monkeypatch.setattr("jax._src.monitoring._event_duration_secs_listeners", [note])
+        run(jitted, 40)
+        assert not [event for event in events if "backend_compile" in event]
+        jax.jit(lambda x: x - 1)(np.ones(7))  # The listener does hear of a compilation.
 
     recording_of(program)
-    assert (traces, [event for event in events if "backend_compile" in event]) == ([1], [])
+    assert (traces, sum("backend_compile" in event for event in events)) == ([1], 1)
 
 
 def test_debug_nans_still_works_in_a_watch_and_after_it():
