@@ -14,7 +14,7 @@ STORIES = {
     "kernel_bug": (["fail", "pass", "pass"], 1),
     "explore": (["pass", "fail", "pass", "fail"], 0),
     "stochastic": (["fail", "pass", "fail"], 1),
-    "training_run": (["fail", "pass", "pass"], 0),
+    "training_run": (["fail", "fail", "pass", "pass"], 0),  # A watch, and its failing check.
     "training_step": (["fail", "pass", "fail", "pass"], 0),
     "whole_model": (["pass"], 1),
 }

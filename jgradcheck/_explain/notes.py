@@ -31,7 +31,8 @@ def line_to_paste(declared: Sequence[Declaration], deliberate: Sequence[str]) ->
 def preface(fn: Callable[..., Any], problem: Problem) -> str:
     """For a plain check of a training step: what was differentiated, and what to call instead."""
     is_plain_check = problem.claim.author is None and problem.reference is None
-    if not (is_plain_check and problem.program and is_training_step(problem.program)):
+    program = problem.as_written or problem.program
+    if not (is_plain_check and program and is_training_step(program)):
         return ""
     name, arguments = defined_at(fn).name, dict.fromkeys(map(argument_of, problem.paths))
     return (

@@ -100,6 +100,12 @@ SENTENCES: dict[Reason, tuple[Cause | None, str]] = {
         "difference. It may be an arbitrary choice, such as an offset or a phase. Use `check` for "
         "the function as a whole, or list the rule in `intended`.",
     ),
+    Doubt.PRECOMPUTED: (
+        Cause.UNRESOLVED,
+        "Alone, the rule is off for this operand, which the function does not move at this call. "
+        "It may still be right if another operand is computed from this one, as a factorisation "
+        "is. Use `check` for the function as a whole.",
+    ),
     Doubt.STAIRCASE: (
         Cause.UNRESOLVED,
         "{Claim} is right between the function's tiny steps, but over a few of them the function "

@@ -53,6 +53,7 @@ class Doubt(Enum):
     LOOSE_SOLVER = auto()
     SAMPLER = auto()
     CANCELS_IN_USE = auto()  # A rule is wrong alone, but only in a way that the function cancels.
+    PRECOMPUTED = auto()  # A primitive is wrong alone, but its operands may belong together.
     STAIRCASE = auto()
     GUARD = auto()  # The point is in a narrow band with another slope than the function around it.
     VALUE_OVERFLOWS = auto()

@@ -69,8 +69,8 @@ def cancels_in_use(as_used: Sequence[Decision], scrambled: Sequence[Decision]) -
     return measured and not any_fails(as_used) and any_fails(scrambled)
 
 
-def as_cancelling(decision: Decision) -> Decision:
-    """Such a fault is undecided and not a pass, because it may show in the next function."""
+def as_doubted(decision: Decision, doubt: Doubt) -> Decision:
+    """A fault that this program may not feel is undecided, since it may show in the next one."""
     if decision.verdict is not Verdict.FAIL:
         return decision
-    return Decision(Verdict.INCONCLUSIVE, decision.finding.because(Doubt.CANCELS_IN_USE))
+    return Decision(Verdict.INCONCLUSIVE, decision.finding.because(doubt))

@@ -83,6 +83,8 @@ def _roundoff(fn: Flat, xs: Sequence[Any], own: Evaluator) -> float:
         if narrowest(xs) >= BFLOAT16 or (evaluator := _at_exact_operands(fn, xs, own)) is None:
             return found
         group = Group(evaluator, [leaf for leaf, x in enumerate(xs) if x.size])
+        # Code that only moves values does no rounding, but the steps in its operands are rounded.
+        declared = max(evaluator.working_roundoff, narrowest(xs))
 
         @cache
         def along(k: int, u: float) -> np.ndarray:
@@ -95,12 +97,12 @@ def _roundoff(fn: Flat, xs: Sequence[Any], own: Evaluator) -> float:
         def share_missed(u: float, directions: int) -> float:
             _, long, longer, *_ = np.abs(moved(BFLOAT16, directions))
             values, slopes = np.abs(evaluator.base), long / (BFLOAT16 * _STEPS_IN_ROUNDINGS[1])
-            least = _MIN_VISIBLE_ROUNDINGS * evaluator.working_roundoff * values
+            least = _MIN_VISIBLE_ROUNDINGS * declared * values
             # A single jump, as `floor` makes, is the same after both of the long steps.
             should_respond = (longer > long) & (slopes * u * _STEPS_IN_ROUNDINGS[0] > least)
             # Code that runs in float32 must not be taken for half precision by its noise. A result
             # that cancels has the noise of its terms. Any further noise shows in the curvature.
-            known = min(max(found, evaluator.working_roundoff, _FLOAT64_NOISE), FLOAT32)
+            known = min(max(found, declared, _FLOAT64_NOISE), FLOAT32)
             noise = known * (values + slopes)
             missed = should_respond & _falls_short(moved(u, directions), u, noise)
             spans = evaluator.outputs.spans

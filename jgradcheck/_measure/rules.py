@@ -7,14 +7,19 @@ from functools import cached_property
 
 from jgradcheck._evaluate.leaves import Leaves
 from jgradcheck._judge.evidence import PartResult
-from jgradcheck._judge.findings import GAPS, Decision, Fault
-from jgradcheck._judge.parts import any_fails, as_cancelling, cancels_in_use, is_cleared
+from jgradcheck._judge.findings import GAPS, Decision, Doubt, Fault
+from jgradcheck._judge.parts import (
+    any_fails,
+    as_doubted,
+    cancels_in_use,
+    is_cleared,
+)
 from jgradcheck._judge.thresholds import MAX_FAULT_DILUTION
 from jgradcheck._judge.verdict import overall
 from jgradcheck._measure.judged import Judged, shown
 from jgradcheck._measure.subcheck import Subcheck, subchecks
 from jgradcheck._options import Options
-from jgradcheck._problem.parts import alone, as_used, in_context
+from jgradcheck._problem.parts import alone, as_used, in_context, operand_motions
 from jgradcheck._problem.problem import Problem
 from jgradcheck._program.analyses import suspects as analysis
 from jgradcheck._program.analyses.suspects import Suspect
@@ -52,6 +57,12 @@ class Inspection:
         return union([mask for judged, mask in pairs if judged.verdict is Verdict.FAIL])
 
     @property
+    def wrong_operands(self) -> list[int]:
+        """Their positions in the call. The seeds of a higher order are none of them."""
+        wrong = {judged.leaf for judged in self.operands if judged.verdict is Verdict.FAIL}
+        return [position for leaf, position in enumerate(self.suspect.moving) if leaf in wrong]
+
+    @property
     def plainly_wrong(self) -> bool:
         reasons = (judged.finding.reason for judged in self.operands)
         return any(isinstance(r, Fault) and r is not Fault.SLIGHTLY_OFF for r in reasons)
@@ -60,6 +71,10 @@ class Inspection:
         """For the operands that a mask of the program's leaves flows into."""
         pairs = zip(self.operands, self.masks, strict=True)
         return part_result([judged for judged, mask in pairs if mask & leaves])
+
+    def doubted(self, doubt: Doubt) -> "Inspection":
+        operands = [replace(j, decision=as_doubted(j.decision, doubt)) for j in self.operands]
+        return replace(self, operands=operands)
 
 
 def worst_of(leaves: Sequence[Judged]) -> Judged:
@@ -187,8 +202,16 @@ class Inspector:
         def moved(leaf: int, k: int, step: float) -> object:
             return point.moved(leaf, point.draw(leaf, [4, k]), step)
 
-        if not (tied := in_context(self.problem, suspect, leaves, operands_at, moved)):
-            return found
+        motions = operand_motions(self.problem, leaves, operands_at, moved)
+        in_motion = [{i for i, speed in motion.items() if speed.any()} for motion in motions]
+        if all(len(operands) < 2 for operands in in_motion):
+            # A solve may get a matrix and its factors. Where the program moves neither, as in the
+            # first trip of a loop, nothing shows whether they belong together.
+            wrong = found.wrong_operands
+            is_at_rest = wrong and all(operands.isdisjoint(wrong) for operands in in_motion)
+            may_be_tied = is_at_rest and suspect.written and suspect.holds_an_operand
+            return found.doubted(Doubt.PRECOMPUTED) if may_be_tied else found
+        tied = in_context(suspect, operands_at(self.problem.xs), motions)
         rtol = min(error / MAX_FAULT_DILUTION, _MOTION_ACCURACY)
         again = self._check(suspect, tied, replace(self.options, rtol=rtol))
         if not is_cleared([judged.decision for judged in again], rtol):
@@ -210,5 +233,4 @@ class Inspector:
                 scrambled += [judged.decision for judged in self._check(suspect, other, options)]
         if attempt.error or not cancels_in_use(used, scrambled):
             return found
-        excused = [replace(j, decision=as_cancelling(j.decision)) for j in found.operands]
-        return replace(found, operands=excused)
+        return found.doubted(Doubt.CANCELS_IN_USE)

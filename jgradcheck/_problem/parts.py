@@ -31,30 +31,30 @@ def alone(suspect: Suspect, operands: Sequence[Any]) -> Problem:
     return Problem(suspect.alone(operands), xs, suspect.names, suspect.output_names, generic=False)
 
 
-def in_context(
+def operand_motions(
     problem: Problem,
-    suspect: Suspect,
     leaves: Sequence[int],
     operands_at: Callable[[Sequence[Any]], list[Any]],
     moved: Callable[[int, int, float], Any],
-) -> Problem | None:
-    """The suspect as a function of how far `leaves` move along a few directions.
+) -> list[dict[int, np.ndarray]]:
+    """For a few directions of `leaves`: how fast each float operand of a call moves.
 
-    None if no leaf moves two operands at once. `moved(leaf, k, step)` gives a leaf after a step
-    along its k-th direction.
+    `moved(leaf, k, step)` gives a leaf after a step along its k-th direction.
     """
-    here = operands_at(problem.xs)
-    floats = [i for i, value in enumerate(here) if is_float(value)]
-    motions, tied = [], False
+    motions = []
     for k in range(max(_DIRECTIONS, min(len(leaves), 2 * _DIRECTIONS))):
         leaf = leaves[k % len(leaves)]
         step = roundoff(problem.xs[leaf].dtype) ** (1 / 3)  # Balances truncation and rounding.
         sides = (moved(leaf, k, h) for h in (step, -step))
         up, down = (operands_at([*problem.xs[:leaf], x, *problem.xs[leaf + 1 :]]) for x in sides)
+        floats = [i for i, value in enumerate(up) if is_float(value)]
         motions.append({i: (np.asarray(up[i]) - np.asarray(down[i])) / (2 * step) for i in floats})
-        tied |= sum(motion.any() for motion in motions[-1].values()) > 1
-    if not tied:
-        return None
+    return motions
+
+
+def in_context(suspect: Suspect, here: list[Any], motions: list[dict[int, np.ndarray]]) -> Problem:
+    """The suspect as a function of how far its operands move from `here` along those motions."""
+    floats = list(motions[0])
     rule = isolated(suspect.site, here, floats, suspect.live)
 
     def along(distances: Any) -> Sequence[Any]:

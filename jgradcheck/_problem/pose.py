@@ -137,7 +137,8 @@ def _with_trust(problem: Problem, items: Sequence[Declaration]) -> Problem:
     )
     notes = [intended.note(intended.trusted(program, items)), *problem.notes]
     cut = partial(intended.without, point=problem.xs, items=items)
-    return replace(problem, fn=cut(problem.fn), values=problem.values.transformed(cut), notes=notes)
+    values = problem.values.transformed(cut)
+    return replace(problem, fn=cut(problem.fn), values=values, notes=notes, as_written=program)
 
 
 def _with_discrete(problem: Problem, ours: dict[str, Any], theirs: dict[str, Any]) -> Problem:

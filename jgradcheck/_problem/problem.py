@@ -59,6 +59,7 @@ class Problem:
         overflowed: Whether a finite argument became infinite when JAX cast it from float64.
         non_finite: Gives words for the entries of all arguments that are NaN or infinite, if any.
         eager: Whether to take the gradient outside `jit`, though the function can be traced.
+        as_written: The trace of the user's function, if `intended` has cut parts out of `fn`.
     """
 
     fn: Flat
@@ -74,6 +75,7 @@ class Problem:
     overflowed: bool = False
     non_finite: Callable[[], str] = str
     eager: bool = False
+    as_written: Program | None = None
 
     @cached_property
     def program(self) -> Program | None:

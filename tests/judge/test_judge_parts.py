@@ -21,7 +21,7 @@ from judge_cases import (
 
 from jgradcheck import Verdict
 from jgradcheck._judge.findings import Agreement, Decision, Doubt, Fault, Finding
-from jgradcheck._judge.parts import as_cancelling, cancels_in_use, is_cleared
+from jgradcheck._judge.parts import as_doubted, cancels_in_use, is_cleared
 from jgradcheck._numerics.dataflow import BFLOAT16, FLOAT64
 
 CASES = Cases()
@@ -144,5 +144,5 @@ def test_a_fault_cancels_in_use_if_only_a_scrambled_cotangent_shows_it():
     assert not cancels_in_use([passed, failed], [failed])
     assert not cancels_in_use([unmeasured], [failed])
     assert not cancels_in_use([passed], [passed])
-    assert as_cancelling(failed).verdict == "inconclusive"
-    assert as_cancelling(passed) == passed
+    assert as_doubted(failed, Doubt.CANCELS_IN_USE).verdict == "inconclusive"
+    assert as_doubted(passed, Doubt.CANCELS_IN_USE) == passed

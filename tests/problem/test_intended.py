@@ -117,7 +117,8 @@ def test_a_fault_behind_a_trusted_rule_is_caught(rule):
     def build(activation):
         return in_scan(lambda x: jnp.tanh(RULES[rule](activation(x))))
 
-    assert_twins(build, X, intended=[RULES[rule]])
+    sound = assert_twins(build, X, intended=[RULES[rule]])
+    assert not sound.preface  # The stand-in for a rule takes a gradient, but the user does not.
 
 
 def test_a_fault_behind_a_trusted_kernel_is_caught():

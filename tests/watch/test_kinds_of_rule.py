@@ -108,6 +108,25 @@ def test_a_primitive_that_only_stops_the_gradient_raises_no_alarm(factor, verdic
     assert [rule.verdict for rule in called(lambda: stop.bind(X))] == [verdict]
 
 
+@pytest.mark.parametrize(
+    ("factor", "share", "verdict"), [(1, 1, "pass"), (2, 1, "fail"), (1, 0, "inconclusive")]
+)
+def test_a_primitive_that_gets_an_operand_and_its_inverse(factor, share, verdict):
+    divide = core.Primitive("divide")
+    divide.def_impl(lambda a, inverse, b: inverse * b)
+    divide.def_abstract_eval(lambda a, inverse, b: b)
+    mlir.register_lowering(divide, mlir.lower_fun(divide.impl, multiple_results=False))
+    batching.defbroadcasting(divide)
+    of_divisor = lambda t, a, inverse, b: -factor * t * inverse**2 * b  # noqa: E731
+    ad.defjvp(divide, of_divisor, None, lambda t, a, inverse, b: inverse * t)
+
+    def quotient(a, b):
+        divisor = 3 + share * a
+        return divide.bind(divisor, jax.lax.stop_gradient(1 / divisor), b)
+
+    assert jgradcheck.audit(quotient, X, X).verdict == verdict
+
+
 def test_the_primitives_of_jax_are_rules_only_if_jax_is_named():
     x = jnp.asarray(X)
     assert not called(lambda: jax.lax.erf(x))

@@ -154,6 +154,11 @@ class Suspect:
         return [i for i in floats if i >= first and self.masks[i]]
 
     @property
+    def holds_an_operand(self) -> bool:
+        """Whether one of its float operands is not differentiated."""
+        return sum(is_float(var.aval) for var in self.site.eqn.invars) > len(self.moving)
+
+    @property
     def names(self) -> list[str]:
         """The names of the `moving` operands."""
         eqn = self.site.eqn
