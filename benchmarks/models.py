@@ -1,5 +1,7 @@
 """The models that the benchmarks check."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -72,3 +74,48 @@ def tanh_stack(leaves, width, batch=2):
         return jnp.mean(h**2)
 
     return loss, params
+
+
+def rms_norm(rows, width, *, is_broken, block=8):
+    """A bfloat16 RMS norm with a Pallas kernel in each direction: `(fn, args)`.
+
+    The broken backward kernel treats the root mean square as a constant.
+    """
+    from jax.experimental import pallas as pl
+
+    def unit_and_scale(x_ref):
+        x = x_ref[...].astype("float32")
+        scale = jax.lax.rsqrt(jnp.mean(x**2, axis=1, keepdims=True) + 1e-6)
+        return x * scale, scale
+
+    def forward(x_ref, gain_ref, y_ref):
+        y_ref[...] = (unit_and_scale(x_ref)[0] * gain_ref[...]).astype(y_ref.dtype)
+
+    def backward(x_ref, gain_ref, g_ref, dx_ref, dgain_ref):
+        (unit, scale), g = unit_and_scale(x_ref), g_ref[...].astype("float32")
+        of_unit = g * gain_ref[...]
+        if not is_broken:
+            of_unit -= unit * jnp.mean(of_unit * unit, axis=1, keepdims=True)
+        dx_ref[...] = (scale * of_unit).astype(dx_ref.dtype)
+        dgain_ref[...] = jnp.sum(g * unit, axis=0, keepdims=True)
+
+    rng, steps = np.random.default_rng(0), rows // block
+    x = jnp.asarray(rng.standard_normal((rows, width)), "bfloat16")
+    gain = jnp.asarray(rng.normal(1, 0.1, (1, width)), "bfloat16")
+    tile, row = (pl.BlockSpec((n, width), lambda i: (i, 0)) for n in (block, 1))
+    same_row = pl.BlockSpec((1, width), lambda i: (0, 0))
+    call = partial(pl.pallas_call, grid=(steps,), interpret=True)
+
+    @jax.custom_vjp
+    def norm(x, gain):
+        like = jax.ShapeDtypeStruct(x.shape, x.dtype)
+        return call(forward, like, in_specs=[tile, same_row], out_specs=tile)(x, gain)
+
+    def rule(saved, g):
+        like = jax.ShapeDtypeStruct(g.shape, g.dtype), jax.ShapeDtypeStruct((steps, width), "f4")
+        kernel = call(backward, like, in_specs=[tile, same_row, tile], out_specs=(tile, row))
+        dx, dgain = kernel(*saved, g)
+        return dx, dgain.sum(axis=0, keepdims=True).astype(g.dtype)
+
+    norm.defvjp(lambda *args: (norm(*args), args), rule)
+    return norm, (x, gain)

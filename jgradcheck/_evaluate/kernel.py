@@ -29,6 +29,7 @@ class Kernel:
         brief: Whether it runs so briefly that optimising it would take longer than that saves.
         device: Where it runs.
         max_memory: The user's limit for a batch.
+        in_place: Whether it holds a long Pallas kernel. See `jit_once`.
     """
 
     single: Single
@@ -38,6 +39,7 @@ class Kernel:
     brief: bool
     device: Any
     max_memory: int | None
+    in_place: bool = False
     vmap_failed: bool = field(default=False, init=False)
     _size_in_use: int | None = field(default=None, init=False)
     _by_size: dict[int, Any] = field(default_factory=dict, init=False)
@@ -92,7 +94,8 @@ class Kernel:
                 return [y[None] for y in single(shared, [row[0] for row in rows])]
             return jax.vmap(single, in_axes=(None, 0))(shared, rows)
 
-        self._by_size[size] = jit_once((self.key, size), differences, brief=self.brief)
+        key = self.key, size
+        self._by_size[size] = jit_once(key, differences, brief=self.brief, in_place=self.in_place)
         return self._by_size[size]
 
 

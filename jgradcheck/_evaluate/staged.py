@@ -86,6 +86,7 @@ class Staged(Evaluator):
             brief=brief,
             device=self.runs_on,
             max_memory=self.setting.options.max_memory,
+            in_place=has_long_kernel(program),
         )
 
     # The values.
@@ -195,7 +196,8 @@ class Staged(Evaluator):
     def _interpret(self, role: str, program: Program, args: Sequence[Any]) -> Sequence[Any]:
         if role not in self._jitted:
             run, brief = partial(self.interpreter, program.jaxpr), self._is_brief(program, _RUNS)
-            self._jitted[role] = jit_once(self._key(role, program), run, brief=brief)
+            key, in_place = self._key(role, program), has_long_kernel(program)
+            self._jitted[role] = jit_once(key, run, brief=brief, in_place=in_place)
         return self._jitted[role]([*self.consts(program), *args])
 
     @cached_property

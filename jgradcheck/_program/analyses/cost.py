@@ -56,8 +56,8 @@ def footprint(program: Program) -> tuple[int, int]:
 def has_long_kernel(program: Program) -> bool:
     """Whether Pallas's interpreter would spend its time on copies, and not on the kernel's work.
 
-    It copies a kernel's whole arrays at each step of the grid. Under `vmap`, both the grid and the
-    arrays grow with the batch, so a batch of eight costs far more than eight calls.
+    Compiled as usual, it copies a kernel's whole arrays at each step of the grid. Under `vmap`,
+    both the grid and the arrays grow with the batch, so eight together cost more than eight calls.
     """
 
     def copied(site: Site) -> int:

@@ -22,6 +22,11 @@ from jgradcheck._runtime.scope import current_check
 _MAX_EXECUTABLES_KEPT = 96
 _executables: OrderedDict[Hashable, Any] = OrderedDict()
 
+_UNOPTIMISED = {"xla_backend_optimization_level": 0}
+# Pallas's interpreter writes every block back into its array, even one that the kernel only reads.
+# Without this analysis, XLA copies the whole array at each step of the grid.
+_IN_PLACE = {"xla_cpu_copy_insertion_use_region_analysis": True}
+
 
 def fingerprint(jaxpr: Any) -> Hashable:
     """A key that is equal only for jaxprs that compile to the same code."""
@@ -90,19 +95,22 @@ def jit_briefly(fn: Callable[..., Any]) -> Any:
 
     Use it for code that runs too little to repay the optimisation.
     """
-    return jax.jit(fn, compiler_options={"xla_backend_optimization_level": 0})
+    return jax.jit(fn, compiler_options=_UNOPTIMISED)
 
 
-def jit_once(key: Hashable, fn: Callable[..., Any], *, brief: bool = False) -> Any:
+def jit_once(
+    key: Hashable, fn: Callable[..., Any], *, brief: bool = False, in_place: bool = False
+) -> Any:
     """`jax.jit(fn)`, or the jitted function that an earlier call made under the same key.
 
-    With `brief`, it is `jit_briefly(fn)`. The function that was used least recently is dropped
-    first.
+    With `brief`, it is compiled as by `jit_briefly`. With `in_place`, the compiler works harder to
+    avoid copies in loops. The function that was used least recently is dropped first.
     """
-    key = (key, brief)
+    key = (key, brief, in_place)
     found = _executables.pop(key, None)
     if found is None:
-        found = jit_briefly(fn) if brief else jax.jit(fn)
+        options = (_UNOPTIMISED if brief else {}) | (_IN_PLACE if in_place else {})
+        found = jax.jit(fn, compiler_options=options)
     _executables[key] = found
     if len(_executables) > _MAX_EXECUTABLES_KEPT:
         _executables.popitem(last=False)
