@@ -2,7 +2,8 @@
 
     python benchmarks/whole_model.py [--repeats 3] [--scaling]
 
-The model is a transformer of 15 million parameters in 65 leaves, with a rule for its activation.
+The model is a transformer of 15 million parameters in 65 leaves. Its activation is a tanh with a rule,
+unless another is named.
 Times are medians, after one check that compiles everything. `--scaling` instead compares a
 transformer of that size with one of ten times the parameters, and one of ten times the leaves.
 """
@@ -45,21 +46,26 @@ def measure(name, loss, params, repeats, target=None):
     )
 
 
+def sum_of_sines(xs):
+    return jnp.sin(jnp.stack(xs)).sum()
+
+
 def evaluations():
     rng = np.random.default_rng(0)
-    for count in (4, 400):
+    for count, mode, target in (4, "rev", 64), (400, "rev", 64), (300, "fwd", 400):
         leaves = [rng.standard_normal(8, np.float32) for _ in range(count)]
-        report = jgradcheck.assert_gradients(lambda xs: jnp.sin(jnp.stack(xs)).sum(), leaves)
-        print(f"{count} leaves: {report.evaluations} evaluations (target 64)", flush=True)
+        report = jgradcheck.assert_gradients(sum_of_sines, leaves, modes=(mode,))
+        print(f"{count} leaves, {mode}: {report.evaluations} evaluations (target {target})")
 
 
 def costs(repeats):
-    for name, dtype, factor, target in [
-        ("float32", "float32", 1.0, 100),
-        ("bfloat16", "bfloat16", 1.0, 150),
-        ("float32, rule 10% wrong", "float32", 0.9, 800),
+    for name, dtype, activation, target in [
+        ("float32", "float32", tanh_with_rule(1.0), 35),
+        ("float32, ReLU", "float32", jax.nn.relu, 50),
+        ("bfloat16, gelu", "bfloat16", jax.nn.gelu, 50),
+        ("float32, rule 10% wrong", "float32", tanh_with_rule(0.9), 200),
     ]:
-        model = transformer(8, 384, 32, dtype, 2048, activation=tanh_with_rule(factor))
+        model = transformer(8, 384, 32, dtype, 2048, activation=activation)
         measure(name, *model, repeats, target)
 
 

@@ -88,6 +88,12 @@ SENTENCES: dict[Reason, tuple[Cause | None, str]] = {
         "{Claim} is off by {error} of the gradient, which a loop that stops at a tolerance can "
         "explain. Tighten the solver's tolerance, or allow the gap with `rtol`.",
     ),
+    Doubt.STARTING_GUESS: (
+        Cause.UNRESOLVED,
+        "This only starts a loop that stops at a tolerance, and it moves the result by no more "
+        "than such a tolerance. {Claim} gives zero, which is right if it is a starting guess. "
+        "There is then no need to check it.",
+    ),
     Doubt.SAMPLER: (
         Cause.UNRESOLVED,
         "The gradient passes through a rejection sampler. It is the distribution's, not that of "
@@ -100,11 +106,11 @@ SENTENCES: dict[Reason, tuple[Cause | None, str]] = {
         "difference. It may be an arbitrary choice, such as an offset or a phase. Use `check` for "
         "the function as a whole, or list the rule in `intended`.",
     ),
-    Doubt.PRECOMPUTED: (
+    Doubt.OPERAND_AT_REST: (
         Cause.UNRESOLVED,
-        "Alone, the rule is off for this operand, which the function does not move at this call. "
-        "It may still be right if another operand is computed from this one, as a factorisation "
-        "is. Use `check` for the function as a whole.",
+        "Alone, the rule is off for this operand, but the function does not move it at this call. "
+        "The rule may rely on how it is used, as a solve does that gets a matrix and its factors. "
+        "Use `check` for the function as a whole.",
     ),
     Doubt.STAIRCASE: (
         Cause.UNRESOLVED,

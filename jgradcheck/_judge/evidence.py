@@ -195,6 +195,9 @@ class Evaluation(Protocol):
     def is_constant(self) -> bool:
         """Whether the outputs keep every bit, even when the leaf takes long steps."""
 
+    def largest_effect(self) -> float:
+        """The largest relative change of an output, when the leaf moves by half of its scale."""
+
     def slope_variation(self) -> float:
         """How far the claimed slope ranges over the longest staircase step, as a share of it."""
 

@@ -51,9 +51,10 @@ class Doubt(Enum):
     UNRESOLVED = auto()
     SMALL_GAP = auto()
     LOOSE_SOLVER = auto()
+    STARTING_GUESS = auto()  # A rule gives it no gradient, and the solver all but forgets it.
     SAMPLER = auto()
     CANCELS_IN_USE = auto()  # A rule is wrong alone, but only in a way that the function cancels.
-    PRECOMPUTED = auto()  # A primitive is wrong alone, but its operands may belong together.
+    OPERAND_AT_REST = auto()  # A primitive is wrong alone, in an operand that does not move.
     STAIRCASE = auto()
     GUARD = auto()  # The point is in a narrow band with another slope than the function around it.
     VALUE_OVERFLOWS = auto()

@@ -49,6 +49,8 @@ def _judge_formula(evidence: Evidence) -> SlopeFinding:
     if evidence.facts.flow.sampler and finding.reason in (Fault.DISAGREES, Doubt.SMALL_GAP):
         # The gradient of a rejection sampler is the distribution's, and not that of one draw.
         return finding.because(Fault.DISAGREES if parts.has_wrong_rule(evidence) else Doubt.SAMPLER)
+    if finding.reason is Fault.DISAGREES and zeros.is_forgotten_guess(evidence, finding):
+        return finding.because(Doubt.STARTING_GUESS)
     if finding.reason is Fault.DISAGREES:
         return dtype.mark_cancellation(evidence, finding)
     if finding.reason is Doubt.SMALL_GAP:

@@ -29,6 +29,17 @@ def judge_zero(evidence: Evidence, finding: SlopeFinding) -> SlopeFinding:
     return finding
 
 
+def is_forgotten_guess(evidence: Evidence, finding: SlopeFinding) -> bool:
+    """Whether a rule's zero gradient is wrong only by what a solver retains of its starting guess.
+
+    The true solution does not depend on the guess, but the iterate at which the loop stops does.
+    """
+    flow, comparisons = evidence.facts.flow, finding.differences.comparisons.values()
+    if not (flow.starts_solver and flow.rule) or any(c.analytic for c in comparisons):
+        return False
+    return finding.evaluation.largest_effect() <= limits.MIN_SOLVER_TOLERANCE
+
+
 def judge_tiny(evidence: Evidence, finding: SlopeFinding) -> SlopeFinding:
     """The leaf's effect is lost in the value's rounding. Try longer steps, and then amplify it."""
     if not finding.differences.in_float64:

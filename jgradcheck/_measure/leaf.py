@@ -22,7 +22,7 @@ from jgradcheck._measure.probes import ProbesAlone, ProbesInGroup
 from jgradcheck._measure.rounding import Rounding
 from jgradcheck._measure.rules import Inspector
 from jgradcheck._measure.subcheck import Subcheck
-from jgradcheck._numerics.arrays import close, only, size_of
+from jgradcheck._numerics.arrays import changes, close, norm, only, size_of
 from jgradcheck._numerics.dataflow import FLOAT64
 from jgradcheck._runtime.errors import Attempt, log
 
@@ -142,6 +142,14 @@ class LeafEvaluation:
         group = replace(self.group, long_steps=True)
         direction = group.draw(Kind.RELATIVE, 0, self._evaluator.weights)
         return bool((group.values(direction, group.all_steps) == self._evaluator.base).all())
+
+    def largest_effect(self) -> float:
+        evaluator = self._evaluator
+        direction = self.group.draw(Kind.ABSOLUTE, 0, evaluator.weights)
+        moves = changes(self.group.values(direction, np.array([1 / 2])), evaluator.base)
+        spans = evaluator.outputs.spans
+        effects = [np.float64(norm(moves[:, s].ravel())) / norm(evaluator.base[s]) for s in spans]
+        return float(np.max(effects, where=[moves[:, s].any() for s in spans], initial=0.0))
 
     def slope_variation(self) -> float:
         weights = self._evaluator.weights

@@ -205,12 +205,11 @@ class Inspector:
         motions = operand_motions(self.problem, leaves, operands_at, moved)
         in_motion = [{i for i, speed in motion.items() if speed.any()} for motion in motions]
         if all(len(operands) < 2 for operands in in_motion):
-            # A solve may get a matrix and its factors. Where the program moves neither, as in the
-            # first trip of a loop, nothing shows whether they belong together.
+            # A library's primitive may rely on how its operands move: a matrix with its factors, or
+            # a buffer that is written once. Where they are at rest, nothing shows whether they do.
             wrong = found.wrong_operands
             is_at_rest = wrong and all(operands.isdisjoint(wrong) for operands in in_motion)
-            may_be_tied = is_at_rest and suspect.written and suspect.holds_an_operand
-            return found.doubted(Doubt.PRECOMPUTED) if may_be_tied else found
+            return found.doubted(Doubt.OPERAND_AT_REST) if is_at_rest and suspect.written else found
         tied = in_context(suspect, operands_at(self.problem.xs), motions)
         rtol = min(error / MAX_FAULT_DILUTION, _MOTION_ACCURACY)
         again = self._check(suspect, tied, replace(self.options, rtol=rtol))

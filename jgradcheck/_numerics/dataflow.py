@@ -25,6 +25,7 @@ class Dataflow:
     rule: bool = False  # through a derivative that was written by hand
     stop: bool = False  # through a stop_gradient
     solver: bool = False  # through a loop that stops at a tolerance
+    starts_solver: bool = False  # into such a loop, but only as the state that it starts from
     sampler: bool = False  # through a rejection sampler
     quantised: bool = False  # through round, floor or a cast to integers
     stepped: bool = False  # through any piecewise-constant operation, which foreign code may hold

@@ -48,6 +48,7 @@ SOUND = {
     # The evaluations. A precision without roundoffs cannot run.
     "roundoffs": {Precision.OWN: IN_FLOAT32, Precision.WIDENED: IN_FLOAT64},
     "same_values": True,
+    "largest_effect": 0.5,
     "same_derivative": True,
     "is_constant": False,
     "slope_variation": 0.0,
@@ -188,6 +189,7 @@ class FakeEvaluation(_Fake):
     same_values = _method("same_values")
     same_derivative = _method("same_derivative")
     is_constant = _method("is_constant")
+    largest_effect = _method("largest_effect")
     slope_variation = _method("slope_variation")
     has_infinite_slope_elsewhere = _method("has_infinite_slope_elsewhere")
 

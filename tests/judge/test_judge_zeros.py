@@ -36,6 +36,16 @@ from jgradcheck._judge.findings import Agreement, Doubt, Fault
 CASES = Cases()
 case = CASES.add
 
+# A solver's starting guess.
+DROPPED = {"differences": slope(1e-6, analytic=0.0)}
+GUESS = {"largest_effect": 1e-6, "starts_solver": True, "rule": True}
+case("a guess that the solver all but forgets is undecided", Doubt.STARTING_GUESS, DROPPED, GUESS)
+case("a guess that it does not forget fails", WRONG, DROPPED, GUESS, largest_effect=0.1)
+case("a weak parameter of a solver is no guess", WRONG, DROPPED, GUESS, starts_solver=False)
+case("a guess with no rule behind it fails", WRONG, DROPPED, GUESS, rule=False)
+case("a guess with a wrong slope fails", WRONG, GUESS, differences=slope(0.5))
+case("a guess with no effect at all passes", Agreement.ZERO_GRADIENT, ZERO, GUESS)
+
 # Zero gradients.
 IS_ZERO, UNRESOLVED = Agreement.ZERO_GRADIENT, Doubt.UNRESOLVED
 HIDDEN_SLOPE = {"plain_slope": PlainSlope(change=1e-12, size=0.0)}

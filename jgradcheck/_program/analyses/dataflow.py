@@ -20,7 +20,7 @@ from jax.extend import core
 
 from jgradcheck._numerics.dataflow import FLOAT64, Dataflow
 from jgradcheck._program.core import hijax, primitives
-from jgradcheck._program.core.control_flow import CondParts, platform_branch
+from jgradcheck._program.core.control_flow import CondParts, WhileParts, platform_branch
 from jgradcheck._program.core.dtypes import narrowest, roundoff, roundoffs
 from jgradcheck._program.core.features import expanded_sites
 from jgradcheck._program.core.rules import rule_kind
@@ -46,6 +46,7 @@ class _Trait(Enum):
     RULE = auto()  # Its derivative is written by hand.
     STOP = auto()  # A `stop_gradient`.
     SOLVER = auto()  # A loop that stops at a tolerance.
+    SOLVER_PARAMETER = auto()  # A constant of such a loop, and not only its first state.
     SAMPLER = auto()  # A rejection sampler.
     QUANTISED = auto()  # `round`, `floor`, `ceil` or a cast to integers.
     STEPPED = auto()  # Any piecewise-constant operation.
@@ -155,6 +156,7 @@ def _dataflow(features: set[_Feature], constant_roundoffs: set[float]) -> Datafl
         rule=_Trait.RULE in features,
         stop=_Trait.STOP in features,
         solver=_Trait.SOLVER in features,
+        starts_solver=_Trait.SOLVER in features and _Trait.SOLVER_PARAMETER not in features,
         sampler=_Trait.SAMPLER in features,
         quantised=_Trait.QUANTISED in features,
         stepped=not features.isdisjoint({_Trait.STEPPED, _Trait.FOREIGN}),
@@ -189,6 +191,10 @@ def _reach(program: Program, masks: list[int], backend: str) -> _Reach:
             features += _traits(site)
             for feature in features:
                 reach[feature] |= leaves
+            if _Trait.SOLVER in features:
+                reach[_Trait.SOLVER_PARAMETER] |= union(
+                    WhileParts.of(site.eqn, operands).body_consts
+                )
         return None
 
     propagate(program.jaxpr, masks, transfer)

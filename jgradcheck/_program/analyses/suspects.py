@@ -154,11 +154,6 @@ class Suspect:
         return [i for i in floats if i >= first and self.masks[i]]
 
     @property
-    def holds_an_operand(self) -> bool:
-        """Whether one of its float operands is not differentiated."""
-        return sum(is_float(var.aval) for var in self.site.eqn.invars) > len(self.moving)
-
-    @property
     def names(self) -> list[str]:
         """The names of the `moving` operands."""
         eqn = self.site.eqn
@@ -222,9 +217,7 @@ def rules_of(program: Program, *, of_every_kind: bool = False) -> list[Suspect]:
     """
 
     def is_wanted(site: Site) -> bool:
-        return is_rule(site) or (
-            of_every_kind and _can_stand_alone(site) and bool(written_at(site))
-        )
+        return is_rule(site) or (of_every_kind and _is_written_rule(site))
 
     return reached(program, range(len(program.jaxpr.invars) - len(program.consts)), is_wanted)
 
@@ -232,6 +225,17 @@ def rules_of(program: Program, *, of_every_kind: bool = False) -> list[Suspect]:
 def is_rule(site: Site) -> bool:
     """Whether an equation is a custom rule that can be checked alone. One in a kernel cannot."""
     return rule_kind(site) is not None and not in_kernel(site)
+
+
+def _is_written_rule(site: Site) -> bool:
+    """A library's primitive inside a custom rule is left to the check of that rule.
+
+    It may be right only as that rule uses it, as the buffers in Equinox's loops are.
+    """
+    written = written_at(site) if _can_stand_alone(site) else None
+    if written is None:
+        return False
+    return not (written.function.installed and any(map(rule_kind, site.ancestors())))
 
 
 def is_composite(site: Site) -> bool:
