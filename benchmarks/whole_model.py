@@ -2,10 +2,10 @@
 
     python benchmarks/whole_model.py [--repeats 3] [--scaling]
 
-The model is a transformer of 15 million parameters in 65 leaves. Its activation is a tanh with a rule,
-unless another is named.
-Times are medians, after one check that compiles everything. `--scaling` instead compares a
-transformer of that size with one of ten times the parameters, and one of ten times the leaves.
+The model is a transformer of 15 million parameters in 65 leaves. Unless another is named, its
+activation is a tanh with a rule. Times are medians, after one check that compiles everything.
+`--scaling` instead compares a transformer of that size with one of ten times the parameters, and
+one of ten times the leaves.
 """
 
 import argparse

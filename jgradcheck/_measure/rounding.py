@@ -45,7 +45,10 @@ class Rounding:
         self.value_overflows = bool((exact.finite > own.finite).any())
         found = exact.distance(leaf, own)
         self._on_device = found is not None
-        self.error = found.gap / (found.size or np.inf) if found else self.error_of(own)
+        if found is None:
+            self.error = _relative(self._gap, self._true)
+        else:
+            self.error = found.gap / (found.size or np.inf)
 
     @cached_property
     def has_lost_entries(self) -> bool:
