@@ -38,7 +38,8 @@ def training_step(repeats):
     counts = [check().evaluations for check in (plain, supplied)]
     jax.block_until_ready(accumulated(params, ids))
     call = median_seconds(lambda: jax.block_until_ready(accumulated(params, ids)), GRADIENT_CALLS)
-    without, ours = (median_seconds(check, repeats) for check in (plain, supplied))
+    in_turns = [[median_seconds(check, 1) for check in (plain, supplied)] for _ in range(repeats)]
+    without, ours = np.median(in_turns, axis=0)
     print(f"A plain check: {without:.2f} s, {counts[0]} evaluations. A call of grad: {call:.3f} s")
     print(
         f"With grad: {ours:.2f} s, {counts[1]} evaluations, "

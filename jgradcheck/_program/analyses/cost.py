@@ -7,8 +7,6 @@ do not measure time, so that the same seed gives the same report on every machin
 import math
 from typing import Any
 
-import numpy as np
-
 from jgradcheck._program.core.control_flow import known_trips
 from jgradcheck._program.core.trace import Program
 from jgradcheck._program.core.walk import Site, sites
@@ -49,7 +47,7 @@ def footprint(program: Program) -> tuple[int, int]:
     for site in sites(program.jaxpr):
         size = sum(_size(var.aval) for var in site.eqn.outvars)
         largest = max(largest, size)
-        computed += size * int(np.prod([known_trips(up.eqn) for up in site.ancestors()]))
+        computed += size * math.prod(known_trips(up.eqn) for up in site.ancestors())
     return held + 2 * largest, computed
 
 

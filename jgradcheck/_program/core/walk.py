@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 from operator import or_
 from typing import Any
 
@@ -16,6 +16,7 @@ from jgradcheck._program.core.known import CALLS, belongs_to_jax
 # The kernels whose bodies can be widened. `pl.kernel` and `plgpu.kernel` make an `mpmd_map`.
 WIDENED_KERNELS = {"pallas_call", "mpmd_map"}
 _KERNELS = WIDENED_KERNELS | {"core_map"}
+_JAXPRS = (core.Jaxpr, core.ClosedJaxpr)
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Site:
 
 
 def is_jaxpr(value: Any) -> bool:
-    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
+    return isinstance(value, _JAXPRS)
 
 
 def opened(jaxpr: Any) -> core.Jaxpr:
@@ -60,7 +61,7 @@ def jaxprs_in(params: Mapping[str, Any]) -> list[Any]:
     if "_prim" in params and (stored := hijax.stored_body(params["_prim"])) is not None:
         return [stored]
     groups = (value if isinstance(value, tuple) else (value,) for value in params.values())
-    return [item for group in groups for item in group if is_jaxpr(item)]
+    return [item for group in groups for item in group if isinstance(item, _JAXPRS)]
 
 
 def sites(jaxpr: Any, parent: Site | None = None) -> Iterator[Site]:
@@ -74,7 +75,12 @@ def sites(jaxpr: Any, parent: Site | None = None) -> Iterator[Site]:
 
 def is_float(value: Any) -> bool:
     """Whether an array or abstract value is of a real or complex floating-point dtype."""
-    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.inexact)
+    return hasattr(value, "dtype") and _is_inexact(value.dtype)
+
+
+@cache
+def _is_inexact(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.inexact)
 
 
 def dtype_of(atom: Any) -> Any:
