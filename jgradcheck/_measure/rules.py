@@ -8,12 +8,7 @@ from functools import cached_property
 from jgradcheck._evaluate.leaves import Leaves
 from jgradcheck._judge.evidence import PartResult
 from jgradcheck._judge.findings import GAPS, Decision, Doubt, Fault
-from jgradcheck._judge.parts import (
-    any_fails,
-    as_doubted,
-    cancels_in_use,
-    is_cleared,
-)
+from jgradcheck._judge.parts import any_fails, as_doubted, cancels_in_use, is_cleared
 from jgradcheck._judge.thresholds import MAX_FAULT_DILUTION
 from jgradcheck._judge.verdict import overall
 from jgradcheck._measure.judged import Judged, shown
@@ -209,7 +204,8 @@ class Inspector:
             # a buffer that is written once. Where they are at rest, nothing shows whether they do.
             wrong = found.wrong_operands
             is_at_rest = wrong and all(operands.isdisjoint(wrong) for operands in in_motion)
-            return found.doubted(Doubt.OPERAND_AT_REST) if is_at_rest and suspect.written else found
+            is_in_doubt = is_at_rest and suspect.kind == "primitive"
+            return found.doubted(Doubt.OPERAND_AT_REST) if is_in_doubt else found
         tied = in_context(suspect, operands_at(self.problem.xs), motions)
         rtol = min(error / MAX_FAULT_DILUTION, _MOTION_ACCURACY)
         again = self._check(suspect, tied, replace(self.options, rtol=rtol))

@@ -127,6 +127,19 @@ def test_a_primitive_that_gets_an_operand_and_its_inverse(factor, share, verdict
     assert jgradcheck.audit(quotient, X, X).verdict == verdict
 
 
+@TWINS
+def test_a_transposed_solve_counts_though_only_the_matrix_moves(factor, verdict):
+    def solve(a, unused):
+        return jax.lax.custom_linear_solve(
+            lambda x: a @ x,
+            X + 0 * unused,
+            lambda _, b: jnp.linalg.solve(a, b),
+            lambda _, b: factor * jnp.linalg.solve(a.T, b),
+        )
+
+    assert jgradcheck.audit(solve, A, X).verdict == verdict
+
+
 def test_the_primitives_of_jax_are_rules_only_if_jax_is_named():
     x = jnp.asarray(X)
     assert not called(lambda: jax.lax.erf(x))

@@ -192,9 +192,8 @@ def _reach(program: Program, masks: list[int], backend: str) -> _Reach:
             for feature in features:
                 reach[feature] |= leaves
             if _Trait.SOLVER in features:
-                reach[_Trait.SOLVER_PARAMETER] |= union(
-                    WhileParts.of(site.eqn, operands).body_consts
-                )
+                parameters = WhileParts.of(site.eqn, operands).body_consts
+                reach[_Trait.SOLVER_PARAMETER] |= union(parameters)
         return None
 
     propagate(program.jaxpr, masks, transfer)
