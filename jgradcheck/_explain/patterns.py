@@ -89,9 +89,9 @@ def recognise(
     )
 
     def fits(predicted: np.ndarray) -> bool:
-        return bool(
-            (np.abs(analytic - predicted) <= bound + _FIT * gap).all() & (gap > bound).all()
-        )
+        # Beside a claim near zero the gap is the whole slope, and any small factor would fit that.
+        allowed = bound + _FIT * np.minimum(gap, np.abs(predicted))
+        return bool((np.abs(analytic - predicted) <= allowed).all() & (gap > bound).all())
 
     if not analytic.any():
         return Cause.ZERO, wording.fill(_zero_sentence(flow, wording))
@@ -138,7 +138,6 @@ def _hint_for_factor(
     lengths = lengths_of_sums(traces.primal) | lengths_of_sums(traces.derivative) if traces else {1}
     for length in sorted(lengths - {0, 1}):
         ratio = length if factor > 1 else 1 / length
-        # `fits` allows a share of the gap, which for a small factor is more than the factor.
         if math.isclose(factor, ratio, rel_tol=_FIT / length) and fits(ratio * numeric):
             mistake = "a sum in place of a mean" if factor > 1 else "a mean in place of a sum"
             return f"The function has a sum of {length:,} terms, so look for {mistake}."

@@ -12,15 +12,18 @@ import numpy as np
 from jgradcheck._explore import reproduce
 from jgradcheck._explore.checkpoint import checkpointed
 from jgradcheck._explore.trial import Trial
+from jgradcheck._judge.findings import Fault
 from jgradcheck._options import Options
 from jgradcheck._problem import pose
 from jgradcheck._problem.arguments import Arguments, argument_of, is_floating, parameter_names
 from jgradcheck._problem.intended import RuleAt, departures
 from jgradcheck._problem.problem import Problem
+from jgradcheck._program.core.features import has_solver
 from jgradcheck._program.core.source import Line, bound_name, labelled
 from jgradcheck._program.core.trace import Program
 from jgradcheck._report.results import Cause, Report, Verdict, Witness
-from jgradcheck._run import report_on
+from jgradcheck._run import decisions, report_on
+from jgradcheck._runtime.progress import Meter
 from jgradcheck._watch import internals
 from jgradcheck._watch.bound_rules import BoundRule, RootRule
 from jgradcheck._watch.replay import Sample
@@ -124,12 +127,31 @@ class RuleSubject:
         return is_identity and all(leaf.cause is Cause.ZERO for leaf in report.leaves)
 
     def without_outputs(self, dropped: Collection[int]) -> "RuleSubject":
+        """The same call with None in their place, so that the other outputs keep their names."""
+
         @wraps(self.fn)
-        def rest(*args: Any) -> list[Any]:
-            outputs = filter(is_floating, jax.tree.leaves(self.fn(*args)))
-            return [y for k, y in enumerate(outputs) if k not in dropped]
+        def rest(*args: Any) -> Any:
+            outputs, tree = jax.tree.flatten(self.fn(*args))
+            floats = [k for k, y in enumerate(outputs) if is_floating(y)]
+            gone = {floats[k] for k in dropped}
+            return tree.unflatten(None if k in gone else y for k, y in enumerate(outputs))
 
         return replace(self, fn=rest)
+
+    def settings_of_loop(self, report: Report, options: Options) -> list[str]:
+        """The wrong operands, if all that is wrong is that they change how a loop adapts.
+
+        The nodes of an adaptive quadrature are an example. The derivative is right at the point,
+        but a long step changes the mesh. That is a fault only if somebody differentiates them.
+        """
+        wrong = [leaf.path for leaf in report.leaves if leaf.verdict is Verdict.FAIL]
+        if not set(wrong).isdisjoint(self.differentiated):
+            return []
+        problem = pose.check(self.fn, self.args, options, every_float=True)
+        if problem.program is None or not has_solver(problem.program):
+            return []
+        failed = (x for x in decisions(problem, options, Meter()) if x.verdict is Verdict.FAIL)
+        return wrong if {x.finding.reason for x in failed} == {Fault.MISSES_SLOPE} else []
 
     def under_checkpoint(self) -> "RuleSubject":
         """The same call under `jax.checkpoint`, where a `defremat` rule takes over."""

@@ -110,6 +110,10 @@ class Verifier:
                 lambda x: self._is_declared(x.name, x.file_and_line), options
             )
             report = subject.check(options) if options.intended else report
+        dropped = subject.dropped_outputs(options) if report.verdict is Verdict.FAIL else {}
+        if dropped:  # Before the operands, since such an output makes any of them look forgotten.
+            subject = subject.without_outputs(dropped)
+            report = subject.check(options)
         not_asked_for = subject.without_derivative(report)
         if not_asked_for and (
             rest := [path for path in _paths(report) if path not in not_asked_for]
@@ -128,6 +132,12 @@ class Verifier:
                 self._reason_to_doubt(subject, options, report),
                 "",
             )
+        if dropped:
+            doubt = (
+                f"It gives no derivative of {listing(list(dropped.values()))}. That is a fault "
+                "unless those are only for information, as a solver's statistics are."
+            )
+            return report, doubt, ""
         if report.verdict is Verdict.INCONCLUSIVE:
             leaf = phrases.worst_first(report.leaves)[0]
             return report, "", f"{leaf.path}: {leaf.detail}"
@@ -162,11 +172,10 @@ class Verifier:
             )
         if subject.passes_if_symmetric(options):
             return "It got a symmetric matrix, and is right only among symmetric matrices."
-        dropped = subject.dropped_outputs(options)
-        if dropped and subject.without_outputs(dropped).check(options).verdict is not Verdict.FAIL:
+        if settings := subject.settings_of_loop(report, options):
             return (
-                f"It gives no derivative of {listing(list(dropped.values()))}. That is a fault "
-                "unless those are only for information, as a solver's statistics are."
+                f"Its derivative for {listing(settings)} holds only until its loop takes another "
+                "course. The program did not ask for that derivative."
             )
         return ""
 
