@@ -34,9 +34,15 @@ def median_seconds(run, repeats):
 def measure(name, loss, params, repeats, target=None):
     gradient = jax.jit(jax.grad(loss))
     jax.block_until_ready(gradient(params))
+
+    def gradient_seconds():
+        return median_seconds(lambda: jax.block_until_ready(gradient(params)), GRADIENT_CALLS)
+
+    before = gradient_seconds()
     report = jgradcheck.check(loss, params)
     ours = median_seconds(lambda: jgradcheck.check(loss, params), repeats)
-    theirs = median_seconds(lambda: jax.block_until_ready(gradient(params)), GRADIENT_CALLS)
+    # Its time depends on the state of the allocator. We take the quicker, which favours us least.
+    theirs = min(before, gradient_seconds())
     culprits = "".join(f", culprit {culprit.name}" for culprit in report.culprits)
     print(
         f"{name}: {report.verdict}{culprits}, {report.evaluations} evaluations, {ours:.2f} s, "

@@ -1,6 +1,7 @@
 """The course of a check: judge every leaf at every order and in every mode, and then explain."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 from jgradcheck._evaluate.draws import Sampler
@@ -73,14 +74,17 @@ def _decide_all(subcheck: Subcheck, inspector: Inspector) -> list[Judged]:
     meter, xs = subcheck.meter, subcheck.problem.xs
     swept = [2 * x.size * subcheck.options.exhaustive for x in xs]
     meter.expect(_GROUP_EVALUATIONS + sum(swept))
-    leaves = [decide(subcheck, 0, inspector)]
+    first, *rest = order = subcheck.in_order(range(len(xs)))
+    leaves = {first: decide(subcheck, first, inspector)}
     # Where the values at the point decide everything, no leaf moves and there are no groups.
-    settled = (subcheck.autodiff or subcheck).settled if leaves[0].group else {}
-    alone, costs = sum(leaf not in settled for leaf in range(1, len(xs))), [_LEAF_EVALUATIONS]
-    for leaf in range(1, len(xs)):
-        meter.expect((alone - len(costs) + 1) * sum(costs) / len(costs) + sum(swept[leaf:]))
+    settled = (subcheck.autodiff or subcheck).settled if leaves[first].group else {}
+    alone, costs = sum(leaf not in settled for leaf in rest), [_LEAF_EVALUATIONS]
+    to_sweep = sum(swept)
+    for previous, leaf in pairwise(order):
+        to_sweep -= swept[previous]
+        meter.expect((alone - len(costs) + 1) * sum(costs) / len(costs) + to_sweep)
         before = meter.evaluations
-        leaves.append(decide(subcheck, leaf, inspector))
+        leaves[leaf] = decide(subcheck, leaf, inspector)
         if leaf not in settled:
             costs.append(max(meter.evaluations - before - swept[leaf], 0))
-    return shown(leaves)
+    return shown([leaves[leaf] for leaf in range(len(xs))])

@@ -1,12 +1,11 @@
 """The evaluator of a function that cannot be traced: one plain call for each step."""
 
 from collections.abc import Sequence
-from operator import is_
 from typing import Any
 
 import numpy as np
 
-from jgradcheck._evaluate.evaluator import Evaluator, Setting
+from jgradcheck._evaluate.evaluator import Evaluator, Point, Setting
 from jgradcheck._evaluate.leaves import Direction
 from jgradcheck._numerics.dataflow import FLOAT64, Dataflow
 from jgradcheck._problem.vectors import to_vector
@@ -57,8 +56,8 @@ class Eager(Evaluator):
     def _call(self) -> Sequence[Any]:
         return self._fn(*self.leaves.point)
 
-    def _differentiate(self, point: Sequence[Any], seeds: Sequence[Any]) -> Sequence[Any]:
-        is_at_point = all(map(is_, point, self.leaves.point))
+    def _differentiate(self, point: Point, seeds: Sequence[Any]) -> Sequence[Any]:
+        is_at_point, point = not point, point or self.leaves.point
         with Attempt("take the derivative beside the point", unless=(Exception,) * is_at_point):
             return self._derivative(*point, *seeds)
         likes = [*self.outputs.arrays, *(self.xs if self.reverse else self.outputs.arrays)]

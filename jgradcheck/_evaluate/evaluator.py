@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -10,7 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jgradcheck._evaluate.leaves import Direction, Leaves
+from jgradcheck._evaluate.leafwise import POSITIVE
+from jgradcheck._evaluate.leaves import AT_REST, Direction, Leaves
 from jgradcheck._judge.thresholds import MAX_CHANGE_OF_SMOOTH_GRADIENT
 from jgradcheck._numerics.arrays import changes, masked_product, median, norm
 from jgradcheck._numerics.comparison import Distance
@@ -86,7 +87,8 @@ class Evaluator(ABC):
         self.working_roundoff = max(flow.working for flow in flows)
         self.linear = problem.values.is_linear
         self._last_pull: tuple[np.ndarray, DerivativeRun] | None = None
-        self._neighbours: dict[tuple[int, float], list[jax.Array]] = {}
+        self._distances: dict[tuple[int, Evaluator], Distance] = {}
+        self._neighbours: dict[tuple[int, float], Point] = {}
 
     @abstractmethod
     def along(self, direction: Direction, steps: np.ndarray) -> np.ndarray:
@@ -97,7 +99,7 @@ class Evaluator(ABC):
         """The outputs of the function under test, even if the values come from another."""
 
     @abstractmethod
-    def _differentiate(self, point: Sequence[Any], seeds: Sequence[Any]) -> Sequence[Any]:
+    def _differentiate(self, point: Point, seeds: Sequence[Any]) -> Sequence[Any]:
         """The outputs as the derivative computes them, followed by the derivatives."""
 
     def with_foreign_roundoffs(self, in_values: float, in_derivative: float) -> "Evaluator":
@@ -117,7 +119,7 @@ class Evaluator(ABC):
     @cached_property
     def base(self) -> np.ndarray:
         """The values at the point, rounded exactly as those near it are."""
-        return self.along(Direction(np.zeros, {}), np.zeros(1))[0]
+        return self.along(AT_REST, np.zeros(1))[0]
 
     def weighted_changes(self, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """For each row of values, the change of `weights @ values` from the point."""
@@ -172,9 +174,12 @@ class Evaluator(ABC):
             self._last_pull = weights, self.pull(weights)
         return self._last_pull[1]
 
+    def tangent_dtype(self, dtype: Any) -> Any:
+        return self.leaves.dtype(dtype)
+
     def push(self, tangents: Mapping[int, Any], point: Point = ()) -> DerivativeRun:
         """Forward mode: the outputs' slopes, for a tangent of each leaf that moves."""
-        dtypes = [self.leaves.dtype(x.dtype) for x in self.xs]
+        dtypes = [self.tangent_dtype(x.dtype) for x in self.xs]
         with self.scope():
             return self._run_derivative(point, self.leaves.with_zeros(tangents, dtypes))
 
@@ -191,9 +196,13 @@ class Evaluator(ABC):
     def _run_derivative(self, point: Point, seeds: Sequence[Any]) -> DerivativeRun:
         self.meter.count(1)
         with self.scope(), interruptible():
-            results = jax.block_until_ready(self._differentiate(point or self.leaves.point, seeds))
+            results = jax.block_until_ready(self._differentiate(point, seeds))
         count = len(self.outputs.arrays)
         return DerivativeRun(self.outputs, results[:count], results[count:])
+
+    def in_order(self, leaves: Iterable[int]) -> list[int]:
+        """Some leaves, in the order in which their gradients are cheapest to ask for."""
+        return list(leaves)
 
     def default_tangent(self, leaf: int) -> Any:
         """It is to forward mode what `weights` is to reverse mode."""
@@ -244,38 +253,38 @@ class Evaluator(ABC):
         """
         if not (self.large and self.reverse):
             return None
-        found = self.leaves.distance(*(side.at_point.derivatives[leaf] for side in (other, self)))
+        if (leaf, other) not in self._distances:
+            gradients = (side.at_point.derivatives[leaf] for side in (other, self))
+            self._distances[leaf, other] = self.leaves.distance(leaf, *gradients)
+        found = self._distances[leaf, other]
         return found if np.isfinite(found.gap + found.size) else None
 
     # The claimed derivative next to the point.
 
-    def neighbours(self, step: float, count: int = NEIGHBOURS) -> Iterator[list[jax.Array]]:
+    def neighbours(self, step: float, count: int = NEIGHBOURS) -> Iterator[Point]:
         """Points a relative `step` away in every leaf, in opposite pairs.
 
         The first pair moves all entries the same way, which some kinks need in order to show.
-        On a large input, each point takes over the memory of the one before it.
         """
-        leaves = self.leaves
-        point: list[Any] = [None] * len(self.xs)
+        leaves, factors = self.leaves, dict.fromkeys(range(len(self.xs)), 1.0)
         for k in range(count):
-            guide, signed_step = np.float32(1) if k < 2 else None, -step if k % 2 else step
-            point = self._neighbours.get((k, step)) or [
-                leaves.moved(leaf, leaves.draw(leaf, [1, k // 2], guide=guide), signed_step, spent)
-                for leaf, spent in enumerate(point)
-            ]
-            if not self.large:
-                self._neighbours[k, step] = point
-            yield point
+            if (k, step) not in self._neighbours:
+                draw = partial(leaves.draw, purpose=[1, k // 2], signs=POSITIVE if k < 2 else None)
+                point = leaves.at(Direction(draw, factors), -step if k % 2 else step)
+                self._neighbours[k, step] = point if self.large else list(point)
+            yield self._neighbours[k, step]
 
     @cached_property
     def gradient_scatter(self) -> list[Distance]:
         """For each leaf, the furthest that the gradient moves when the point is nudged."""
-        here, runs = self.at_point.derivatives, []
+        here, furthest = self.at_point.derivatives, np.zeros((len(self.xs), 4))
         for point in self.neighbours(NUDGE):
-            distances = map(self.leaves.distance, self.run(point).derivatives, here)
-            runs.append(list(map(astuple, distances)))
-            del distances  # It holds a gradient, and the next one may need that memory.
-        return [Distance(*furthest) for furthest in np.max(runs, axis=0).tolist()]
+            near = self.run(point).derivatives
+            for leaf in self.in_order(range(len(self.xs))):
+                distance = self.leaves.distance(leaf, near[leaf], here[leaf])
+                furthest[leaf] = np.maximum(furthest[leaf], astuple(distance))
+            del near  # The next gradient may need its memory.
+        return [Distance(*row) for row in furthest.tolist()]
 
     def _is_clear_of_ties(self) -> bool:
         """Whether a cheaper test than `gradient_scatter` shows that no branch changes nearby."""

@@ -11,8 +11,10 @@ import numpy as np
 
 from jgradcheck._evaluate.eager import Eager
 from jgradcheck._evaluate.evaluator import Evaluator, Setting
+from jgradcheck._evaluate.leaves import is_large
 from jgradcheck._evaluate.memory import TooLargeError, is_exhaustion
 from jgradcheck._evaluate.staged import Staged
+from jgradcheck._evaluate.streamed import Streamed
 from jgradcheck._judge.tolerance import same_function_rtol
 from jgradcheck._numerics.arrays import close, signed
 from jgradcheck._numerics.dataflow import BFLOAT16, FLOAT64
@@ -76,6 +78,7 @@ class Evaluators:
         weights = _default_weights(options.seed, problem.outputs.size)
         self._setting = Setting(problem, mode, options, meter, weights, leaves)
         self._early_widened: Evaluator | Exception | None = None
+        self._staged = Streamed if is_large(problem.xs) else Staged
 
     @cached_property
     def traces(self) -> Traces | None:
@@ -139,7 +142,7 @@ class Evaluators:
     def _as_it_stands(self) -> Evaluator:
         if self.traces is None:
             return Eager(self._setting, widened=False)
-        return Staged(self._setting, self.traces, Interpreter(self.x64), None)
+        return self._staged(self._setting, self.traces, Interpreter(self.x64), None)
 
     @cached_property
     def widened(self) -> Evaluator | None:
@@ -168,7 +171,7 @@ class Evaluators:
     def _in_float64(self, traces: Traces, interpreter: Widened) -> Evaluator:
         if (device := float64_device(self.problem.backend)) is not None:
             traces = traces.on_host(self.problem.backend)
-        return Staged(self._setting, traces, interpreter, device)
+        return self._staged(self._setting, traces, interpreter, device)
 
     @cached_property
     def retraced(self) -> Evaluator | None:

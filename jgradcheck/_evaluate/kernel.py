@@ -29,7 +29,7 @@ class Kernel:
         brief: Whether it runs so briefly that optimising it would take longer than that saves.
         device: Where it runs.
         max_memory: The user's limit for a batch.
-        in_place: Whether it holds a long Pallas kernel. See `jit_once`.
+        in_place: Whether it holds a long Pallas kernel. See `jit_with`.
     """
 
     single: Single
@@ -69,13 +69,9 @@ class Kernel:
         if size > 1:
             self.vmap_failed = not memory.is_exhaustion(error)
             self._size_in_use = 1 if self.vmap_failed else size // 2
-        elif memory.is_exhaustion(error):
-            raise memory.TooLargeError(
-                "One evaluation does not fit in the device's memory, whatever `max_memory` is. "
-                "Check a smaller batch or model, or shard the arguments."
-            ) from error
         else:
-            raise error
+            with memory.refusing_too_large():
+                raise error
 
     def _fitting_batch(self, shared: Any, rows: Sequence[np.ndarray]) -> int:
         def compiled(size: int) -> Any:

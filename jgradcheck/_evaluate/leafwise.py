@@ -17,6 +17,10 @@ from jgradcheck._problem.vectors import to_host, width
 
 # Up to this many entries, the host does the arithmetic in less time than it takes to compile it.
 LARGE = 2**20
+# Up to this many, a gradient in float64 takes 128 MB at most, which any machine can spare.
+HUGE = 2**24
+
+POSITIVE = (np.int8(1), np.int8(1))  # As `signs`, for every entry of a real or complex leaf.
 
 # The multipliers of MurmurHash3's last step, in which every input bit affects every output bit.
 _MIXERS = (0x85EBCA6B, 0xC2B2AE35)
@@ -33,7 +37,6 @@ def on_device(fn: Callable[..., Any], *args: Any) -> Any:
 
 @cache
 def _jitted(fn: Callable[..., Any]) -> Any:
-    # Fresh pages cost more than the arithmetic, so `moved` writes over its last result.
     reuse: dict[str, Any] = {"donate_argnums": 3, "keep_unused": True} if fn is moved else {}
     return jax.jit(partial(fn, jnp), **reuse)
 
@@ -43,12 +46,10 @@ def direction_dtype(dtype: Any) -> np.dtype:
     return np.dtype(dtype if dtype.itemsize > 4 else np.float32)
 
 
-def widened(xp: Any, x: Any) -> Any:
-    return x.astype(np.complex128 if width(x.dtype) == 2 else np.float64)
-
-
 def moved(xp: Any, x: Any, direction: Any, step: Any, spent: Any) -> Any:
     """`x + step * direction`, in the dtype of `step`. It takes over the memory of `spent`."""
+    if direction is None:
+        return x.astype(step.dtype)
     dtype = direction_dtype(step.dtype)
     return (x.astype(dtype) + step.astype(dtype) * direction.astype(dtype)).astype(step.dtype)
 
@@ -61,7 +62,9 @@ def sizes(xp: Any, x: Any) -> Sequence[Any]:
     size = xp.abs(x.astype(direction_dtype(x.dtype)))
     usable = (size > 0) & (size < np.inf)
     dtype = jax.dtypes.canonicalize_dtype(np.float64)
-    exponent = xp.frexp(xp.where(usable, size, 1))[1] - 1
+    kind = np.finfo(size.dtype)  # Reading the exponent's bits is ten times quicker than `frexp`.
+    bits = xp.where(usable, size, size.dtype.type(1)).view(f"int{kind.bits}")
+    exponent = (bits >> kind.nmant) - (kind.maxexp - 1)
     largest = xp.max(size, where=usable, initial=0)
     return [*_sums(xp, exponent.astype(dtype), usable.astype(dtype)), largest]
 
@@ -73,7 +76,7 @@ def scale(xp: Any, x: Any, typical: float, least: float) -> Any:
 
 
 def drawn(
-    xp: Any, x: Any, key: Any, typical: float, least: float, weight: float, guide: Any
+    xp: Any, x: Any, key: Any, typical: float, least: float, weight: float, signs: Any
 ) -> Any:
     """A random direction, whose entries are between 1/2 and 1 times `weight` times their scale.
 
@@ -84,15 +87,20 @@ def drawn(
         typical: The scale of an entry that is zero.
         least: No scale is smaller.
         weight: A factor for all entries.
-        guide: None for random signs, or a gradient whose terms are to be positive.
+        signs: None for random ones.
     """
     longest = weight * scale(xp, x, typical, least)
     parts = [_signed(xp, x, key, part).astype(longest.dtype) for part in range(width(x.dtype))]
-    if guide is not None:
-        guides = _reals(xp.conj(guide)) if width(guide.dtype) == 2 else [guide] * len(parts)
-        parts = [xp.copysign(v, g.astype(v.dtype)) for v, g in zip(parts, guides, strict=True)]
+    if signs is not None:
+        parts = [xp.abs(v) * sign.astype(v.dtype) for v, sign in zip(parts, signs, strict=False)]
     real, *imaginary = ((longest * part).astype(direction_dtype(x.dtype)) for part in parts)
     return real + 1j * imaginary[0] if imaginary else real
+
+
+def signs(xp: Any, gradient: Any) -> Sequence[Any]:
+    """For each real of an entry, in one byte: the sign of the moves that make its term positive."""
+    parts = _reals(xp.conj(gradient))
+    return [xp.where(xp.signbit(part), np.int8(-1), np.int8(1)) for part in parts]
 
 
 def terms(xp: Any, gradient: Any, direction: Any) -> Sequence[Any]:
@@ -102,16 +110,11 @@ def terms(xp: Any, gradient: Any, direction: Any) -> Sequence[Any]:
     return _sums(xp, sum(parts), sum(part * part for part in parts))
 
 
-def distances(xp: Any, found: Any, true: Any) -> Sequence[Any]:
-    """The sums of squares of `found - true` and of `true`, and a plain sum to show an underflow."""
+def distances(xp: Any, found: Any, true: Any, x: Any, typical: float) -> Sequence[Any]:
+    """The squares of the norms of a `Distance`, and then a plain sum to show an underflow."""
     gap, size = xp.abs(found.astype(true.dtype) - true), xp.abs(true)
-    return _sums(xp, gap**2, size**2, gap + size)
-
-
-def effects(xp: Any, gradient: Any, x: Any, typical: float) -> Sequence[Any]:
-    """The sums of squares of a gradient, and of that gradient times the entries' scale."""
-    size = xp.abs(gradient)
-    return _sums(xp, size**2, (size * scale(xp, x, typical, 0.0).astype(size.dtype)) ** 2)
+    scales = scale(xp, x, typical, 0.0).astype(size.dtype)
+    return _sums(xp, gap**2, size**2, (gap * scales) ** 2, (size * scales) ** 2, gap + size)
 
 
 def count_lost(
@@ -125,6 +128,34 @@ def count_lost(
     effect = gap * scale(xp, x, typical, 0.0).astype(gap.dtype)
     counted = (gap > share * size) & ((gap > least[0]) | (effect > least[1]))
     return _sums(xp, counted.astype(gap.dtype))
+
+
+def lost_beyond_spread(
+    xp: Any,
+    found: Any,
+    true: Any,
+    sample: Any,
+    spread: Any,
+    x: Any,
+    typical: float,
+    share: float,
+    safety: float,
+) -> Sequence[Any]:
+    """Each entry's `spread` with one more `sample` of the gradient, and a count of entries.
+
+    Those are the entries whose gap stands out both from a `share` of the gradient, and from
+    `safety` times the spread.
+    """
+    gap, moved = xp.abs(found.astype(true.dtype) - true), xp.abs(sample - true)
+    spread = xp.maximum(spread, xp.where(xp.isfinite(moved), moved, gap))
+    scales = scale(xp, x, typical, 0.0)
+
+    def stands_out(allowed: Any) -> Any:
+        least, least_effect = (xp.sqrt(xp.mean(y**2)) for y in (allowed, allowed * scales))
+        return (gap > allowed) & ((gap > least) | (gap * scales > least_effect))
+
+    counted = stands_out(share * xp.abs(true)) & stands_out(safety * spread)
+    return spread.astype(scales.dtype), counted.sum()
 
 
 def weighted_change(xp: Any, value: Any, base: Any, cotangent: Any) -> Sequence[Any]:

@@ -17,6 +17,9 @@ from jgradcheck._program.interpreters.widen import wide
 from jgradcheck._program.transforms.hosted import off_the_mesh
 from jgradcheck._runtime.x64 import enable_x64, x64_enabled
 
+# How much memory is kept for reuse. It holds one leaf of each shape in a usual layer.
+_SPENT_IN_LARGEST_LEAVES = 4
+
 
 @dataclass(frozen=True, eq=False)
 class Direction:
@@ -45,6 +48,39 @@ class Direction:
         return reals(self.array(leaf))
 
 
+AT_REST = Direction(np.zeros, {})
+
+
+@dataclass(frozen=True, eq=False)
+class Moved(Sequence[jax.Array]):
+    """The point after a step. Each leaf is made when it is asked for, and is not kept."""
+
+    leaves: "Leaves"
+    direction: Direction
+    step: float
+
+    def __len__(self) -> int:
+        return len(self.leaves.xs)
+
+    def __getitem__(self, leaf: Any) -> Any:
+        if (factor := self.direction.factors.get(leaf)) is None:
+            return self.leaves.unmoved(leaf)
+        return self.leaves.moved(leaf, self.direction.array(leaf), self.step * factor)
+
+    @property
+    def mask(self) -> int:
+        """A bit for each leaf that moves."""
+        return sum(1 << leaf for leaf in self.direction.factors)
+
+    def recycle(self, arrays: Mapping[int, jax.Array]) -> None:
+        """Hand back leaves that are no longer needed. The user's own arrays are never reused."""
+        self.leaves.recycle([x for leaf, x in arrays.items() if x is not self.leaves.xs[leaf]])
+
+
+def is_large(xs: Sequence[Any]) -> bool:
+    return sum(x.size for x in xs) > leafwise.LARGE
+
+
 def reals(array: Any) -> np.ndarray:
     """A flat vector on the host, in which a complex entry is two reals of the same precision."""
     flat = np.ascontiguousarray(to_host(array)).reshape(-1)
@@ -58,15 +94,17 @@ class Leaves:
         widened: Whether they are in float64, or in the user's dtypes.
         device: Where they are; None for where the arguments are.
         large: Whether arithmetic over them stays on the device.
+        is_huge: Whether a gradient is worth computing again, to save the memory that it takes.
     """
 
     def __init__(self, xs: Sequence[jax.Array], seed: int, *, widened: bool, device: Any) -> None:
         self.xs, self.widened, self.device = xs, widened, device
-        self.large = sum(x.size for x in xs) > leafwise.LARGE
+        self.large, self.is_huge = is_large(xs), sum(x.size for x in xs) > leafwise.HUGE
         if self.large and device is not None:  # Every step reads them there.
             self.xs = [jax.device_put(x, device) for x in xs]
         self._seed, self._x64 = seed, widened or x64_enabled()
         self._unmoved: dict[int, jax.Array] = {}
+        self._spent, self._largest = list[jax.Array](), max(x.size for x in xs)
         self._sizes: dict[int, tuple[float, float]] = {}
         self._zeros: dict[tuple, list[jax.Array]] = {}
 
@@ -99,30 +137,47 @@ class Leaves:
     def point(self) -> list[jax.Array]:
         return [self.unmoved(leaf) for leaf in range(len(self.xs))]
 
+    def at(self, direction: Direction, step: float) -> Moved:
+        return Moved(self, direction, step)
+
     def unmoved(self, leaf: int) -> jax.Array:
-        """A leaf as it is at the point, in these dtypes."""
+        """A leaf as it is at the point, in these dtypes. A large input's are not kept."""
         if not self.widened:
             return self.xs[leaf]
+        if self.large:
+            return self.moved(leaf, None, 0)
         if leaf not in self._unmoved:
-            self._unmoved[leaf] = self.placed(leaf, self.apply(leafwise.widened, self.xs[leaf]))
+            self._unmoved[leaf] = self.moved(leaf, None, 0)
         return self._unmoved[leaf]
 
-    def moved(self, leaf: int, direction: Any, step: float, spent: Any = None) -> jax.Array:
-        """A leaf after a step. `spent` is an earlier result, whose memory may be reused."""
-        x = self.xs[leaf]
-        if self.large:  # To save memory we drop the unmoved copy, which is easy to make again.
-            self._unmoved.pop(leaf, None)
-        direction = self.placed(leaf, direction, leafwise.direction_dtype(x.dtype))
-        exact_step = np.asarray(step, self.dtype(x.dtype))
+    def moved(self, leaf: int, direction: Any, step: float) -> jax.Array:
+        """A leaf after a step. Without a direction, it is only cast to these dtypes."""
+        x, exact_step = self.xs[leaf], np.asarray(step, self.dtype(self.xs[leaf].dtype))
+        direction = None if direction is None else self.as_direction(leaf, direction)
+        layout = x.shape, exact_step.dtype, x.sharding
+        alike = (k for k, y in enumerate(self._spent) if (y.shape, y.dtype, y.sharding) == layout)
+        spent = None if (k := next(alike, None)) is None else self._spent.pop(k)
         return self.placed(leaf, self.apply(leafwise.moved, x, direction, exact_step, spent))
+
+    def recycle(self, arrays: Sequence[jax.Array]) -> None:
+        """Let `moved` write over these, since fresh pages cost more than its arithmetic."""
+        self._spent += arrays
+        limit = _SPENT_IN_LARGEST_LEAVES * self._largest
+        while sum(x.size for x in self._spent) > max(limit, sum(x.size for x in arrays)):
+            del self._spent[0]
+
+    def as_direction(self, leaf: int, values: Any) -> jax.Array:
+        return self.placed(leaf, values, leafwise.direction_dtype(self.xs[leaf].dtype))
 
     def placed(self, leaf: int, values: Any, dtype: Any = None) -> jax.Array:
         """A device array that can take a leaf's place: from its reals, or from an array like it."""
         x = self.xs[leaf]
         dtype = dtype or self.dtype(x.dtype)
+        if isinstance(values, jax.Array) and values.dtype == dtype:
+            return values
         with self.scope():
             if isinstance(values, jax.Array):
-                return values if values.dtype == dtype else values.astype(dtype)
+                return values.astype(dtype)
             return place(from_vector(reals(values), x.shape, dtype), x, self.device)
 
     def with_zeros(self, arrays: Mapping[int, Any], dtypes: Sequence[Any]) -> list[jax.Array]:
@@ -145,14 +200,14 @@ class Leaves:
             self._sizes[leaf] = 2.0 ** (exponents / count) if count else 1.0, largest
         return self._sizes[leaf]
 
-    def _scale_of_zero(self, leaf: int) -> float:
+    def scale_of_zero(self, leaf: int) -> float:
         """A zero beside 1e8 may be in other units, so only absolute steps take it that far."""
         return min(self.sizes(leaf)[0], 1.0)
 
     def scale(self, leaf: int, least: float = 0.0) -> np.ndarray:
         """On the host: the scale on which `draw` moves each of a leaf's reals."""
         x = self.xs[leaf]
-        scale = leafwise.on_host(leafwise.scale, x, self._scale_of_zero(leaf), least)
+        scale = leafwise.on_host(leafwise.scale, x, self.scale_of_zero(leaf), least)
         return np.repeat(scale, width(x.dtype))
 
     def draw(
@@ -162,7 +217,7 @@ class Leaves:
         *,
         least: float = 0.0,
         weighted: bool = False,
-        guide: Any = None,
+        signs: Sequence[Any] | None = None,
     ) -> Any:
         """One leaf's part of a random direction. Every random direction of a check comes from here.
 
@@ -172,25 +227,27 @@ class Leaves:
             least: No entry has a smaller scale.
             weighted: Whether the leaf gets a random factor and sign of its own. That keeps the
                 errors of two leaves that move together from cancelling.
-            guide: A gradient whose signs the entries take, in place of random ones.
+            signs: Those that the entries take in place of random ones, from `leafwise.signs`.
         """
         rng = np.random.default_rng([self._seed, *purpose, leaf])
         key = rng.integers(2**32, dtype=np.uint32)
         weight = signed(rng, 1).item() if weighted else 1.0
-        x, typical = self.xs[leaf], self._scale_of_zero(leaf)
-        drawn = self.apply(leafwise.drawn, x, key, typical, least, weight, guide)
+        x, typical = self.xs[leaf], self.scale_of_zero(leaf)
+        drawn = self.apply(leafwise.drawn, x, key, typical, least, weight, signs)
         return drawn if self.large else reals(drawn)
 
-    def distance(self, found: Any, true: Any) -> Distance:
+    def distance(self, leaf: int, found: Any, true: Any) -> Distance:
         """Between two gradients of a leaf, of which `true` is in these dtypes."""
-        *squares, total = self.sums(leafwise.distances, found, true)
+        entries = self.xs[leaf], self.scale_of_zero(leaf)
+        *squares, total = self.sums(leafwise.distances, found, true, *entries)
         return Distance(*(math.nan if 0 < total < MIN_SQUARABLE else x**0.5 for x in squares))
 
     def has_entry_beyond(
-        self, leaf: int, found: Any, true: Any, share: float, floor: float
+        self, leaf: int, found: Any, true: Any, distance: Distance, share: float, floor: float
     ) -> bool:
         """Whether some entry is off by a `share` of itself, and by `floor` times a typical one."""
-        x, typical = self.xs[leaf], self._scale_of_zero(leaf)
-        squares = self.sums(leafwise.effects, true, x, typical)
-        least = [floor * (total / x.size) ** 0.5 for total in squares]
+        x, typical = self.xs[leaf], self.scale_of_zero(leaf)
+        least = [floor * size / x.size**0.5 for size in (distance.size, distance.scaled_size)]
+        if distance.gap <= least[0] and distance.scaled_gap <= least[1]:
+            return False  # No entry's gap is larger than the norm of them all.
         return self.sums(leafwise.count_lost, found, true, x, typical, share, least)[0] > 0

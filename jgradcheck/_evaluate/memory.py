@@ -1,7 +1,8 @@
 """How many evaluations fit in memory at once."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -58,16 +59,35 @@ def batch_size(
         if needed <= allowed:
             break
         if size == 1:
-            raise TooLargeError(
-                f"One evaluation needs {needed:,} bytes, and `max_memory` allows {allowed:,.0f}. "
-                "Raise `max_memory`, or check a smaller batch or model."
-            )
+            require_fit(needed, allowed)
         size //= 2
     return size
 
 
 class TooLargeError(ValueError):
     """Not even one evaluation fits."""
+
+
+def require_fit(needed: int, allowed: float) -> None:
+    if needed > allowed:
+        raise TooLargeError(
+            f"One evaluation needs {needed:,} bytes, and `max_memory` allows {allowed:,.0f}. "
+            "Raise `max_memory`, or check a smaller batch or model."
+        )
+
+
+@contextmanager
+def refusing_too_large() -> Iterator[None]:
+    """Around a single evaluation, which cannot be made smaller if it runs out of memory."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if not is_exhaustion(error):
+            raise
+        raise TooLargeError(
+            "One evaluation does not fit in the device's memory, whatever `max_memory` is. "
+            "Check a smaller batch or model, or shard the arguments."
+        ) from error
 
 
 def is_exhaustion(error: Exception) -> bool:

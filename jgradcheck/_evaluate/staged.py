@@ -5,34 +5,31 @@ from functools import cached_property, partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jgradcheck._evaluate import leafwise
-from jgradcheck._evaluate.evaluator import NUDGE, Evaluator, Setting
+from jgradcheck._evaluate.evaluator import Evaluator, Point, Setting
 from jgradcheck._evaluate.kernel import Kernel, Single
 from jgradcheck._evaluate.leafwise import direction_dtype
 from jgradcheck._evaluate.leaves import Direction
 from jgradcheck._numerics.arrays import finite_sizes
 from jgradcheck._numerics.dataflow import FLOAT64
 from jgradcheck._problem.problem import Traces
-from jgradcheck._problem.vectors import place, to_host
+from jgradcheck._problem.vectors import to_host
 from jgradcheck._program.analyses.cost import footprint, has_long_kernel
 from jgradcheck._program.core.features import is_batchable
 from jgradcheck._program.core.fingerprint import jit_once
 from jgradcheck._program.core.trace import Program, evaluate
 from jgradcheck._program.core.walk import union
-from jgradcheck._program.interpreters.branches import branches
 from jgradcheck._program.interpreters.interpret import Interpreter
 from jgradcheck._program.interpreters.widen import EXAGGERATION, Widened
 from jgradcheck._runtime.errors import Attempt
 
-_BATCH = 8  # The four quick steps, on both sides of the point.
+BATCH = 8  # The four quick steps, on both sides of the point.
 # Below this many computed entries in all its runs, optimising a program costs more than it saves.
 _MIN_ENTRIES_TO_OPTIMISE = 2**29
-_RUNS = 32  # About how often a derivative runs, and the kernel for each leaf.
+RUNS = 32  # About how often a derivative runs, and the kernel for each leaf.
 # Relative steps at which noise is sampled: far enough to be clear of a tie at the point itself.
-_NOISE_STEPS = 2.0**-36 * np.arange(1, _BATCH + 1)
+_NOISE_STEPS = 2.0**-36 * np.arange(1, BATCH + 1)
 
 
 class Staged(Evaluator):
@@ -45,13 +42,12 @@ class Staged(Evaluator):
         self.runs_on = device or self.xs[0].addressable_shards[0].device
         self._consts: dict[Program, list[Any]] = {}
         self._jitted: dict[str, Any] = {}
-        self._device_weights: tuple[np.ndarray, list[Any]] | None = None
 
     def with_interpreter(self, kind: type[Widened], *options: Any) -> "Staged | None":
         if not isinstance(exact := self.interpreter, Widened):
             return None
         interpreter = kind(exact.x64, exact.trip_limit, exact.kernels, *options)
-        return Staged(self.setting, self.traces, interpreter, self.device)
+        return type(self)(self.setting, self.traces, interpreter, self.device)
 
     def consts(self, program: Program) -> list[Any]:
         """What a program closes over, on this evaluator's device."""
@@ -93,33 +89,19 @@ class Staged(Evaluator):
 
     @cached_property
     def step_kernel(self) -> Kernel:
-        """Small leaves are moved inside a vmapped kernel. Large ones are moved before it runs.
-
-        That way a large leaf that stays put costs nothing. It also keeps XLA from fusing the move
-        into a chain of products, which JAX 0.10 on a CPU runs thirty times slower.
-        """
+        """It moves the leaves itself, so that one batch holds several steps."""
         program = self.traces.values
-        single = partial(_as_given if self.large else _stepped, self.interpreter, program.jaxpr)
-        batch = 1 if self.large or has_long_kernel(program) else _BATCH
-        brief = self._is_brief(program, _RUNS * len(self.xs))
-        size = footprint(program)[0]
-        return self.kernel(single, ("along", self.large), program, batch, size, brief)
+        single = partial(_stepped, self.interpreter, program.jaxpr)
+        batch = 1 if has_long_kernel(program) else BATCH
+        brief = self._is_brief(program, RUNS * len(self.xs))
+        return self.kernel(single, "along", program, batch, footprint(program)[0], brief)
 
     def _batches(self, direction: Direction, steps: np.ndarray) -> Iterator[tuple[int, list[Any]]]:
         """The values after each step, as `Kernel` gives them. Call this inside `scope`."""
-        leaves, consts, factors = self.leaves, self.consts(self.traces.values), direction.factors
-        dtypes = [direction_dtype(x.dtype) for x in self.xs]
-        if not self.large:
-            scaled = {leaf: direction.array(leaf) * factor for leaf, factor in factors.items()}
-            shared = consts, leaves.point, leaves.with_zeros(scaled, dtypes)
-            yield from self.step_kernel(shared, [steps.astype(np.float32)], self.meter)
-            return
-        arrays = {i: leaves.placed(i, direction.array(i), dtypes[i]) for i in factors}
-        point = [None if i in arrays else leaves.unmoved(i) for i in range(len(self.xs))]
-        for step in steps.tolist():
-            for leaf, array in arrays.items():
-                point[leaf] = leaves.moved(leaf, array, step * factors[leaf], point[leaf])
-            yield from self.step_kernel((consts, point), [np.zeros(1, np.float32)], self.meter)
+        leaves, dtypes = self.leaves, [direction_dtype(x.dtype) for x in self.xs]
+        scaled = {leaf: direction.array(leaf) * k for leaf, k in direction.factors.items()}
+        shared = self.consts(self.traces.values), leaves.point, leaves.with_zeros(scaled, dtypes)
+        return self.step_kernel(shared, [steps.astype(np.float32)], self.meter)
 
     def rows(self, count: int, outputs: Sequence[Any]) -> np.ndarray:
         """The first `count` rows of a kernel's batch, on the host."""
@@ -135,28 +117,10 @@ class Staged(Evaluator):
         return values
 
     def sum_along(self, direction: Direction, steps: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """Each batch is summed as it comes. For a large input, only scalars leave the device."""
-        on_device = self.large and self.widened and weights.size > 1
-
-        def summed(count: int, outputs: Sequence[Any]) -> Sequence[float]:
-            if not on_device:
-                return self.weighted_changes(self.rows(count, outputs), weights).tolist()
-            triples = zip(outputs, self._device_base, self._device_cotangents(weights), strict=True)
-            return [sum(self.leaves.sums(leafwise.weighted_change, *each)[0] for each in triples)]
-
+        """Each batch is summed as it comes."""
         with self.scope():
-            return np.concatenate([summed(*batch) for batch in self._batches(direction, steps)])
-
-    @cached_property
-    def _device_base(self) -> list[Any]:
-        ((_, base),) = self._batches(Direction(np.zeros, {}), np.zeros(1))
-        return base
-
-    def _device_cotangents(self, weights: np.ndarray) -> list[Any]:
-        if self._device_weights is None or self._device_weights[0] is not weights:
-            pairs = zip(self.cotangents(weights), self._device_base, strict=True)
-            self._device_weights = weights, [place(c[None], like) for c, like in pairs]
-        return self._device_weights[1]
+            batches = (self.rows(*batch) for batch in self._batches(direction, steps))
+            return np.concatenate([self.weighted_changes(rows, weights) for rows in batches])
 
     def independent_outputs(self, leaves: Sequence[int]) -> list[slice]:
         moving = union([1 << leaf for leaf in leaves])
@@ -188,14 +152,15 @@ class Staged(Evaluator):
 
     # The claimed derivative.
 
-    def _differentiate(self, point: Sequence[Any], seeds: Sequence[Any]) -> Sequence[Any]:
+    def _differentiate(self, point: Point, seeds: Sequence[Any]) -> Sequence[Any]:
+        point = point or self.leaves.point
         if self.widened:
             return self._interpret("derivative", self.traces.derivative, [*point, *seeds])
         return self._users_derivative([*self.consts(self.traces.derivative), *point, *seeds])
 
     def _interpret(self, role: str, program: Program, args: Sequence[Any]) -> Sequence[Any]:
         if role not in self._jitted:
-            run, brief = partial(self.interpreter, program.jaxpr), self._is_brief(program, _RUNS)
+            run, brief = partial(self.interpreter, program.jaxpr), self._is_brief(program, RUNS)
             key, in_place = self._key(role, program), has_long_kernel(program)
             self._jitted[role] = jit_once(key, run, brief=brief, in_place=in_place)
         return self._jitted[role]([*self.consts(program), *args])
@@ -217,29 +182,6 @@ class Staged(Evaluator):
             self._users_derivative.lower(avals).compile()
         return attempt.error is None
 
-    def _is_clear_of_ties(self) -> bool:
-        """A tie changes a branch on one side of the point or the other, so we compare branches.
-
-        They are cheaper to compute than gradients, but only a large input repays compiling them.
-        """
-        interpreter, program = self.interpreter, self.traces.derivative
-        if self.traces.has_opaque or not self.large or not isinstance(interpreter, Widened):
-            return False
-        checksums = partial(_checksums, interpreter, program.jaxpr)
-        run = jit_once(self._key("branches", program), checksums)
-
-        def taken(point: Sequence[Any]) -> list[float]:
-            self.meter.count(1)
-            with self.scope():
-                found = run([*self.consts(program), *point, *self.cotangents(self.weights)])
-            return [float(to_host(checksum)) for checksum in found]
-
-        try:
-            here = taken(self.leaves.point)
-        except NotImplementedError:  # Some branch lies in a loop, where it cannot be read.
-            return False
-        return all(taken(point) == here for point in self.neighbours(NUDGE, 2))
-
 
 def _stepped(interpreter: Interpreter, jaxpr: Any, shared: Any, row: Any) -> list[Any]:
     consts, point, directions = shared
@@ -250,12 +192,3 @@ def _stepped(interpreter: Interpreter, jaxpr: Any, shared: Any, row: Any) -> lis
         return (x.astype(dtype) + step * direction.astype(dtype)).astype(x.dtype)
 
     return interpreter(jaxpr, [*consts, *map(move, point, directions)])
-
-
-def _as_given(interpreter: Interpreter, jaxpr: Any, shared: Any, row: Any) -> list[Any]:
-    consts, point = shared
-    return interpreter(jaxpr, [*consts, *point])
-
-
-def _checksums(interpreter: Widened, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
-    return [leafwise.checksum(jnp, choice)[0] for choice in branches(interpreter, jaxpr, inputs)]

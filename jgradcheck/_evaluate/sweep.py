@@ -17,7 +17,7 @@ from jgradcheck._program.analyses.cost import compilation_cost, footprint
 from jgradcheck._program.core.trace import Program
 from jgradcheck._program.interpreters.interpret import Interpreter
 from jgradcheck._program.interpreters.patch import Patch, Patched
-from jgradcheck._program.interpreters.widen import Widened
+from jgradcheck._program.interpreters.widen import Widened, wide
 
 _CPU_BATCH = 512  # A smaller batch pays more for dispatch, and a larger one leaves the cache.
 _ACCELERATOR_BATCH = 4096  # Enough to keep a large GPU busy with a small model.
@@ -53,7 +53,7 @@ def tangents(
             yield slice(row, row + 1), evaluator.push({leaf: direction}).tangent()[None]
         return
     with evaluator.scope():
-        zeros = evaluator.leaves.with_zeros({}, [x.dtype for x in evaluator.leaves.point])
+        zeros = evaluator.leaves.with_zeros({}, [wide(x.dtype) for x in evaluator.xs])
     done = 0
     for values in _runs(evaluator, evaluator.traces.derivative, zeros, leaf, positions, sizes):
         yield slice(done, done + len(values)), values
@@ -105,7 +105,7 @@ def _kernel(evaluator: Staged, program: Program, leaf: int) -> Kernel:
     moving = small if leaf in small else (leaf,)
     moved = sum(sizes[i] for i in moving)
     interpreter = evaluator.interpreter
-    whole = len(evaluator.leaves.point[leaf].sharding.device_set) == 1
+    whole = len(evaluator.leaves.unmoved(leaf).sharding.device_set) == 1
     if len(moving) == 1 and whole and type(interpreter) is Widened:
         interpreter = Patched(interpreter.x64, interpreter.trip_limit, interpreter.kernels)
     on_cpu = evaluator.runs_on.platform == "cpu"

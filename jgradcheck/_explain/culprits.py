@@ -281,7 +281,7 @@ class _CulpritSearch:
             return [], []
         own, xs = self.subcheck.evaluators.own, self.subcheck.base.xs
         *_, near = own.neighbours(_TIE_BREAK * own.working_roundoff, 3)
-        return forensics.ties(self.program, leaves, xs, near[: len(xs)]), leaves
+        return forensics.ties(self.program, leaves, xs, list(near)[: len(xs)]), leaves
 
     def _wrong_in_place(self, suspects: Sequence[Suspect]) -> Iterator[Culprit]:
         """The rules without which the function passes, though they did not fail alone.

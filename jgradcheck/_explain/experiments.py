@@ -67,5 +67,6 @@ class Experiments:
         # The rule or stop that was taken out may have hidden something that has no derivative.
         with Attempt("check an edited copy of the function"):
             copy = subcheck.of_copy(variant, options)
-            return [i for i in leaves if self._decide(copy, i).verdict is Verdict.PASS]
+            verdicts = {leaf: self._decide(copy, leaf).verdict for leaf in copy.in_order(leaves)}
+            return [leaf for leaf in leaves if verdicts[leaf] is Verdict.PASS]
         return []

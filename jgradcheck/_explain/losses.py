@@ -49,7 +49,7 @@ def imprecise_rules(judged: Judged, inspector: Inspector) -> Iterator[tuple[Susp
     on_path = [s for s in inspector.outermost if union(s.masks) >> judged.leaf & 1]
     if not on_path or evaluators.widened is None:
         return
-    rounding = Rounding(evaluators, evaluators.widened, judged.leaf, lambda _: None)
+    rounding = Rounding(judged.subcheck, evaluators.widened, judged.leaf, lambda _: None)
     loss = off_by(error) if error < math.inf else "not finite"
 
     if (

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jgradcheck._evaluate.leaves import Direction
 from jgradcheck._explain.wording import Wording
 from jgradcheck._judge.differences import Kind
 from jgradcheck._judge.findings import Doubt
@@ -51,11 +52,11 @@ def guarded_entry(judged: Judged, wording: Wording) -> dict[str, Any]:
     group, finding = judged.group, judged.finding
     assert group is not None
     evaluator, leaf = group.evaluator, group.leaf
-    here, point = evaluator.derivative(leaf), list(evaluator.leaves.point)
+    here = evaluator.derivative(leaf)
     for kind in (Kind.RELATIVE, Kind.ABSOLUTE) if evaluator.reverse else ():
         vector, sides = group.draw(kind, 0, evaluator.weights).vector(leaf), []
         for step in (STAIRCASE_STEPS[-1], -STAIRCASE_STEPS[-1]):
-            point[leaf] = evaluator.leaves.moved(leaf, vector, step)
+            point = evaluator.leaves.at(Direction.of(leaf, vector), step)
             sides.append(evaluator.derivative(leaf, point))
         outside = np.mean(sides, axis=0)
         # A smooth derivative changes by opposite amounts on the two sides, which cancel here.

@@ -34,7 +34,7 @@ class AgainstAutodiff(ProbesAlone):
         self._real = own, autodiff.subcheck.evaluators.own
         self._weights = WeightedSum(autodiff.group).weights  # So that small outputs count too.
         self._arrays = [side.pulled(self._weights).derivatives[self._leaf] for side in self._exact]
-        self._distance = self._exact[1].leaves.distance(*self._arrays)
+        self._distance = self._exact[1].leaves.distance(self._leaf, *self._arrays)
         # Beyond its tolerance, autodiff's sensitivity is how closely differences confirmed it.
         self._accuracy = max(autodiff.finding.sensitivity - autodiff.group.tolerance.relative, 0.0)
         # An entry that is under this share of a typical one may be nothing but cancellation.
@@ -59,7 +59,8 @@ class AgainstAutodiff(ProbesAlone):
 
     def _has_entry_beyond(self, share: float) -> bool:
         claimed, true = self._arrays
-        return self._exact[1].leaves.has_entry_beyond(self._leaf, claimed, true, share, self._floor)
+        leaves, distance = self._exact[1].leaves, self._distance
+        return leaves.has_entry_beyond(self._leaf, claimed, true, distance, share, self._floor)
 
     def _gradient(self, evaluator: Evaluator) -> np.ndarray:
         return evaluator.pulled(self._weights).gradient(self._leaf)

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from jgradcheck._evaluate.leaves import Direction
 from jgradcheck._judge import thresholds as limits
 from jgradcheck._measure.probe import Probe
 from jgradcheck._measure.search import suspect_leaves
@@ -61,10 +62,10 @@ class CoarseSlope:
     def gaps_further_out(self) -> list[float]:
         probe, evaluator = self._probe, self._probe.group.evaluator
         (leaf,) = probe.direction.factors
-        vector, point = probe.direction.vector(leaf), list(evaluator.leaves.point)
+        vector = probe.direction.vector(leaf)
 
         def claimed_at(step: float) -> float:
-            point[leaf] = evaluator.leaves.moved(leaf, vector, step)
+            point = evaluator.leaves.at(Direction.of(leaf, vector), step)
             return evaluator.terms(leaf, vector, probe.weights, point).sum()
 
         # A one-sided difference is most nearly the slope halfway along its step.

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jgradcheck._evaluate import leafwise
 from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evaluate.leaves import Direction
 from jgradcheck._judge.differences import Kind
@@ -115,11 +116,15 @@ class Group:
         evaluator = self.evaluator
         weighted = len(self.leaves) > 1 and kind is not Kind.RELATIVE
 
+        @cache  # They take far less memory than the gradient, which may be gone by the next call.
+        def signs_of(leaf: int) -> Any:
+            gradient = evaluator.pulled(weights).derivatives[leaf]
+            return evaluator.leaves.apply(leafwise.signs, gradient)
+
         def array(leaf: int) -> Any:
-            guided = kind is Kind.ALIGNED and evaluator.reverse
-            guide = evaluator.pulled(weights).derivatives[leaf] if guided else None
+            signs = signs_of(leaf) if kind is Kind.ALIGNED and evaluator.reverse else None
             purpose, least = [2, kind.value, index], self.least_scale(leaf, kind)
-            return evaluator.leaves.draw(leaf, purpose, least=least, weighted=weighted, guide=guide)
+            return evaluator.leaves.draw(leaf, purpose, least=least, weighted=weighted, signs=signs)
 
         xs, factors = [evaluator.xs[leaf] for leaf in self.leaves], dict.fromkeys(self.leaves, 1.0)
         entries = sum(x.size * width(x.dtype) for x in xs)

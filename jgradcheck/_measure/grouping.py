@@ -18,7 +18,7 @@ from jgradcheck._judge.groups import GroupOutcome, judge_group
 from jgradcheck._measure.coarse import CoarseScreen
 from jgradcheck._measure.group import Group
 from jgradcheck._measure.noise import relative_scatter
-from jgradcheck._measure.probe import Reading
+from jgradcheck._measure.probe import Reading, sum_terms
 from jgradcheck._measure.search import WAYS_TO_SPLIT, suspect_leaves
 from jgradcheck._measure.sum_survey import SumSurvey, WeightedSum, allowed_gap, negligible_gap
 from jgradcheck._numerics.bisection import split
@@ -76,11 +76,13 @@ class Grouping:
         evaluator = self._evaluators.widened
         if evaluator is None or len(leaves := _in_float64(evaluator)) < self._fewest:
             return {}
-        self._evaluators.own.forget_gradient()
+        if evaluator.leaves.is_huge:
+            self._evaluators.own.forget_gradient()
         kinked = _at_kinks(evaluator)
         if len(smooth := [leaf for leaf in leaves if leaf not in kinked]) < self._fewest:
             return {}
         total = WeightedSum(Group(evaluator, smooth, self._rtol))
+        sum_terms([total.probe(kind) for kind in (Kind.ALIGNED, Kind.ABSOLUTE)])
         strong = {leaf for leaf in smooth if _can_resolve(total, leaf)}
         zeros = [leaf for leaf in smooth if leaf not in strong and _claims_zero(total, leaf)]
         self._settle(total, sorted(strong))

@@ -172,8 +172,8 @@ class LeafEvaluation:
 
     def rounding(self) -> Rounding:
         # The widened trace has the user's own constants, so only rounding sets it apart.
-        evaluators, exact = self._subcheck.evaluators, self._subcheck.evaluators.widened
+        exact = self._subcheck.evaluators.widened
         is_partly_narrow = exact is None or exact.derivative_roundoff(self._leaf) > FLOAT64
         if exact is None or (is_partly_narrow and self.precision is Precision.RETRACED):
             exact = self._evaluator
-        return Rounding(evaluators, exact, self._leaf, self._rules.plain_autodiff)
+        return Rounding(self._subcheck, exact, self._leaf, self._rules.plain_autodiff)

@@ -7,18 +7,15 @@ from typing import Any
 import numpy as np
 
 from jgradcheck._evaluate.evaluator import Evaluator
-from jgradcheck._evaluate.evaluators import Evaluators
 from jgradcheck._evaluate.leaves import Direction, reals
 from jgradcheck._judge.differences import Location
 from jgradcheck._judge.thresholds import MIN_ERROR_OF_LOST_ENTRY, NOISE_SAFETY_FACTOR
+from jgradcheck._measure.lost_entries import SAMPLES, sample_step
+from jgradcheck._measure.subcheck import Subcheck
 from jgradcheck._numerics.arrays import changes, finite_sizes, norm, rms
-from jgradcheck._numerics.dataflow import BFLOAT16
 from jgradcheck._numerics.slopes import both_sides
 from jgradcheck._problem.vectors import to_vector
 
-# Each opposite pair of these points flips about every branch that the real rounding can flip.
-_SAMPLES = 16
-_SAMPLE_ROUNDINGS = 8  # How far the samples lie from the point, in unit roundoffs.
 # From a step that bfloat16 resolves well to one that float32 does, on any ordinary function.
 _VALUE_STEPS = 2.0 ** -np.arange(3, 11)
 
@@ -29,19 +26,19 @@ class Rounding:
     """Implements `RoundingEvidence`, for a leaf's gradient or, in forward mode, its tangent.
 
     Args:
-        evaluators: Their `own` gives the real derivative.
+        subcheck: Its `own` evaluator gives the real derivative.
         exact: Gives the true one.
         leaf: The leaf.
         plain: Given `error_of`, finds the evaluator of plain autodiff in the user's dtypes.
     """
 
     def __init__(
-        self, evaluators: Evaluators, exact: Evaluator, leaf: int, plain: PlainAutodiff
+        self, subcheck: Subcheck, exact: Evaluator, leaf: int, plain: PlainAutodiff
     ) -> None:
-        self._evaluators, self._exact, self._leaf, self._plain = evaluators, exact, leaf, plain
-        own = self._own = evaluators.own
-        # Even where the leaf meets an 8-bit float, the samples must stay near the point.
-        self._sample_step = _SAMPLE_ROUNDINGS * min(own.flows[leaf].working, BFLOAT16)
+        self._evaluators, self._exact = subcheck.evaluators, exact
+        self._leaf, self._plain, self._screen = leaf, plain, subcheck.lost_entries(exact)
+        own = self._own = subcheck.evaluators.own
+        self._sample_step = sample_step(own.flows[leaf])
         self.value_overflows = bool((exact.finite > own.finite).any())
         found = exact.distance(leaf, own)
         self._on_device = found is not None
@@ -52,11 +49,7 @@ class Rounding:
 
     @cached_property
     def has_lost_entries(self) -> bool:
-        exact, leaf, share = self._exact, self._leaf, MIN_ERROR_OF_LOST_ENTRY
-        if not self._on_device:
-            return bool(self._lost.any())
-        real, true = (side.at_point.derivatives[leaf] for side in (self._own, exact))
-        return exact.leaves.has_entry_beyond(leaf, real, true, share, share)
+        return self._screen.has_any(self._leaf) if self._on_device else bool(self._lost.any())
 
     @cached_property
     def _scale(self) -> np.ndarray:
@@ -88,9 +81,11 @@ class Rounding:
 
     def is_lost_beyond_rounding(self) -> bool:
         """We emulate the rounding at a few points nearby, and see how far it moves each entry."""
+        if self._on_device and self._screen.rounding_explains(self._leaf):
+            return False
         emulation = self._evaluators.rounded or self._exact
         spread, lost = np.zeros_like(self._gap), self._lost
-        for point in self._exact.neighbours(self._sample_step, _SAMPLES):
+        for point in self._exact.neighbours(self._sample_step, SAMPLES):
             sample = self._distance(emulation.derivative(self._leaf, point), self._true)
             spread = np.maximum(spread, np.where(np.isfinite(sample), sample, self._gap))
             lost = lost & stands_out(self._gap, NOISE_SAFETY_FACTOR * spread, self._scale)

@@ -1,9 +1,9 @@
 """One order and one mode of a check, with the measurements that all of its leaves share."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 from jgradcheck._evaluate.evaluator import Evaluator
@@ -11,6 +11,7 @@ from jgradcheck._evaluate.evaluators import Evaluators
 from jgradcheck._evaluate.staged import Staged
 from jgradcheck._measure.grouping import Grouping, Settlement
 from jgradcheck._measure.hidden_rounding import with_hidden_rounding
+from jgradcheck._measure.lost_entries import LostEntries
 from jgradcheck._measure.values import ValueChecks
 from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem
@@ -58,12 +59,22 @@ class Subcheck:
         evaluators.compile_side_by_side()
         return evaluators
 
+    def in_order(self, leaves: Iterable[int]) -> list[int]:
+        """Some leaves, in the order in which they are cheapest to judge."""
+        widened = self.evaluators.widened if self.evaluators.own.leaves.is_huge else None
+        return widened.in_order(leaves) if widened else list(leaves)
+
     @cached_property
     def values(self) -> ValueChecks:
         base, with_reference = self.base, None
         if base.reference and self.whole and self.problem is base:
             with_reference = self._evaluators_of(replace(base, values=Surrogate(base.reference)))
         return ValueChecks(self.evaluators, with_reference, self.options.rtol)
+
+    @cached_property
+    def lost_entries(self) -> Callable[[Evaluator], LostEntries]:
+        """One for each evaluator that stands for the true gradient."""
+        return cache(partial(LostEntries, self.evaluators))
 
     @cached_property
     def affordable(self) -> int:

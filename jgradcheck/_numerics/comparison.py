@@ -14,10 +14,15 @@ _MAX_QUOTED_ERROR = 1e6
 
 @dataclass(frozen=True)
 class Distance:
-    """The norm of a difference of two gradients, and of the true one. NaN if out of range."""
+    """The norm of a difference of two gradients, and of the true one. NaN if out of range.
+
+    In the second pair of norms, each entry is multiplied by the scale on which it moves.
+    """
 
     gap: float
     size: float
+    scaled_gap: float
+    scaled_size: float
 
     def is_within(self, relative: float) -> bool:
         return self.gap <= relative * self.size < math.inf

@@ -134,7 +134,9 @@ class RuleSubject:
             outputs, tree = jax.tree.flatten(self.fn(*args))
             floats = [k for k, y in enumerate(outputs) if is_floating(y)]
             gone = {floats[k] for k in dropped}
-            return tree.unflatten(None if k in gone else y for k, y in enumerate(outputs))
+            return jax.tree.unflatten(
+                tree, [None if k in gone else y for k, y in enumerate(outputs)]
+            )
 
         return replace(self, fn=rest)
 

@@ -10,15 +10,19 @@ import pytest
 from twins import names, normal, scaled, sine
 
 from jgradcheck import check
-from jgradcheck._evaluate import leafwise
+from jgradcheck._evaluate import leafwise, streamed
 from jgradcheck._measure.output_survey import OutputSurvey
+from jgradcheck._program.interpreters import widen
 from jgradcheck._runtime import host
 from jgradcheck._runtime.x64 import enable_x64
 
 
 @pytest.fixture
 def all_large(monkeypatch):
+    """The smallest input is treated as the largest is, with every leaf in a piece of its own."""
     monkeypatch.setattr(leafwise, "LARGE", 0)
+    monkeypatch.setattr(leafwise, "HUGE", 0)
+    monkeypatch.setattr(streamed, "ENTRIES_PER_PIECE", 1)
 
 
 @pytest.fixture
@@ -75,8 +79,10 @@ def test_the_host_and_the_device_draw_and_sum_alike(dtype, shape):
     found = []
     with enable_x64(True), np.errstate(over="ignore"):
         for run in (leafwise.on_host, leafwise.on_device):
-            wide = run(leafwise.widened, gradient)
-            direction = run(leafwise.drawn, x, np.uint32(7), 1.0, 0.0, 1.0, wide)
+            wide = run(leafwise.moved, gradient, None, np.zeros((), widen.wide(dtype)), None)
+            direction = run(
+                leafwise.drawn, x, np.uint32(7), 1.0, 0.0, 1.0, run(leafwise.signs, wide)
+            )
             found.append([*np.ravel(direction), *run(leafwise.terms, wide, direction)])
     np.testing.assert_allclose(*found, rtol=1e-6)
     parts = np.abs(np.real(found[0][:-2])) / np.abs(np.ravel(x).astype(complex))

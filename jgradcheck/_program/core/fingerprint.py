@@ -98,20 +98,26 @@ def jit_briefly(fn: Callable[..., Any]) -> Any:
     return jax.jit(fn, compiler_options=_UNOPTIMISED)
 
 
+def jit_with(fn: Callable[..., Any], *, brief: bool, in_place: bool) -> Any:
+    """`jax.jit(fn)`. With `brief`, it is compiled as by `jit_briefly`.
+
+    With `in_place`, the compiler works harder to avoid copies in loops.
+    """
+    options = (_UNOPTIMISED if brief else {}) | (_IN_PLACE if in_place else {})
+    return jax.jit(fn, compiler_options=options)
+
+
 def jit_once(
     key: Hashable, fn: Callable[..., Any], *, brief: bool = False, in_place: bool = False
 ) -> Any:
-    """`jax.jit(fn)`, or the jitted function that an earlier call made under the same key.
+    """The result of `jit_with`, or the function that an earlier call made under the same key."""
+    return kept((key, brief, in_place), lambda: jit_with(fn, brief=brief, in_place=in_place))
 
-    With `brief`, it is compiled as by `jit_briefly`. With `in_place`, the compiler works harder to
-    avoid copies in loops. The function that was used least recently is dropped first.
-    """
-    key = (key, brief, in_place)
+
+def kept(key: Hashable, make: Callable[[], Any]) -> Any:
+    """What `make` gave for this key, now or earlier. The least recently used is dropped first."""
     found = _executables.pop(key, None)
-    if found is None:
-        options = (_UNOPTIMISED if brief else {}) | (_IN_PLACE if in_place else {})
-        found = jax.jit(fn, compiler_options=options)
-    _executables[key] = found
+    _executables[key] = found = make() if found is None else found
     if len(_executables) > _MAX_EXECUTABLES_KEPT:
         _executables.popitem(last=False)
     return found

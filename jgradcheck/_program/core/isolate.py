@@ -57,7 +57,14 @@ def _alone(eqn: core.JaxprEqn, kept: Sequence[int]) -> core.Jaxpr:
     """A jaxpr that holds only `eqn`, and returns the results at the `kept` positions."""
     invars, outvars = ([core.Var(v.aval) for v in side] for side in (eqn.invars, eqn.outvars))
     eqns = [eqn.replace(invars=[*invars], outvars=outvars)]
-    return core.Jaxpr([], invars, [outvars[i] for i in kept], eqns, eqn.effects, _nameless())
+    return of_equations(invars, [outvars[i] for i in kept], eqns, eqn.effects)
+
+
+def of_equations(
+    invars: Sequence[Any], outvars: Sequence[Any], eqns: Sequence[Any], effects: Any
+) -> core.Jaxpr:
+    """A jaxpr without constants."""
+    return core.Jaxpr([], invars, outvars, eqns, effects, _nameless())
 
 
 def of_primitive(
@@ -73,7 +80,7 @@ def of_primitive(
 def with_constants_as_inputs(jaxpr: core.Jaxpr) -> core.Jaxpr:
     """The same jaxpr, taking its constants as its first inputs."""
     inputs = [*jaxpr.constvars, *jaxpr.invars]
-    return core.Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, _nameless())
+    return of_equations(inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects)
 
 
 @cache

@@ -1,0 +1,141 @@
+"""Run a program piece by piece, making each input only when a piece needs it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+
+from jgradcheck._evaluate import memory
+from jgradcheck._evaluate.leaves import Moved
+from jgradcheck._program.core.fingerprint import fingerprint
+from jgradcheck._program.core.trace import Program, evaluate
+from jgradcheck._program.transforms.split import Piece, split
+from jgradcheck._runtime.scope import interruptible
+
+Outputs = dict[int, jax.Array]  # By their position among the program's outputs.
+# What each piece gave at the point. A piece that no moving leaf reaches need not run again.
+Memo = dict[Piece, list[jax.Array]]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The inputs of one run, in order, and the settings of JAX that it needs."""
+
+    consts: Sequence[Any]
+    point: Sequence[Any]
+    seeds: Sequence[Any]
+    scope: Callable[[], Any]
+
+
+class Pieces:
+    """A program that is split and jitted. Equal pieces, such as a model's layers, compile once.
+
+    Attributes:
+        has_run: Whether it has run to its end, so that every piece is known to compile.
+    """
+
+    def __init__(self, program: Program, least: float, jit: Callable[[Any], Any]) -> None:
+        self._consts, self.pieces = program.consts, split(program.jaxpr, least)
+        self.has_run = False
+        shared: dict[Any, Any] = {}
+        self._jitted = {
+            piece: shared.setdefault(fingerprint(piece.jaxpr), jit(partial(evaluate, piece.jaxpr)))
+            for piece in self.pieces
+        }
+
+    def run(self, inputs: Inputs, memo: Memo | None = None) -> Iterator[Outputs]:
+        """The outputs of each piece in turn. The next piece runs only when it is asked for."""
+        point, first_leaf = inputs.point, len(self._consts) + len(inputs.consts)
+        fixed = [*self._consts, *inputs.consts, *[None] * len(point), *inputs.seeds]
+        moving = point.mask << first_leaf if isinstance(point, Moved) else -1
+        values: dict[Any, jax.Array] = {}
+        results: list[jax.Array] = []
+        for piece in self.pieces:
+            is_unchanged = memo is not None and not piece.depends & moving
+            if memo is not None and is_unchanged and piece in memo:
+                results = memo[piece]
+            else:
+                leaves = {k - first_leaf: None for k in piece.inputs if fixed[k] is None}
+                with inputs.scope(), interruptible(), memory.refusing_too_large():
+                    arrays = {leaf: point[leaf] for leaf in leaves}
+                    given = [arrays.get(k - first_leaf, fixed[k]) for k in piece.inputs]
+                    # Dispatch runs one piece ahead at most, since each holds memory from its start.
+                    jax.block_until_ready(results)
+                    results = self._jitted[piece]([*given, *map(values.get, piece.reads)])
+                    if piece is self.pieces[-1]:
+                        jax.block_until_ready(results)
+                if isinstance(point, Moved):
+                    point.recycle(arrays)
+                del arrays, given
+            if memo is not None and is_unchanged:
+                memo[piece] = results
+            values.update(zip(piece.writes, results, strict=False))
+            for var in piece.expired:
+                del values[var]
+            self.has_run |= piece is self.pieces[-1]
+            yield dict(zip(piece.outputs, results[len(piece.writes) :], strict=True))
+
+    def results(self, inputs: Inputs, memo: Memo | None = None) -> list[jax.Array]:
+        """All the outputs at once."""
+        return in_order(self.run(inputs, memo))
+
+    def peak_bytes(self) -> int | None:
+        """The most that one run needs at once, by the compiler's account. None if it cannot say.
+
+        It counts the inputs of the piece that runs, the values in between, and no other input.
+        """
+        peak, alive, needs = 0, dict[Any, int](), dict[Any, int]()
+        for piece in self.pieces:
+            if (jitted := self._jitted[piece]) not in needs:
+                avals = [var.aval for var in piece.jaxpr.invars]
+                if (found := jitted.lower(avals).compile().memory_analysis()) is None:
+                    return None
+                needs[jitted] = found.temp_size_in_bytes + found.output_size_in_bytes
+            given = sum(map(_bytes, piece.jaxpr.invars[: len(piece.inputs)]))
+            peak = max(peak, sum(alive.values()) + given + needs[jitted])
+            alive |= {var: _bytes(var) for var in piece.writes}
+            for var in piece.expired:
+                del alive[var]
+        return peak
+
+
+def _bytes(var: Any) -> int:
+    return int(var.aval.size * var.aval.dtype.itemsize)
+
+
+def in_order(parts: Any) -> list[jax.Array]:
+    outputs = {k: y for part in parts for k, y in part.items()}
+    return [outputs[k] for k in range(len(outputs))]
+
+
+class OnDemand(Sequence[jax.Array]):
+    """Some outputs of a run, of which only those of the latest piece are in memory.
+
+    Asking for them in the order in which they come takes one run. Going back starts another.
+
+    Args:
+        start: Starts a run.
+        positions: Those of the outputs that it stands for.
+    """
+
+    def __init__(self, start: Callable[[], Iterator[Outputs]], positions: range) -> None:
+        self._start, self._positions = start, positions
+        self._run, self._latest, self._passed = start(), Outputs(), set[int]()
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.output(self._positions[index])
+
+    def output(self, position: int) -> jax.Array:
+        """Any output of the program."""
+        if position in self._passed and position not in self._latest:
+            self._run, self._passed = self._start(), set()
+        while position not in self._latest:
+            self._latest = {}  # The next piece may need this memory.
+            self._latest = next(self._run)
+            self._passed.update(self._latest)
+        return self._latest[position]
