@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jgradcheck._evaluate.leafwise import POSITIVE
+from jgradcheck._evaluate.leafwise import HUGE, POSITIVE
 from jgradcheck._evaluate.leaves import AT_REST, Direction, Leaves
 from jgradcheck._judge.thresholds import MAX_CHANGE_OF_SMOOTH_GRADIENT
 from jgradcheck._numerics.arrays import changes, masked_product, median, norm
@@ -88,6 +88,7 @@ class Evaluator(ABC):
         self.linear = problem.values.is_linear
         self._last_pull: tuple[np.ndarray, DerivativeRun] | None = None
         self._distances: dict[tuple[int, Evaluator], Distance] = {}
+        self._tangents: dict[int, np.ndarray] = {}
         self._neighbours: dict[tuple[int, float], Point] = {}
 
     @abstractmethod
@@ -243,8 +244,16 @@ class Evaluator(ABC):
         """One leaf's gradient for the default cotangent, or the outputs' tangent for its own."""
         if self.reverse:
             return (self.run(point) if point else self.at_point).gradient(leaf)
+        return np.where(self.weights != 0, self.tangent(leaf, point), 0.0)
+
+    def tangent(self, leaf: int, point: Point = ()) -> np.ndarray:
+        """Forward mode along one leaf's default tangent. It is kept unless the outputs are many."""
+        if not point and leaf in self._tangents:
+            return self._tangents[leaf]
         tangent = self.push({leaf: self.default_tangent(leaf)}, point).tangent()
-        return np.where(self.weights != 0, tangent, 0.0)
+        if not point and tangent.size * len(self.xs) <= HUGE:
+            self._tangents[leaf] = tangent
+        return tangent
 
     def distance(self, leaf: int, other: "Evaluator") -> Distance | None:
         """From a leaf's gradient to another evaluator's, without bringing either to the host.
@@ -285,6 +294,11 @@ class Evaluator(ABC):
                 furthest[leaf] = np.maximum(furthest[leaf], astuple(distance))
             del near  # The next gradient may need its memory.
         return [Distance(*row) for row in furthest.tolist()]
+
+    @cached_property
+    def kink_count(self) -> int:
+        """About how many kinks the function has, as far as that is known."""
+        return 0
 
     def _is_clear_of_ties(self) -> bool:
         """Whether a cheaper test than `gradient_scatter` shows that no branch changes nearby."""

@@ -64,7 +64,8 @@ class Moved(Sequence[jax.Array]):
 
     def __getitem__(self, leaf: Any) -> Any:
         if (factor := self.direction.factors.get(leaf)) is None:
-            return self.leaves.unmoved(leaf)
+            # While a search moves a few leaves, it asks for the others again and again.
+            return self.leaves.unmoved(leaf, keep=bool(self.direction.factors))
         return self.leaves.moved(leaf, self.direction.array(leaf), self.step * factor)
 
     @property
@@ -73,8 +74,8 @@ class Moved(Sequence[jax.Array]):
         return sum(1 << leaf for leaf in self.direction.factors)
 
     def recycle(self, arrays: Mapping[int, jax.Array]) -> None:
-        """Hand back leaves that are no longer needed. The user's own arrays are never reused."""
-        self.leaves.recycle([x for leaf, x in arrays.items() if x is not self.leaves.xs[leaf]])
+        """Hand back leaves that it has made, and that are no longer needed."""
+        self.leaves.recycle([x for leaf, x in arrays.items() if not self.leaves.holds(leaf, x)])
 
 
 def is_large(xs: Sequence[Any]) -> bool:
@@ -140,15 +141,18 @@ class Leaves:
     def at(self, direction: Direction, step: float) -> Moved:
         return Moved(self, direction, step)
 
-    def unmoved(self, leaf: int) -> jax.Array:
-        """A leaf as it is at the point, in these dtypes. A large input's are not kept."""
+    def unmoved(self, leaf: int, *, keep: bool = True) -> jax.Array:
+        """A leaf as it is at the point, in these dtypes. A huge input's are never kept."""
         if not self.widened:
             return self.xs[leaf]
-        if self.large:
-            return self.moved(leaf, None, 0)
-        if leaf not in self._unmoved:
-            self._unmoved[leaf] = self.moved(leaf, None, 0)
-        return self._unmoved[leaf]
+        array = self._unmoved[leaf] if leaf in self._unmoved else self.moved(leaf, None, 0)
+        if keep and not self.is_huge:
+            self._unmoved[leaf] = array
+        return array
+
+    def holds(self, leaf: int, array: jax.Array) -> bool:
+        """Whether an array is the user's own, or one that is kept."""
+        return array is self.xs[leaf] or array is self._unmoved.get(leaf)
 
     def moved(self, leaf: int, direction: Any, step: float) -> jax.Array:
         """A leaf after a step. Without a direction, it is only cast to these dtypes."""
@@ -162,8 +166,8 @@ class Leaves:
     def recycle(self, arrays: Sequence[jax.Array]) -> None:
         """Let `moved` write over these, since fresh pages cost more than its arithmetic."""
         self._spent += arrays
-        limit = _SPENT_IN_LARGEST_LEAVES * self._largest
-        while sum(x.size for x in self._spent) > max(limit, sum(x.size for x in arrays)):
+        limit = max(_SPENT_IN_LARGEST_LEAVES * self._largest, sum(x.size for x in arrays))
+        while arrays and sum(x.size for x in self._spent) > limit:
             del self._spent[0]
 
     def as_direction(self, leaf: int, values: Any) -> jax.Array:

@@ -15,7 +15,7 @@ from jgradcheck._numerics.arrays import finite_sizes
 from jgradcheck._numerics.dataflow import FLOAT64
 from jgradcheck._problem.problem import Traces
 from jgradcheck._problem.vectors import to_host
-from jgradcheck._program.analyses.cost import footprint, has_long_kernel
+from jgradcheck._program.analyses.cost import footprint, has_long_kernel, kink_count
 from jgradcheck._program.core.features import is_batchable
 from jgradcheck._program.core.fingerprint import jit_once
 from jgradcheck._program.core.trace import Program, evaluate
@@ -146,6 +146,11 @@ class Staged(Evaluator):
         # An output that a few roundings take out of its domain has no digit to rely on.
         undefined = np.isfinite(values) & ~np.isfinite(noisy)
         return np.where(undefined, np.maximum(np.abs(values), 1.0), moves).max(axis=0)
+
+    @cached_property
+    def kink_count(self) -> int:
+        is_piecewise = any(flow.piecewise for flow in self.flows) and not self.linear
+        return kink_count(self.traces.derivative) if is_piecewise else 0
 
     def _call(self) -> Sequence[Any]:
         return self._interpret("values", self.traces.primal, self.leaves.point)

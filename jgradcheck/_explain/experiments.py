@@ -17,6 +17,7 @@ T = TypeVar("T")
 # The experiments may take this many times the evaluations that go into finding the worst entries,
 # because a culprit tells the user more than an entry does.
 _BUDGET_FACTOR = 4
+_MIN_AFFORDABLE = 300  # However costly the function is, some dozens of copies may be checked.
 _EVALUATIONS_PER_COPY = 32  # For the progress bar: about what the check of one copy takes.
 
 
@@ -29,7 +30,8 @@ class Experiments:
 
     def __init__(self, subcheck: Subcheck, decide: Decide) -> None:
         self._subcheck, self._decide = subcheck, decide
-        self._last_evaluation = subcheck.meter.evaluations + _BUDGET_FACTOR * subcheck.affordable
+        budget = _BUDGET_FACTOR * max(subcheck.affordable, _MIN_AFFORDABLE)
+        self._last_evaluation = subcheck.meter.evaluations + budget
         self.out_of_budget = False
 
     def needed_edits(

@@ -70,10 +70,10 @@ def leaf_results(
     start, each = meter.evaluations, _EVALUATIONS_EACH
     for done, judged in enumerate(waiting):
         spent = meter.evaluations - start
-        if spent >= budget:
+        each = max(spent // done, 1) if done else each
+        if done and spent + each > budget:
             notes.append(_out_of_budget(waiting[done:]))
             break
-        each = max(spent // done, 1) if done else each
         meter.expect(each * min(len(waiting) - done, math.ceil((budget - spent) / each)))
         results[judged] = _explained(results[judged], judged, inspector)
     return list(results.values())

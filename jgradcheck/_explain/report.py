@@ -13,6 +13,7 @@ from jgradcheck._measure.rules import Inspection, Inspector
 from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem
 from jgradcheck._program.core.source import defined_at
+from jgradcheck._report.phrases import count, location
 from jgradcheck._report.results import Culprit, LeafResult, Report, RuleResult, Verdict
 from jgradcheck._runtime.progress import Meter
 
@@ -41,7 +42,13 @@ class ReportBuilder:
     def add_leaves(self, leaves: Sequence[Judged], inspector: Inspector) -> None:
         """Explain and add the leaves of one order and mode of the whole function."""
         evaluators = leaves[0].subcheck.evaluators
-        self.culprits += culprits.find(leaves, inspector, self.notes, self.deliberate)
+        if wrong := sum(judged.verdict is Verdict.FAIL for judged in leaves):
+            share = f"{wrong:,} of {count(len(leaves), 'leaf', 'leaves')}"
+            self.meter.announce(f"`{defined_at(self.fn).name}` fails, in {share}.")
+        found = culprits.find(leaves, inspector, self.notes, self.deliberate)
+        for words in dict.fromkeys(f"`{x.name}` at {location(x)}" for x in found):
+            self.meter.announce(f"Culprit: {words}.")
+        self.culprits += found
         self.leaves += leaf_results(leaves, inspector, self.notes)
         self.notes += [*notes.of_evaluators(evaluators), *notes.gaps_within_tolerance(leaves)]
         self.notes += notes.of_non_finite_value(leaves)

@@ -42,14 +42,17 @@ class Rounding:
         self.value_overflows = bool((exact.finite > own.finite).any())
         found = exact.distance(leaf, own)
         self._on_device = found is not None
+        self._bound = subcheck.rounding_bounds(exact).get(leaf)
         if found is None:
-            self.error = _relative(self._gap, self._true)
+            self.error = _relative(self._gap, self._true) if self._bound is None else self._bound
         else:
             self.error = found.gap / (found.size or np.inf)
 
     @cached_property
     def has_lost_entries(self) -> bool:
-        return self._screen.has_any(self._leaf) if self._on_device else bool(self._lost.any())
+        if self._on_device:
+            return self._screen.has_any(self._leaf)
+        return self._bound is None and bool(self._lost.any())
 
     @cached_property
     def _scale(self) -> np.ndarray:

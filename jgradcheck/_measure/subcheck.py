@@ -9,6 +9,7 @@ from typing import Any
 from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evaluate.evaluators import Evaluators
 from jgradcheck._evaluate.staged import Staged
+from jgradcheck._measure.forward import rounding_bounds
 from jgradcheck._measure.grouping import Grouping, Settlement
 from jgradcheck._measure.hidden_rounding import with_hidden_rounding
 from jgradcheck._measure.lost_entries import LostEntries
@@ -75,6 +76,13 @@ class Subcheck:
     def lost_entries(self) -> Callable[[Evaluator], LostEntries]:
         """One for each evaluator that stands for the true gradient."""
         return cache(partial(LostEntries, self.evaluators))
+
+    @cached_property
+    def rounding_bounds(self) -> Callable[[Evaluator], dict[int, float]]:
+        """Likewise, for forward mode. A `max_rounding` is compared with each leaf's own figure."""
+        if self.options.max_rounding not in (None, math.inf):
+            return lambda exact: {}
+        return cache(partial(rounding_bounds, self.evaluators.own))
 
     @cached_property
     def affordable(self) -> int:

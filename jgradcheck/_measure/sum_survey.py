@@ -9,12 +9,13 @@ from itertools import product
 import numpy as np
 
 from jgradcheck._judge.differences import Differences, Effort, Kind
+from jgradcheck._measure.forward import ForwardProbe, can_share_pushes
 from jgradcheck._measure.group import Group
 from jgradcheck._measure.probe import Probe, Reading
 from jgradcheck._measure.survey import Survey
 from jgradcheck._numerics.arrays import finite_sizes, norm
 from jgradcheck._numerics.comparison import Comparison
-from jgradcheck._numerics.slopes import MIN_STEPS, Slopes, one_step_estimates
+from jgradcheck._numerics.slopes import MIN_STEPS, Slopes, between_kinks, one_step_estimates
 from jgradcheck._numerics.weights import equalising
 
 # The weakest leaf's allowed gap, over what one rounding of the sum does to a slope. A long sum has
@@ -32,6 +33,7 @@ class WeightedSum:
     def __init__(self, group: Group, *, claims_zero: bool = False) -> None:
         self.group, self.claims_zero, evaluator = group, claims_zero, group.evaluator
         self.weights = evaluator.weights
+        self._shares_pushes = can_share_pushes(group)
         self._probes: dict[tuple[Kind, int], Probe] = {}
         if self.weights.size > 1:
             evaluator.forget_gradient()  # Other weights give another gradient.
@@ -46,7 +48,11 @@ class WeightedSum:
 
     def probe(self, kind: Kind, index: int = 0) -> Probe:
         """With every leaf moving as far as it would alone."""
-        if (kind, index) not in self._probes:
+        if (kind, index) in self._probes:
+            return self._probes[kind, index]
+        if self._shares_pushes:
+            self._probes[kind, index] = ForwardProbe.of(self.group, kind, index, self.weights)
+        else:
             direction = self.group.draw(kind, index, self.weights)
             self._probes[kind, index] = Probe(self.group, direction, self.weights, kind)
         return self._probes[kind, index]
@@ -109,6 +115,7 @@ class SumSurvey(Survey):
             factors = dict(zip(factors, powers.tolist(), strict=True))
             longer = self._total.steps_to_resolve(allowed.min())
             quick = quick if longer is None else longer
+            quick = between_kinks(quick, self.group.evaluator.kink_count)
         direction = replace(probe.direction, factors=factors)
         probe = replace(probe, group=self.group, direction=direction)
         reading = probe.measure(self._steps(quick))

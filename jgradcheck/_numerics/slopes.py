@@ -49,6 +49,16 @@ def quick_steps(u: float, tolerance: float) -> np.ndarray:
     return steps[: max(np.count_nonzero(steps >= finest), MIN_STEPS)][-MIN_STEPS:]
 
 
+def between_kinks(quick: np.ndarray, kinks: int) -> np.ndarray:
+    """The quick steps, or shorter ones if the function has so many kinks that those cross some.
+
+    A relative step h crosses about h times as many as there are. The steps that cross none are
+    close to the noise, so they only halve from one to the next.
+    """
+    longest = 2.0 ** -np.ceil(np.log2(2 * kinks)) if kinks else np.inf
+    return quick if quick[1] <= longest else longest / 2.0 ** np.arange(MIN_STEPS)
+
+
 def both_sides(steps: np.ndarray) -> np.ndarray:
     """The order of the rows of values in this module: each step, then each step back."""
     return np.concatenate([steps, -steps])

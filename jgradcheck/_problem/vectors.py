@@ -5,7 +5,7 @@ A complex entry takes two places in a vector: its real part, followed by its ima
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -17,6 +17,7 @@ from jgradcheck._program.interpreters.widen import wide
 from jgradcheck._runtime.host import to_host
 
 
+@cache
 def width(dtype: Any) -> int:
     """How many real numbers one entry of this dtype holds."""
     return 2 if jnp.issubdtype(dtype, jnp.complexfloating) else 1

@@ -8,8 +8,9 @@ import math
 from typing import Any
 
 from jgradcheck._program.core.control_flow import known_trips
+from jgradcheck._program.core.primitives import STEPS
 from jgradcheck._program.core.trace import Program
-from jgradcheck._program.core.walk import Site, sites
+from jgradcheck._program.core.walk import Site, is_float, sites
 
 # The cost of compiling. It was fitted on a CPU, where an entry takes about a nanosecond, an empty
 # program takes 30 ms to compile, and each equation adds 2 ms.
@@ -19,9 +20,9 @@ _ENTRIES_PER_EQUATION = 2**21
 _ENTRIES_PER_CALL = 2**18
 _ENTRIES_PER_ARRAY = 2**15
 # One step of diagnosing a failure may take a few seconds. However costly the function is, it gets
-# enough evaluations to explain three large leaves.
+# enough evaluations to explain its worst leaf.
 _MAX_DIAGNOSIS_ENTRIES = 2**32
-_MIN_DIAGNOSIS_EVALUATIONS = 300
+_MIN_DIAGNOSIS_EVALUATIONS = 100
 
 
 def compilation_cost(program: Program) -> int:
@@ -49,6 +50,17 @@ def footprint(program: Program) -> tuple[int, int]:
         largest = max(largest, size)
         computed += size * math.prod(known_trips(up.eqn) for up in site.ancestors())
     return held + 2 * largest, computed
+
+
+def kink_count(derivative: Program) -> int:
+    """How many entries one run compares or rounds, each of which may make the derivative jump."""
+
+    def count(site: Site) -> int:
+        trips = math.prod(known_trips(up.eqn) for up in site.ancestors())
+        return trips * sum(_size(var.aval) for var in site.eqn.outvars)
+
+    steps = (site for site in sites(derivative.pruned.jaxpr) if site.name in STEPS)
+    return sum(count(site) for site in steps if is_float(site.eqn.invars[0].aval))
 
 
 def has_long_kernel(program: Program) -> bool:

@@ -20,7 +20,7 @@ from jgradcheck._program.core.fingerprint import jit_once
 from jgradcheck._program.core.primitives import is_solver
 from jgradcheck._program.core.record import record
 from jgradcheck._program.core.sharding import plain, replicated
-from jgradcheck._program.core.trace import Program
+from jgradcheck._program.core.trace import Program, evaluate
 from jgradcheck._program.core.walk import Site, in_combiner, is_call
 from jgradcheck._program.interpreters.interpret import Interpreter
 from jgradcheck._runtime.host import to_host
@@ -76,10 +76,12 @@ def watcher(program: Program, probe: Probe) -> Callable[..., dict[Site, list[Any
     it first at the user's own point, because the first call sets the trip limit for all later ones.
     """
     tapped = _Tapped(program.x64, probe)
-    jitted, returned = jax.jit(partial(tapped.run_returning, program.jaxpr)), dict[int, Any]()
+    returned, jitted = dict[int, Any](), list[Callable[..., Any]]()
 
     def run(inputs: list[Any]) -> None:
-        returned.update(jax.tree.map(to_host, jitted(inputs)))
+        if not jitted:  # Not before the first call, which sets the trip limit.
+            jitted.append(_jit_by_structure(partial(tapped.run_returning, program.jaxpr), inputs))
+        returned.update(jax.tree.map(to_host, jitted[0](inputs)))
 
     def watch(*args: Any) -> dict[Site, list[Any]]:
         if tapped.trip_limit is None and has_solver(program):
@@ -92,6 +94,20 @@ def watcher(program: Program, probe: Probe) -> Callable[..., dict[Site, list[Any
         return dict(seen)
 
     return watch
+
+
+def _jit_by_structure(fn: Callable[..., Any], inputs: list[Any]) -> Callable[..., Any]:
+    """`jax.jit(fn)` for a list like `inputs`. It reuses the code of an earlier, equal trace."""
+    trees = []
+
+    def flat(*args: Any) -> list[Any]:
+        leaves, tree = jax.tree.flatten(fn(args))
+        trees.append(tree)
+        return leaves
+
+    traced = Program.trace(flat, inputs).pruned
+    jitted = jit_once(traced.structure, partial(evaluate, traced.jaxpr))
+    return lambda args: jax.tree.unflatten(trees[0], jitted([*traced.consts, *args]))
 
 
 def recorded(run: Callable[..., Any], inputs: list[Any], log: list[Any]) -> list[Any]:

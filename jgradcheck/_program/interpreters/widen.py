@@ -7,6 +7,7 @@ those of `Widened` estimates how much that kind of rounding matters for this pro
 
 from collections.abc import Sequence
 from dataclasses import fields, replace
+from functools import cache
 from typing import Any
 
 import jax
@@ -42,6 +43,7 @@ _HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio sprea
 _FLOAT64_EXPONENT_BITS = 11
 
 
+@cache
 def wide(dtype: Any) -> np.dtype:
     """The float64 counterpart of a real or complex dtype."""
     return np.dtype(np.complex128 if jnp.issubdtype(dtype, jnp.complexfloating) else np.float64)
