@@ -3,7 +3,7 @@
     python benchmarks/accelerator.py [--casebook DIRECTORY] [--small]
 
 `--small` shrinks every size, so that the script itself can be tried on a CPU. `--casebook` names a
-directory with a `score.py`, which is run as well.
+directory with `score.py` and `score_pairs.py`, which are run as well.
 """
 
 import argparse
@@ -46,8 +46,9 @@ def verdicts(casebook):
 
         found = [jgradcheck.check(f, point).verdict for f in (fn, broken)]
         print(f"{name}: {found[0]} (want pass), broken twin: {found[1]} (want fail)", flush=True)
-    if casebook:
-        subprocess.run([sys.executable, "score.py"], cwd=casebook, check=False)
+    scripts = ["score.py", "score_pairs.py supplied"] + ["score.py gpu_kernels"] * on_gpu
+    for script in scripts if casebook else ():
+        subprocess.run([sys.executable, *script.split()], cwd=casebook, check=False)
 
 
 def every_entry(width):
@@ -83,6 +84,6 @@ if __name__ == "__main__":
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
     verdicts(flags.casebook)
     every_entry(16 if flags.small else 128)
-    print("GPU targets: a billion parameters in 30 s, and three billion within 80 GB")
-    for layers, width in [(1, 32), (2, 32)] if flags.small else [(20, 2048), (27, 3072)]:
+    print("GPU targets: a billion parameters in 30 s, and seven billion within 80 GB")
+    for layers, width in [(1, 32), (2, 32)] if flags.small else [(20, 2048), (35, 4096)]:
         large(layers, width)

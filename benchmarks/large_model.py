@@ -1,17 +1,17 @@
-"""Time and peak memory of a check, from ten to a hundred million float32 parameters.
+"""Time and peak memory of a check, against one call of `jit(grad)`, on a chain of square matrices.
 
-    python benchmarks/large_model.py [--leaves 10] [MILLIONS ...]
+    python benchmarks/large_model.py [--leaves 48] [--dtypes float32 bfloat16] [MILLIONS ...]
     python benchmarks/large_model.py --outputs 10
 
-Each size is a fresh process. Memory is the growth of its peak resident set, parameters included.
-With `--outputs` the function is an elementwise sine, and memory is the process's whole peak.
+Each figure is from a fresh process. Memory is the growth of its peak resident set, in copies of the
+parameters, which it includes. With `--outputs` the function is an elementwise sine, and memory is
+the process's whole peak.
 """
 
 import argparse
 import multiprocessing
 import resource
 import time
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -25,18 +25,37 @@ def peak_bytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # Linux counts in KiB.
 
 
-def measure(millions, leaves):
-    jgradcheck.assert_gradients(*tanh_stack(1, width=2))  # Load the libraries.
+def copies_and_seconds(run, millions, leaves, dtype):
+    run(*tanh_stack(1, width=2))  # Load the libraries.
     before = peak_bytes()
-    loss, params = tanh_stack(leaves, width=round((millions * 1e6 / leaves) ** 0.5))
-    size = sum(w.nbytes for w in jax.tree.leaves(params))
+    loss, params = tanh_stack(leaves, round((millions * 1e6 / leaves) ** 0.5), dtype=dtype)
     start = time.perf_counter()
-    report = jgradcheck.assert_gradients(loss, params)
+    run(loss, params)
     seconds = time.perf_counter() - start
+    return (peak_bytes() - before) / sum(w.nbytes for w in params), seconds
+
+
+def gradient(loss, params):
+    jax.block_until_ready(jax.jit(jax.grad(loss))(params))
+
+
+def check(loss, params):
+    jgradcheck.assert_gradients(loss, params)
+
+
+def in_fresh_process(fn, *args):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(fn, args)
+
+
+def measure(millions, leaves, dtype):
+    model = millions, leaves, dtype
+    theirs, _ = in_fresh_process(copies_and_seconds, gradient, *model)
+    ours, seconds = in_fresh_process(copies_and_seconds, check, *model)
     print(
-        f"{millions:g} million parameters in {leaves} leaves: {seconds:.1f} s, "
-        f"{seconds / millions:.2f} s a million, {report.evaluations} evaluations, "
-        f"peak {(peak_bytes() - before) / size:.1f}× their bytes"
+        f"{millions:g} million {dtype} parameters in {leaves} leaves: {seconds:.1f} s, "
+        f"{ours:.1f} copies, against {theirs:.1f} for the gradient (target {theirs + 2:.1f})",
+        flush=True,
     )
 
 
@@ -45,17 +64,22 @@ def measure_outputs(millions):
     start = time.perf_counter()
     jgradcheck.assert_gradients(jnp.sin, x)
     seconds = time.perf_counter() - start
-    print(f"{millions:g} million outputs: {seconds:.1f} s, peak {peak_bytes() / 1e9:.2f} GB")
+    print(
+        f"{millions:g} million outputs: {seconds:.1f} s, peak {peak_bytes() / 1e9:.2f} GB",
+        flush=True,
+    )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("millions", nargs="*", type=float, default=[10, 30, 100])
-    parser.add_argument("--leaves", type=int, default=10)
+    parser.add_argument("millions", nargs="*", type=float, default=[100])
+    parser.add_argument("--leaves", type=int, default=48)
+    parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--outputs", action="store_true")
     flags = parser.parse_args()
     for millions in flags.millions:
-        target = measure_outputs if flags.outputs else partial(measure, leaves=flags.leaves)
-        process = multiprocessing.get_context("spawn").Process(target=target, args=(millions,))
-        process.start()
-        process.join()
+        if flags.outputs:
+            in_fresh_process(measure_outputs, millions)
+            continue
+        for dtype in flags.dtypes:
+            measure(millions, flags.leaves, dtype)

@@ -23,12 +23,24 @@ def tanh_with_rule(factor):
 
 
 def transformer(
-    layers, width, tokens, dtype="float32", vocabulary=64, attention=None, activation=jax.nn.gelu
+    layers,
+    width,
+    tokens,
+    dtype="float32",
+    vocabulary=64,
+    attention=None,
+    activation=jax.nn.gelu,
+    abstract=False,
 ):
-    """A causal language model with eight leaves a layer and a tied embedding: `(loss, params)`."""
+    """A causal language model with eight leaves a layer and a tied embedding: `(loss, params)`.
+
+    With `abstract`, the matrices are only shapes, and take no memory.
+    """
     rng, heads = np.random.default_rng(0), max(width // 128, 4)
 
     def matrix(rows, columns):
+        if abstract:
+            return jax.ShapeDtypeStruct((rows, columns), jnp.dtype(dtype))
         values = rng.standard_normal((rows, columns), np.float32) / np.float32(rows**0.5)
         return jax.device_put(values.astype(jnp.dtype(dtype)))
 
@@ -57,15 +69,15 @@ def transformer(
     return loss, params
 
 
-def tanh_stack(leaves, width, batch=2):
-    """A float32 chain of square matrices with small activations: `(loss, params)`."""
+def tanh_stack(leaves, width, batch=2, dtype="float32"):
+    """A chain of square matrices with small activations: `(loss, params)`."""
     rng = np.random.default_rng(0)
-    scale = np.float32(width**-0.5)
+    scale, dtype = np.float32(width**-0.5), jnp.dtype(dtype)
     params = [
-        jax.device_put(rng.standard_normal((width, width), np.float32) * scale)
+        jax.device_put((rng.standard_normal((width, width), np.float32) * scale).astype(dtype))
         for _ in range(leaves)
     ]
-    x = rng.standard_normal((batch, width), np.float32)
+    x = rng.standard_normal((batch, width), np.float32).astype(dtype)
 
     def loss(params):
         h = x

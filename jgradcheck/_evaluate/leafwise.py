@@ -147,7 +147,7 @@ def lost_beyond_spread(
     `safety` times the spread.
     """
     gap, moved = xp.abs(found.astype(true.dtype) - true), xp.abs(sample - true)
-    spread = xp.maximum(spread, xp.where(xp.isfinite(moved), moved, gap))
+    spread = xp.maximum(spread.astype(gap.dtype), xp.where(xp.isfinite(moved), moved, gap))
     scales = scale(xp, x, typical, 0.0)
 
     def stands_out(allowed: Any) -> Any:
@@ -155,7 +155,8 @@ def lost_beyond_spread(
         return (gap > allowed) & ((gap > least) | (gap * scales > least_effect))
 
     counted = stands_out(share * xp.abs(true)) & stands_out(safety * spread)
-    return spread.astype(scales.dtype), counted.sum()
+    # A rough figure will do, and it should take no more memory than the leaf.
+    return spread.astype(jnp.bfloat16 if x.dtype.itemsize <= 2 else scales.dtype), counted.sum()
 
 
 def weighted_change(xp: Any, value: Any, base: Any, cotangent: Any) -> Sequence[Any]:

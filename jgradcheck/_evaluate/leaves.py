@@ -18,7 +18,7 @@ from jgradcheck._program.transforms.hosted import off_the_mesh
 from jgradcheck._runtime.x64 import enable_x64, x64_enabled
 
 # How much memory is kept for reuse. It holds one leaf of each shape in a usual layer.
-_SPENT_IN_LARGEST_LEAVES = 4
+SPENT_IN_LARGEST_LEAVES = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,7 +166,7 @@ class Leaves:
     def recycle(self, arrays: Sequence[jax.Array]) -> None:
         """Let `moved` write over these, since fresh pages cost more than its arithmetic."""
         self._spent += arrays
-        limit = max(_SPENT_IN_LARGEST_LEAVES * self._largest, sum(x.size for x in arrays))
+        limit = max(SPENT_IN_LARGEST_LEAVES * self._largest, sum(x.size for x in arrays))
         while arrays and sum(x.size for x in self._spent) > limit:
             del self._spent[0]
 

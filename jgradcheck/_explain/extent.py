@@ -40,7 +40,7 @@ def find(search: FaultSearch, first: int | None) -> Extent:
     moving = np.flatnonzero(direction)
     complete = len(moving) <= _MEASURED
     if first is None and not complete:
-        first = search.widest_gap()
+        first = search.wrong_position()
     measured = {i: alone(i) for i in (moving.tolist() if complete else [first or 0])}
     box = [range(n) for n in shape]
 

@@ -7,6 +7,7 @@ import numpy as np
 from jgradcheck._evaluate import leafwise
 from jgradcheck._measure.probe import Probe
 from jgradcheck._measure.search import EntrySearch
+from jgradcheck._numerics.arrays import only
 from jgradcheck._numerics.comparison import Comparison
 
 # A wrong part's error is under this share of the whole's only by an unlikely cancellation.
@@ -33,6 +34,21 @@ class FaultSearch(EntrySearch):
         if self._one_step:
             return self._reading.at_one_step(probe)
         return probe.measure(self._reading.best_steps).comparison
+
+    def wrong_position(self) -> int | None:
+        """A position that holds much of the gap.
+
+        Most faults spread over the whole leaf. Then the largest term has as much of the gap as any,
+        and trying it first saves a bisection, which takes long in a large leaf.
+        """
+        evaluator = self.group.evaluator
+        if evaluator.large and evaluator.reverse:
+            terms = evaluator.terms(self.group.leaf, self.direction, self.weights)
+            largest = int(np.argmax(np.abs(terms)))
+            found = self.compare(only(self.direction, largest))
+            if self.is_wrong(found) and found.error >= self.whole.error / 2:
+                return largest
+        return self.widest_gap()
 
     def is_wrong(self, part: Comparison) -> bool:
         """Whether a part shares in the gap of a leaf that is known to be wrong."""

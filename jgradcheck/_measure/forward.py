@@ -22,7 +22,7 @@ from jgradcheck._numerics.bisection import split
 
 # With no more leaves than this, each is pushed alone along every direction. It is also how many
 # share a push in the user's dtypes, where each is charged with the rounding of them all.
-MANY_LEAVES = 32
+MANY_LEAVES = 64
 
 
 def _pushed(evaluator: Evaluator, direction: Direction, times: float = 1.0) -> np.ndarray:

@@ -219,6 +219,10 @@ class Inspector:
         has_gap = bool(found.operands) and worst_of(found.operands).finding.reason in GAPS
         if not (self.tries_real_cotangents and has_gap) or suspect.elementwise:
             return found
+        assert self.problem.program is not None
+        results, outputs = suspect.site.eqn.outvars, self.problem.program.jaxpr.outvars
+        if all(any(results[i] is y for y in outputs) for i in suspect.live):
+            return found  # The program returns them as they are, so it ignores nothing in them.
         used, scrambled = list[Decision](), list[Decision]()
         with Attempt("record the cotangents of a rule") as attempt:
             for real, other in as_used(self.problem, suspect, options.seed):
