@@ -146,7 +146,7 @@ class RuleSubject:
         The nodes of an adaptive quadrature are an example. The derivative is right at the point,
         but a long step changes the mesh. That is a fault only if somebody differentiates them.
         """
-        wrong = [leaf.path for leaf in report.leaves if leaf.verdict is Verdict.FAIL]
+        wrong = wrong_paths(report)
         if not set(wrong).isdisjoint(self.differentiated):
             return []
         problem = pose.check(self.fn, self.args, options, every_float=True)
@@ -205,6 +205,10 @@ class RuleSubject:
         return replace(
             report, witness=Witness(args=self.args, context=None, summary=summary, code=code)
         )
+
+
+def wrong_paths(report: Report) -> list[str]:
+    return [leaf.path for leaf in report.leaves if leaf.verdict is Verdict.FAIL]
 
 
 def _of_root(report: Report) -> Report:

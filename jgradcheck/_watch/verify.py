@@ -22,7 +22,7 @@ from jgradcheck._watch.identity import Identity
 from jgradcheck._watch.policy import has_derivative, verdict_of_call
 from jgradcheck._watch.recording import Capture, Recording
 from jgradcheck._watch.replay import Sample, samples
-from jgradcheck._watch.subject import RuleSubject
+from jgradcheck._watch.subject import RuleSubject, wrong_paths
 
 _REMAT_NOTE = "This was under `jax.checkpoint`, where the rule for rematerialisation runs."
 
@@ -110,15 +110,33 @@ class Verifier:
                 lambda x: self._is_declared(x.name, x.file_and_line), options
             )
             report = subject.check(options) if options.intended else report
+        # Outputs come first, since one without a derivative makes every operand look forgotten.
         dropped = subject.dropped_outputs(options) if report.verdict is Verdict.FAIL else {}
-        if dropped:  # Before the operands, since such an output makes any of them look forgotten.
-            subject = subject.without_outputs(dropped)
-            report = subject.check(options)
+        if not dropped:
+            return self._concluded(subject, options, report, left_out)
+        rest, wrong = subject.without_outputs(dropped), wrong_paths(report)
+        report, doubt, remark = self._concluded(
+            rest, options, rest.check(options), [*left_out, *wrong]
+        )
+        gives_all_asked_for = subject.differentiated and {*wrong}.isdisjoint(subject.differentiated)
+        if report.verdict is Verdict.FAIL or gives_all_asked_for:
+            return report, doubt, remark
+        doubt = (
+            f"It gives no derivative of {listing(list(dropped.values()))}. That is a fault "
+            "unless those are only for information, as a solver's statistics are."
+        )
+        return report, doubt, ""
+
+    def _concluded(
+        self, subject: RuleSubject, options: Options, report: Report, left_out: list[str]
+    ) -> tuple[Report, str, str]:
+        """The same from a first report, and the operands that are known to have no derivative."""
         not_asked_for = subject.without_derivative(report)
         if not_asked_for and (
             rest := [path for path in _paths(report) if path not in not_asked_for]
         ):
-            options, left_out = replace(options, wrt=rest), [*left_out, *not_asked_for]
+            options = replace(options, wrt=rest)
+            left_out = list(dict.fromkeys([*left_out, *not_asked_for]))
             report = subject.check(options)
         if report.verdict is not Verdict.FAIL and has_remat_rule(subject.sample.call.rule):
             rematerialised = subject.under_checkpoint()
@@ -132,12 +150,6 @@ class Verifier:
                 self._reason_to_doubt(subject, options, report),
                 "",
             )
-        if dropped:
-            doubt = (
-                f"It gives no derivative of {listing(list(dropped.values()))}. That is a fault "
-                "unless those are only for information, as a solver's statistics are."
-            )
-            return report, doubt, ""
         if report.verdict is Verdict.INCONCLUSIVE:
             leaf = phrases.worst_first(report.leaves)[0]
             return report, "", f"{leaf.path}: {leaf.detail}"

@@ -113,6 +113,46 @@ def test_compilations_do_not_grow_with_the_leaves(leaves, compilations):
     assert not compilations
 
 
+@pytest.mark.parametrize("modes", ["rev", "fwd"])
+def test_a_second_check_of_a_large_input_compiles_nothing(modes, compilations, all_large):
+    def loss(w, v):
+        return jax.nn.relu(sine()(w @ v)).sum()
+
+    assert check(loss, normal(3, 3), normal(3, 3, seed=1), modes=modes).ok
+    args = normal(3, 3, seed=2), normal(3, 3, seed=3)
+    compilations.clear()
+    assert check(loss, *args, modes=modes).ok
+    assert not compilations
+
+
+def test_nor_does_a_second_failure(compilations):
+    def loss(x):
+        return jnp.tanh(sine(1.5)(x)).sum()
+
+    assert names(check(loss, normal(3))) == {"suspect"}
+    x = normal(3, seed=1)
+    compilations.clear()
+    assert names(check(loss, x)) == {"suspect"}
+    assert not compilations
+
+
+@pytest.mark.parametrize(
+    ("progress", "delay", "shown"), [(None, 0, True), (None, 1e9, False), (False, 0, False)]
+)
+def test_a_long_failure_is_announced_before_its_entry_is_sought(
+    progress, delay, shown, capsys, monkeypatch
+):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(_progress, "_LONG_SECONDS", delay)
+    monkeypatch.setattr("jgradcheck._explain.report.leaf_results", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        check(sine(1.5), normal(3), progress=progress)
+    printed = capsys.readouterr().err
+    assert ("fails, in 1 of 1 leaf" in printed, "Culprit: `suspect`" in printed) == (shown, shown)
+
+
 @pytest.mark.parametrize("kind", [float, lambda c: np.full(3, c, "f4"), lambda c: jnp.full(3, c)])
 def test_closed_over_values_are_never_stale(kind):
     state = {}

@@ -10,19 +10,11 @@ import pytest
 from twins import names, normal, scaled, sine
 
 from jgradcheck import check
-from jgradcheck._evaluate import leafwise, streamed
+from jgradcheck._evaluate import leafwise
 from jgradcheck._measure.output_survey import OutputSurvey
 from jgradcheck._program.interpreters import widen
 from jgradcheck._runtime import host
 from jgradcheck._runtime.x64 import enable_x64
-
-
-@pytest.fixture
-def all_large(monkeypatch):
-    """The smallest input is treated as the largest is, with every leaf in a piece of its own."""
-    monkeypatch.setattr(leafwise, "LARGE", 0)
-    monkeypatch.setattr(leafwise, "HUGE", 0)
-    monkeypatch.setattr(streamed, "ENTRIES_PER_PIECE", 1)
 
 
 @pytest.fixture

@@ -16,6 +16,14 @@ def source_of(culprit):
     return linecache.getline(culprit.file, culprit.line)
 
 
+@pytest.mark.parametrize(
+    ("slope", "is_factor"), [(lambda x: 0.02 * jnp.cos(x), True), (lambda x: 0.02 * x, False)]
+)
+def test_a_claim_near_zero_is_a_constant_factor_only_if_it_is_proportional(slope, is_factor):
+    (leaf,) = check(with_slope(jnp.sin, slope), jnp.float32([0.1, 0.3, 0.6, 0.9])).leaves
+    assert (leaf.verdict, leaf.cause is Cause.CONSTANT_FACTOR) == ("fail", is_factor)
+
+
 def test_the_worst_entry_has_both_values():
     x = normal(4, 3)
     report = check(lambda x: {"y": tampered(jnp.sin, lambda g: g.at[2, 1].multiply(1.5))(x)}, x)

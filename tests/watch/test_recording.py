@@ -305,6 +305,30 @@ def test_an_output_without_a_derivative_raises_no_alarm(factor, verdict):
     assert (rule.verdict, "output[1]['residual']" in rule.detail) == (verdict, factor == 1)
 
 
+@TWINS
+def test_a_statistic_does_not_make_an_operand_look_forgotten(factor, verdict):
+    @jax.custom_vjp
+    def solve(x, w):
+        return x + jnp.sin(w), 1e3 * w.sum()
+
+    solve.defvjp(lambda x, w: (solve(x, w), w), lambda w, g: (g[0], factor * g[0] * jnp.cos(w)))
+    (rule,) = watched(lambda: jax.grad(lambda x: solve(x, X)[0].sum())(X))
+    assert rule.verdict == verdict
+    assert verdict == "pass" or rule.report.leaves[1].output.startswith("output[0]")
+
+
+@pytest.mark.parametrize(("argnum", "verdict"), [(0, "inconclusive"), (1, "fail")])
+def test_the_setting_of_an_adaptive_loop_is_a_fault_only_if_it_is_differentiated(argnum, verdict):
+    @jax.custom_jvp
+    def refine(x, tolerance):
+        error = lax.while_loop(lambda e: e > tolerance, lambda e: e - 2.0**-16, jnp.float32(0.6))
+        return jnp.sin(x) + error
+
+    refine.defjvp(lambda xs, ts: (refine(*xs), jnp.cos(xs[0]) * ts[0]))
+    (rule,) = watched(lambda: jax.grad(refine, argnum)(X[0], np.float32(0.55)))
+    assert (rule.verdict, "another course" in rule.detail) == (verdict, argnum == 0)
+
+
 def test_a_call_at_a_kink_is_skipped_unless_it_is_the_only_one():
     @jax.custom_jvp
     def size(x):
