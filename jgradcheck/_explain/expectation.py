@@ -13,7 +13,7 @@ from jgradcheck._judge.findings import Doubt, Fault
 from jgradcheck._judge.verdict import decision_on, overall
 from jgradcheck._measure.rounds import LeafRounds
 from jgradcheck._program.core.source import defined_at
-from jgradcheck._report.phrases import bound, count
+from jgradcheck._report.figures import bound, count
 from jgradcheck._report.results import Cause, Estimator, LeafResult, Report
 
 _RARE_EVENT = (

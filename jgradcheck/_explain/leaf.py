@@ -34,7 +34,7 @@ from jgradcheck._measure.rules import Inspector
 from jgradcheck._numerics.arrays import only
 from jgradcheck._numerics.bisection import largest_share
 from jgradcheck._problem.gradient import SuppliedGradient
-from jgradcheck._report.phrases import count
+from jgradcheck._report.figures import count
 from jgradcheck._report.results import Cause, LeafResult, Verdict
 from jgradcheck._runtime.errors import Attempt
 

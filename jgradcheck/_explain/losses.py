@@ -13,7 +13,7 @@ from jgradcheck._measure.rules import Inspector
 from jgradcheck._numerics.arrays import norm
 from jgradcheck._program.analyses.suspects import Suspect, by_definition
 from jgradcheck._program.core.walk import union
-from jgradcheck._report.phrases import off_by, ratio
+from jgradcheck._report.figures import off_by, ratio
 
 
 def of_jax_grad(judged: Judged) -> str:

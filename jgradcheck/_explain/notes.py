@@ -17,7 +17,7 @@ from jgradcheck._problem.problem import Problem
 from jgradcheck._program.analyses.draws import draws_of, is_random
 from jgradcheck._program.analyses.inner_gradients import is_training_step
 from jgradcheck._program.core.source import defined_at
-from jgradcheck._report.phrases import ratio
+from jgradcheck._report.figures import ratio
 from jgradcheck._report.results import Cause, LeafResult, Verdict
 
 

@@ -13,7 +13,8 @@ from jgradcheck._measure.rules import Inspection, Inspector
 from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem
 from jgradcheck._program.core.source import defined_at
-from jgradcheck._report.phrases import count, location
+from jgradcheck._report.figures import count
+from jgradcheck._report.phrases import location
 from jgradcheck._report.results import Culprit, LeafResult, Report, RuleResult, Verdict
 from jgradcheck._runtime.progress import Meter
 

@@ -19,7 +19,7 @@ from jgradcheck._program.analyses.forensics import Place, kernel_of
 from jgradcheck._program.analyses.suspects import Suspect
 from jgradcheck._program.core.source import Line
 from jgradcheck._program.core.walk import Site
-from jgradcheck._report import phrases
+from jgradcheck._report import figures, phrases
 from jgradcheck._report.results import Culprit, RuleResult, Verdict
 from jgradcheck._runtime.errors import Attempt
 
@@ -80,11 +80,11 @@ def _worst_error(judged: Judged) -> tuple[str, str]:
             at = judged.locate()
             position = EntrySearch(group, at).widest_gap() if at.entry is None else at.entry
             found = quote(judged, at, position or 0).fields
-            size = phrases.error_of(found["analytic"], found["numeric"], found["uncertainty"])
+            size = figures.error_of(found["analytic"], found["numeric"], found["uncertainty"])
             if size and found.get("entry_shows_fault", True):
                 seed = phrases.for_cotangent(found.get("cotangent", 1), judged.subcheck.mode)
                 return phrases.indexed(path, found["index"]), size + seed
-    return path, f"{phrases.off_by(error)} overall"
+    return path, f"{figures.off_by(error)} overall"
 
 
 def _is_small(group: Group) -> bool:

@@ -21,7 +21,7 @@ from jgradcheck._judge.thresholds import (
 from jgradcheck._measure.group import Group
 from jgradcheck._measure.judged import Judged
 from jgradcheck._numerics.arrays import finite_sizes, norm
-from jgradcheck._report.phrases import ratio
+from jgradcheck._report.figures import ratio
 
 _NARROW_BRANCH = (
     "The point lies in a narrow branch, such as a guard. {Claim} gives the slope inside that "

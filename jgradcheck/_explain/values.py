@@ -6,7 +6,7 @@ from jgradcheck._explain.wording import Wording
 from jgradcheck._judge.evidence import Mismatch
 from jgradcheck._judge.findings import Fault, Reason
 from jgradcheck._measure.subcheck import Subcheck
-from jgradcheck._report.phrases import pair
+from jgradcheck._report.figures import pair
 from jgradcheck._runtime.errors import Attempt
 
 _REFERENCE_DIFFERS = (

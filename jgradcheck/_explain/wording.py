@@ -18,7 +18,7 @@ from jgradcheck._explain.sentences import MOVE, SENTENCES
 from jgradcheck._judge.findings import Doubt, Fault, Finding, Reason
 from jgradcheck._problem.problem import Problem
 from jgradcheck._problem.supplied import SuppliedJvp
-from jgradcheck._report.phrases import ratio
+from jgradcheck._report.figures import ratio
 from jgradcheck._report.results import Cause
 
 _MOVE_WITHOUT_OPTIONS = "Check at a point a little way off."

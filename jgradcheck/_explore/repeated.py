@@ -27,7 +27,7 @@ from jgradcheck._program.core import primitives, source
 from jgradcheck._program.core.features import expanded_sites
 from jgradcheck._program.core.walk import Site
 from jgradcheck._program.interpreters.interpret import Interpreter
-from jgradcheck._report.phrases import ratio
+from jgradcheck._report.figures import ratio
 from jgradcheck._report.results import Cause, Culprit, LeafResult, Verdict
 from jgradcheck._runtime.progress import Meter
 from jgradcheck._runtime.scope import interruptible

@@ -196,6 +196,7 @@ def _bounds(sampler: Sampler, at_point: AtPoint, options: Options) -> Iterator[B
         narrowest(var.aval for site in sites(program.jaxpr) for var in site.eqn.outvars)
         for program in (problem.values, problem.estimator)
     )
+    of_values = min(of_values, FLOAT32)  # They are computed in at least float32.
     jumps, count = jumps_by_branch(sampler), len(problem.xs)
     masks = problem.draws.branches | problem.draws.samplers
     whole = norm(
@@ -204,5 +205,4 @@ def _bounds(sampler: Sampler, at_point: AtPoint, options: Options) -> Iterator[B
     for leaf, x in enumerate(sampler.point):
         jump = max((size for site, size in jumps.items() if masks[site] >> leaf & 1), default=None)
         cancellation = MAX_ROUNDINGS_OF_SAME_FUNCTION * of_estimator * whole * norm(scale_of(x))
-        of_values = min(of_values, FLOAT32)  # They are computed in at least float32.
         yield BiasBounds(jump, of_values, of_estimator, cancellation, options.rtol, count)

@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgradcheck._report.phrases import count, indexed
+from jgradcheck._report.figures import count
+from jgradcheck._report.phrases import indexed
 from jgradcheck._runtime.host import to_host
 from jgradcheck._runtime.x64 import ENABLE_X64_NAME
 

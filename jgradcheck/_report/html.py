@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
-from jgradcheck._report import phrases, watched
+from jgradcheck._report import figures, phrases, watched
 from jgradcheck._report.data import Culprit, LeafResult, ReportData, RuleData, Verdict, worst
 
 _IN_FULL = 3
@@ -44,11 +44,11 @@ def render(report: ReportData) -> str:
 def render_run(reports: Mapping[str, Sequence[ReportData]], missing: Sequence[str] = ()) -> str:
     """One self-contained page from each test's reports, the worst tests first."""
     tally = Counter(report.verdict for made in reports.values() for report in made)
-    summary = phrases.count(tally.total(), "gradient check")
+    summary = figures.count(tally.total(), "gradient check")
     if tally:
         summary += ": " + ", ".join(f"{tally[v]:,} {v}" for v in phrases.SEVERITY if tally[v])
     if missing:
-        summary += f"; {phrases.count(len(missing), 'test')} missing"
+        summary += f"; {figures.count(len(missing), 'test')} missing"
     lost = "".join(f"<p>{escape(phrases.missing(test))}</p>\n" for test in missing)
     tests = sorted(
         reports, key=lambda t: phrases.SEVERITY.index(worst(r.verdict for r in reports[t]))
@@ -137,7 +137,7 @@ def _culprit(culprit: Culprit) -> str:
 def _leaf_table(leaves: Sequence[LeafResult]) -> str:
     def cells(leaf: LeafResult) -> tuple[str, ...]:
         what = leaf.path, phrases.array_type(leaf), phrases.derivative(leaf)
-        rounding = "" if math.isnan(leaf.rounding) else phrases.ratio(leaf.rounding)
+        rounding = "" if math.isnan(leaf.rounding) else figures.ratio(leaf.rounding)
         return *what, *_figures(leaf), rounding, leaf.cause or ""
 
     columns = "leaf", "type", "derivative", "error", "sensitivity", "rounding", "cause"
@@ -163,8 +163,8 @@ def _rule_table(rules: Sequence[RuleData]) -> str:
 
 def _figures(result: LeafResult | RuleData) -> tuple[str, str]:
     if math.isfinite(result.sensitivity):
-        return phrases.ratio(result.error), phrases.bound(result.sensitivity)
-    return phrases.ratio(result.error), "zero gradient" if result.verdict is Verdict.PASS else ""
+        return figures.ratio(result.error), figures.bound(result.sensitivity)
+    return figures.ratio(result.error), "zero gradient" if result.verdict is Verdict.PASS else ""
 
 
 def _row(verdict: Verdict, cells: Iterable[str], label: str = "") -> str:

@@ -1,9 +1,7 @@
 """What a report says. The text, the HTML and the plots lay out the same phrases."""
 
-import cmath
 import math
 from collections.abc import Iterable, Sequence
-from decimal import ROUND_CEILING, Context
 
 from jgradcheck._report import searched
 from jgradcheck._report.data import (
@@ -11,18 +9,24 @@ from jgradcheck._report.data import (
     Culprit,
     Estimator,
     LeafResult,
-    Number,
     ReportData,
     RuleData,
     Verdict,
+)
+from jgradcheck._report.figures import (
+    bound,
+    count,
+    digits_that_differ,
+    error_of,
+    number,
+    off_by,
+    ratio,
 )
 
 SEVERITY = (Verdict.FAIL, Verdict.INCONCLUSIVE, Verdict.PASS)
 _MODES = {"rev": "reverse mode", "fwd": "forward mode", "lin": "linearized"}
 _NAMES_LISTED = 3
 _RIGHT_LISTED = 8
-# A larger relative error mostly shows how near to zero the true value is, so we do not quote it.
-_MAX_QUOTED_ERROR = 10
 
 
 def worst_first(leaves: Iterable[LeafResult]) -> list[LeafResult]:
@@ -43,27 +47,6 @@ def worst_first(leaves: Iterable[LeafResult]) -> list[LeafResult]:
 def rules_worst_first(rules: Iterable[RuleData]) -> list[RuleData]:
     """Failed rules, then undecided ones, then sound ones."""
     return sorted(rules, key=lambda rule: SEVERITY.index(rule.verdict))
-
-
-def count(n: int, one: str, many: str = "") -> str:
-    """`n` with its noun: "1 leaf", "2 leaves"."""
-    return f"{n:,} {one if n == 1 else many or one + 's'}"
-
-
-def ratio(value: float) -> str:
-    """Format a relative error, as a percentage unless it is very small or very large."""
-    if math.isnan(value):
-        return "unknown"
-    if math.isinf(value):
-        return "infinite"
-    if 9.99 <= value < 1000:
-        return f"{100 * value:.0f}%"
-    return f"{100 * value:.3g}%" if 1e-4 <= value < 9.99 else f"{value:.2g}"
-
-
-def bound(value: float) -> str:
-    """Format a sensitivity. It is rounded up, so that it never promises more than was measured."""
-    return ratio(float(Context(prec=2, rounding=ROUND_CEILING).create_decimal(f"{value:.12g}")))
 
 
 def headline(report: ReportData) -> str:
@@ -266,30 +249,8 @@ def _size_of_fault(leaf: LeafResult) -> str:
     claimed, true = leaf.analytic, leaf.numeric
     if claimed is None or true is None or not leaf.entry_shows_fault:
         return off_by(leaf.error) if math.isfinite(leaf.error) else ""
-    is_large = true and _size(claimed - true) >= _MAX_QUOTED_ERROR * _size(true)
-    if leaf.cause is Cause.CONSTANT_FACTOR and is_large:
-        return f"{_size(claimed) / _size(true):.4g} times too large"
-    return error_of(claimed, true, leaf.uncertainty or 0.0)
-
-
-def error_of(claimed: Number, true: Number, uncertainty: float) -> str:
-    """How far one number is from another, in words. Empty if either is not finite."""
-    if not (cmath.isfinite(claimed) and cmath.isfinite(true)):
-        return ""
-    if true == 0 or _size(true) <= uncertainty:
-        return f"{_number(claimed, 3)} in place of zero"
-    if (error := _size(claimed - true) / _size(true)) < _MAX_QUOTED_ERROR:
-        return off_by(error)
-    return f"{_number(claimed, 3)} in place of {_number(true, 3)}"
-
-
-def _size(value: Number) -> float:
-    return math.hypot(value.real, value.imag)  # `abs` raises if a complex number's size overflows.
-
-
-def off_by(error: float) -> str:
-    """A finite relative error in words."""
-    return f"off by {ratio(error)}" if error < _MAX_QUOTED_ERROR else "many times too large"
+    is_factor = leaf.cause is Cause.CONSTANT_FACTOR
+    return error_of(claimed, true, leaf.uncertainty or 0.0, is_factor=is_factor)
 
 
 def for_cotangent(size: float, mode: str) -> str:
@@ -305,22 +266,22 @@ def evidence(leaf: LeafResult) -> list[tuple[str, str]]:
         labels = ["value", leaf.compared_with or "expected value"]
     if leaf.estimator:
         labels = ["estimator's mean", "true slope"]
-    digits = _digits_that_differ(leaf.analytic, leaf.numeric)
+    digits = digits_that_differ(leaf.analytic, leaf.numeric)
     rows = []
     if leaf.analytic is not None and leaf.entry_shows_fault:
         error_bar = f" ± {error:.2g}" if (error := leaf.analytic_uncertainty) is not None else ""
-        rows.append((labels[0], _number(leaf.analytic, digits) + error_bar))
+        rows.append((labels[0], number(leaf.analytic, digits) + error_bar))
     if leaf.numeric is not None and leaf.entry_shows_fault:
         is_estimate = leaf.uncertainty is not None and leaf.compared_with in ("", "surrogate")
         error_bound = f" ± {leaf.uncertainty:.2g}" if is_estimate else ""
-        rows.append((labels[1], _number(leaf.numeric, digits) + error_bound))
+        rows.append((labels[1], number(leaf.numeric, digits) + error_bound))
     if is_reference_value(leaf):  # No leaf and no derivative has a part in that.
         return rows
     has_sides = leaf.verdict is Verdict.INCONCLUSIVE and leaf.compared_with != "reference"
     if leaf.slopes is not None and has_sides:
-        digits = _digits_that_differ(*leaf.slopes)
-        rows.append(("slope from the left", _number(leaf.slopes[0], digits)))
-        rows.append(("slope from the right", _number(leaf.slopes[1], digits)))
+        digits = digits_that_differ(*leaf.slopes)
+        rows.append(("slope from the left", number(leaf.slopes[0], digits)))
+        rows.append(("slope from the right", number(leaf.slopes[1], digits)))
     if leaf.output and leaf.output != "output" and leaf.entry_shows_fault:
         rows.append(("measured on", leaf.output))
     if leaf.supplied_by and leaf.jacobian_entry and leaf.entry_shows_fault:
@@ -392,21 +353,3 @@ def _coverage(report: ReportData) -> str:
 def _listing(names: Sequence[str], most: int = _NAMES_LISTED) -> str:
     rest = len(names) - most
     return ", ".join(names[:most]) + (f" and {rest:,} more" if rest > 0 else "")
-
-
-def pair(a: Number, b: Number) -> tuple[str, str]:
-    """Format two numbers, with enough digits to tell them apart."""
-    digits = _digits_that_differ(a, b)
-    return _number(a, digits), _number(b, digits)
-
-
-def _number(value: Number, digits: int) -> str:
-    return f"{value + 0.0:.{digits}g}"  # Adding zero drops the sign of -0.0.
-
-
-def _digits_that_differ(a: Number | None, b: Number | None) -> int:
-    """Enough significant digits to show two digits of the gap between `a` and `b`."""
-    if a is None or b is None or a == b or not cmath.isfinite(a - b):
-        return 4
-    decades = math.log10(max(abs(a), abs(b))) - math.log10(abs(a - b))
-    return min(17, max(4, math.ceil(decades) + 2))

@@ -4,7 +4,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from jgradcheck._report import phrases, watched
+from jgradcheck._report import figures, phrases, watched
 from jgradcheck._report.data import LeafResult, ReportData, Verdict
 
 _WIDTH = 100
@@ -113,7 +113,7 @@ def _culprits(report: ReportData) -> Iterator[str]:
 
 def _rules(report: ReportData) -> Iterator[str]:
     if report.rules:
-        yield f"{phrases.count(len(report.rules), 'custom rule')} checked alone:"
+        yield f"{figures.count(len(report.rules), 'custom rule')} checked alone:"
     for rule in phrases.rules_worst_first(report.rules)[:_LISTED]:
         yield f"  {rule.verdict}: `{rule.name}` ({rule.kind}) at {rule.file}:{rule.line}"
     yield from _more(report.rules, "rules")

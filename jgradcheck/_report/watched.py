@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from jgradcheck._report.data import ReportData, RuleData, Verdict
-from jgradcheck._report.phrases import count
+from jgradcheck._report.figures import count
 
 COLUMNS = "verdict", "rule", "defined at", "calls", "checked", "test"
 # Worst first, each with its word for the headline.

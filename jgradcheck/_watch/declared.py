@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from jgradcheck._report.phrases import count
+from jgradcheck._report.figures import count
 from jgradcheck._report.results import RuleResult, Verdict
 from jgradcheck._report.watched import state
 from jgradcheck._watch.settings import Settings, qualified

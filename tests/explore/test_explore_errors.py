@@ -8,7 +8,7 @@ from own_bugs import plant_own_bug
 from twins import normal, with_backward
 
 from jgradcheck import explore
-from jgradcheck._explore import contexts, readings, screen, shapes, subject, trial
+from jgradcheck._explore import contexts, reader, readings, shapes, subject, trial
 from jgradcheck._explore.space import Space
 from jgradcheck._options import Options
 
@@ -63,7 +63,7 @@ def test_a_function_may_refuse_the_smaller_shape_of_a_witness():
     [
         (subject, "constrained", jnp.sin, X, "values"),
         (readings, "wide", untraceable, X, "values"),
-        (screen, "slope_terms", wrong_below_zero, X, "values"),
+        (reader, "slope_terms", wrong_below_zero, X, "values"),
         (trial, "decisions", wrong_below_zero, X, "values"),
         (shapes, "_as_symmetric_as", jnp.sin, X, "shapes"),
         (shapes, "_as_symmetric_as", wrong_below_zero, jnp.abs(normal(12)), ("values", "shapes")),

@@ -17,7 +17,7 @@ from report_samples import (
 )
 
 from jgradcheck import Cause
-from jgradcheck._report.phrases import bound
+from jgradcheck._report.figures import bound
 
 
 def test_failure_says_where_by_how_much_and_who():

@@ -11,7 +11,7 @@ from jgradcheck._problem.arguments import listing
 from jgradcheck._problem.problem import Problem
 from jgradcheck._program.core.rules import rule_kind
 from jgradcheck._program.core.source import Line
-from jgradcheck._report.phrases import count
+from jgradcheck._report.figures import count
 from jgradcheck._report.results import Report, Verdict
 from jgradcheck._run import report_on
 from jgradcheck._watch.findings import CalledRule, Outcome
