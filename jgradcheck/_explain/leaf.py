@@ -202,8 +202,9 @@ def _worst_entry(judged: Judged, at: Location, detail: str) -> dict[str, Any]:
         facts = _extent_of(group, at) | {"detail": detail}
     quotation, spans = quote(judged, at, entry), group.evaluator.outputs.spans
     facts |= quotation.fields
-    if reason in GAPS and facts["cause"] is None and len(spans) > 1:
-        # The right gradients of the other outputs may have hidden a pattern in this one's.
+    if reason in GAPS and facts["cause"] in (None, Cause.CONSTANT_FACTOR) and len(spans) > 1:
+        # The right gradients of the other outputs may have hidden a pattern in this one's, or have
+        # made a factor that holds only for our weights.
         span = next(span for span in spans if quotation.output < span.stop)
         narrowed = _mismatch(judged, replace(at, weights=only(at.weights, span), entry=entry))[1]
         facts |= {name: narrowed[name] for name in ("cause", "detail")}

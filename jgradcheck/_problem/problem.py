@@ -16,6 +16,7 @@ from jgradcheck._problem.vectors import Layout, from_vector, place, width
 from jgradcheck._program.analyses.dataflow import dataflows
 from jgradcheck._program.core.trace import Flat, Program
 from jgradcheck._program.transforms.hosted import hosted
+from jgradcheck._program.transforms.shared import with_shared_equations
 from jgradcheck._runtime.errors import Attempt
 
 
@@ -126,7 +127,9 @@ class Problem:
         if primal is None:
             return None
         # Autodiff gets the trace and not `fn`, so randomness on the host is drawn only once.
-        claimed = self.claim.derivative(primal, mode, len(xs))
+        supplied = self.claim.author is not None
+        differentiated = primal if supplied else with_shared_equations(primal)
+        claimed = self.claim.derivative(differentiated, mode, len(xs))
         cotangents = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in primal.outputs]
         seeds = {"rev": cotangents, "values": []}.get(mode, xs)
         function = self.value_function(mode)
@@ -135,7 +138,6 @@ class Problem:
         if values is None or derivative is None:
             return None
         primals = [primal] if values is primal else [primal, values]
-        supplied = self.claim.author is not None
         flows = dataflows(primals, derivative, len(xs), self.backend, hand_written=supplied)
         return Traces(primal, values, derivative, flows)
 

@@ -18,7 +18,7 @@ from jgradcheck._problem import pose
 from jgradcheck._problem.arguments import Arguments, argument_of, is_floating, parameter_names
 from jgradcheck._problem.intended import RuleAt, departures
 from jgradcheck._problem.problem import Problem
-from jgradcheck._program.core.features import has_solver
+from jgradcheck._program.core.features import expanded_sites
 from jgradcheck._program.core.source import Line, bound_name, labelled
 from jgradcheck._program.core.trace import Program
 from jgradcheck._report.results import Cause, Report, Verdict, Witness
@@ -150,7 +150,9 @@ class RuleSubject:
         if not set(wrong).isdisjoint(self.differentiated):
             return []
         problem = pose.check(self.fn, self.args, options, every_float=True)
-        if problem.program is None or not has_solver(problem.program):
+        # To have a reverse mode, an adaptive loop is often a `scan` that skips its last trips.
+        inside = expanded_sites(problem.program) if problem.program else ()
+        if not any(site.name in ("while", "scan") for site in inside):
             return []
         failed = (x for x in decisions(problem, options, Meter()) if x.verdict is Verdict.FAIL)
         return wrong if {x.finding.reason for x in failed} == {Fault.MISSES_SLOPE} else []

@@ -24,6 +24,16 @@ def test_a_claim_near_zero_is_a_constant_factor_only_if_it_is_proportional(slope
     assert (leaf.verdict, leaf.cause is Cause.CONSTANT_FACTOR) == ("fail", is_factor)
 
 
+@pytest.mark.parametrize(("kept", "cause"), [(0.5, Cause.CONSTANT_FACTOR), (0, Cause.ZERO)])
+def test_a_factor_is_that_of_the_quoted_output_and_not_of_our_weights(kept, cause):
+    def twice(x):
+        return jnp.sin(x).sum(), with_slope(jnp.sin, lambda x: kept * jnp.cos(x))(x).sum()
+
+    (leaf,) = check(twice, normal(4)).leaves
+    assert (leaf.output, leaf.cause) == ("output[1]", cause)
+    assert ("0.5 times" in leaf.detail) == bool(kept)
+
+
 def test_the_worst_entry_has_both_values():
     x = normal(4, 3)
     report = check(lambda x: {"y": tampered(jnp.sin, lambda g: g.at[2, 1].multiply(1.5))(x)}, x)

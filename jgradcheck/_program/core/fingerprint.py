@@ -43,7 +43,7 @@ def fingerprint(jaxpr: Any) -> Hashable:
 
     inputs = tuple(map(define, [*jaxpr.constvars, *jaxpr.invars]))
     body = tuple(
-        (_operation(eqn), _parameters(eqn), tuple(map(use, eqn.invars)), *map(define, eqn.outvars))
+        (_operation(eqn), parameters(eqn), tuple(map(use, eqn.invars)), *map(define, eqn.outvars))
         for eqn in jaxpr.eqns
     )
     return consts, inputs, body, tuple(map(use, jaxpr.outvars))
@@ -62,7 +62,7 @@ def _operation(eqn: core.JaxprEqn) -> Hashable:
     return primitive, eqn.ctx, None if has_fixed_lowering else current_check()
 
 
-def _parameters(eqn: core.JaxprEqn) -> Hashable:
+def parameters(eqn: core.JaxprEqn) -> Hashable:
     if rule_kind(eqn):  # Only the primal function of a rule is compiled.
         return fingerprint(primal_jaxpr(eqn))
     return tuple((name, _parameter(value)) for name, value in eqn.params.items())
