@@ -40,10 +40,10 @@ class Pieces:
         self._consts, self.pieces = program.consts, split(program.jaxpr, least)
         self.has_run = False
         shared: dict[Any, Any] = {}
-        self._jitted = {
-            piece: shared.setdefault(fingerprint(piece.jaxpr), jit(partial(evaluate, piece.jaxpr)))
-            for piece in self.pieces
-        }
+        self._jitted: dict[Piece, Any] = {}
+        for piece in self.pieces:
+            key = fingerprint(piece.jaxpr, program.x64)
+            self._jitted[piece] = shared.setdefault(key, jit(partial(evaluate, piece.jaxpr)))
 
     def run(self, inputs: Inputs, memo: Memo | None = None) -> Iterator[Outputs]:
         """The outputs of each piece in turn. The next piece runs only when it is asked for."""

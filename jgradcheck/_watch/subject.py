@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import jax
@@ -19,8 +19,9 @@ from jgradcheck._problem.arguments import Arguments, argument_of, is_floating, p
 from jgradcheck._problem.intended import RuleAt, departures
 from jgradcheck._problem.problem import Problem
 from jgradcheck._program.core.features import expanded_sites
+from jgradcheck._program.core.fingerprint import jit_once
 from jgradcheck._program.core.source import Line, bound_name, labelled
-from jgradcheck._program.core.trace import Program
+from jgradcheck._program.core.trace import Program, evaluate
 from jgradcheck._report.results import Cause, Report, Verdict, Witness
 from jgradcheck._run import decisions, report_on
 from jgradcheck._runtime.progress import Meter
@@ -234,12 +235,12 @@ def _outputs_with_gradient(
 ) -> list[bool]:
     """For each output, whether a random cotangent of it alone gives some leaves any gradient."""
     rng, outputs = np.random.default_rng(0), problem.outputs.arrays
-    gradients = jax.jit(lambda *args: derivative(*args)[len(outputs) :])
+    run = jit_once(derivative.structure, partial(evaluate, derivative.jaxpr))
 
     def has_gradient(chosen: int) -> bool:
         seeds = [rng.uniform(0.5, 1, y.shape) * (k == chosen) for k, y in enumerate(outputs)]
         typed = (np.asarray(seed, y.dtype) for seed, y in zip(seeds, outputs, strict=True))
-        found = gradients(*problem.xs, *typed)
+        found = run([*derivative.consts, *problem.xs, *typed])[len(outputs) :]
         return any(np.asarray(found[leaf]).any() for leaf in leaves)
 
     return list(map(has_gradient, range(len(outputs))))

@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from twins import names, normal, sine
+from jax.extend import core
+from jax.interpreters import ad, mlir
+from twins import names, normal, on_host, sine
 
 from jgradcheck import Report, check
 from jgradcheck._evaluate import evaluators, kernel, staged
@@ -125,7 +127,27 @@ def test_a_second_check_of_a_large_input_compiles_nothing(modes, compilations, a
     assert not compilations
 
 
-def test_nor_does_a_second_failure(compilations):
+@pytest.mark.parametrize("by_callback", [False, True])
+def test_a_librarys_primitive_is_compiled_anew_only_if_its_code_changed(by_callback, compilations):
+    primitive = core.Primitive("library_sine")
+    primitive.def_abstract_eval(lambda x: x)
+    primitive.def_impl(lambda x: jax.jit(primitive.bind)(x))
+    ad.defjvp(primitive, lambda t, x: t * jnp.cos(x))
+
+    def verdict_with(factor):
+        def lowered(x):
+            return on_host(lambda y: factor * np.sin(y), x) if by_callback else factor * jnp.sin(x)
+
+        mlir.register_lowering(primitive, mlir.lower_fun(lowered, multiple_results=False))
+        compilations.clear()
+        return check(primitive.bind, x).verdict
+
+    x = normal(3)
+    assert (verdict_with(1), verdict_with(1), bool(compilations)) == ("pass", "pass", by_callback)
+    assert verdict_with(1.5) == "fail"
+
+
+def test_a_second_failure_compiles_nothing(compilations):
     def loss(x):
         return jnp.tanh(sine(1.5)(x)).sum()
 

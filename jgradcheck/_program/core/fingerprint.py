@@ -13,8 +13,9 @@ import numpy as np
 from jax.extend import core
 
 from jgradcheck._program.core.known import OPAQUE, belongs_to_jax, is_known
+from jgradcheck._program.core.primitives import CALLBACKS, expansion, lowered_code
 from jgradcheck._program.core.rules import primal_jaxpr, rule_kind
-from jgradcheck._program.core.walk import is_jaxpr, opened
+from jgradcheck._program.core.walk import is_jaxpr, opened, sites
 from jgradcheck._runtime.scope import current_check
 
 # A check makes up to six executables, and about as many for each rule that it checks alone. So this
@@ -28,8 +29,11 @@ _UNOPTIMISED = {"xla_backend_optimization_level": 0}
 _IN_PLACE = {"xla_cpu_copy_insertion_use_region_analysis": True}
 
 
-def fingerprint(jaxpr: Any) -> Hashable:
-    """A key that is equal only for jaxprs that compile to the same code."""
+def fingerprint(jaxpr: Any, x64: bool) -> Hashable:
+    """A key that is equal only for jaxprs that compile to the same code.
+
+    `x64` says whether it was traced with 64-bit types enabled.
+    """
     consts = tuple(map(_constant, getattr(jaxpr, "consts", ())))
     jaxpr = opened(jaxpr)
     numbers: dict[Any, int] = {}
@@ -43,36 +47,43 @@ def fingerprint(jaxpr: Any) -> Hashable:
 
     inputs = tuple(map(define, [*jaxpr.constvars, *jaxpr.invars]))
     body = tuple(
-        (_operation(eqn), parameters(eqn), tuple(map(use, eqn.invars)), *map(define, eqn.outvars))
+        (operation(eqn, x64), tuple(map(use, eqn.invars)), *map(define, eqn.outvars))
         for eqn in jaxpr.eqns
     )
     return consts, inputs, body, tuple(map(use, jaxpr.outvars))
 
 
-def _operation(eqn: core.JaxprEqn) -> Hashable:
-    """The part of the key that stands for the primitive and the configuration it was traced under.
+def operation(eqn: core.JaxprEqn, x64: bool) -> Hashable:
+    """The part of the key that stands for a primitive, its parameters and its configuration.
 
     A hijax primitive, or a library's own, is lowered by Python code. The user can change that code
-    between two checks while the primitive object stays the same. So the key of such a primitive
-    includes the number of the current check, and its executable is not reused by the next.
+    between two checks while the primitive object stays the same. So we go by what the code gives.
+    Where that cannot be seen, the key holds the number of the check, and the next compiles anew.
     """
     primitive = eqn.primitive
     is_jax_opaque = primitive.name in OPAQUE and belongs_to_jax(primitive)
-    has_fixed_lowering = is_known(primitive) or is_jax_opaque
-    return primitive, eqn.ctx, None if has_fixed_lowering else current_check()
+    if is_known(primitive) or is_jax_opaque:
+        return primitive, eqn.ctx, _parameters(eqn, x64)
+    code = None if belongs_to_jax(primitive) else lowered_code(eqn, x64)
+    implementation = expansion(eqn, x64) if code else None
+    # Only the implementation, and not the code, says which Python function is called back.
+    inside = sites(implementation) if implementation is not None else ()
+    if code is None or ("callback" in code and all(x.name not in CALLBACKS for x in inside)):
+        return primitive, eqn.ctx, _parameters(eqn, x64), current_check()
+    return primitive, eqn.ctx, code, _parameter(implementation, x64)
 
 
-def parameters(eqn: core.JaxprEqn) -> Hashable:
+def _parameters(eqn: core.JaxprEqn, x64: bool) -> Hashable:
     if rule_kind(eqn):  # Only the primal function of a rule is compiled.
-        return fingerprint(primal_jaxpr(eqn))
-    return tuple((name, _parameter(value)) for name, value in eqn.params.items())
+        return fingerprint(primal_jaxpr(eqn), x64)
+    return tuple((name, _parameter(value, x64)) for name, value in eqn.params.items())
 
 
-def _parameter(value: Any) -> Hashable:
+def _parameter(value: Any, x64: bool) -> Hashable:
     if is_jaxpr(value):
-        return fingerprint(value)
+        return fingerprint(value, x64)
     if isinstance(value, tuple | list):
-        return tuple(map(_parameter, value))
+        return tuple(_parameter(item, x64) for item in value)
     try:
         hash(value)
     except TypeError:

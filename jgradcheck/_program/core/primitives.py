@@ -122,20 +122,23 @@ def lowered_roundoff(eqn: core.JaxprEqn, x64: bool) -> float:
     is_familiar = eqn.primitive.name in OPAQUE and belongs_to_jax(eqn.primitive)
     if is_familiar or not any(is_float(var.aval) for var in eqn.outvars):
         return FLOAT64
-    return _lowered_roundoff(eqn, x64, current_check())
+    names = set(_FLOAT_TYPES.findall(lowered_code(eqn, x64) or ""))
+    # The name of a smaller type ends in the bits of its mantissa, as `f8E4M3` does.
+    return max((_ROUNDOFFS.get(x) or 2.0 ** -(int(x[-1]) + 1) for x in names), default=FLOAT64)
+
+
+def lowered_code(eqn: core.JaxprEqn, x64: bool) -> str | None:
+    """The StableHLO of one equation. None if it has no lowering, or none outside its kernel."""
+    return _lowered_code(eqn, x64, current_check())
 
 
 @lru_cache(maxsize=1024)
-def _lowered_roundoff(eqn: core.JaxprEqn, x64: bool, check: int) -> float:
+def _lowered_code(eqn: core.JaxprEqn, x64: bool, check: int) -> str | None:
     primitive, avals = eqn.primitive, [var.aval for var in eqn.invars]
-    # The primitive may have no lowering at all, or none outside its kernel.
-    with enable_x64(x64), eqn.ctx.manager, Attempt(f"lower `{primitive.name}`") as attempt:
-        code = jax.jit(partial(primitive.bind, **eqn.params)).lower(*avals).as_text()
-    if attempt.error is not None:
-        return FLOAT64
-    names = set(_FLOAT_TYPES.findall(code))
-    # The name of a smaller type ends in the bits of its mantissa, as `f8E4M3` does.
-    return max((_ROUNDOFFS.get(x) or 2.0 ** -(int(x[-1]) + 1) for x in names), default=FLOAT64)
+    with enable_x64(x64), eqn.ctx.manager, Attempt(f"lower `{primitive.name}`"):
+        jitted = jax.jit(partial(primitive.bind, **eqn.params), keep_unused=True)
+        return jitted.lower(*avals).as_text()
+    return None
 
 
 def is_opaque(eqn: core.JaxprEqn) -> bool:

@@ -66,7 +66,7 @@ class Program:
     @cached_property
     def structure(self) -> Hashable:
         """A key that is equal for programs that compute the same function of their inputs."""
-        return fingerprint(self.jaxpr)
+        return fingerprint(self.jaxpr, self.x64)
 
     @cached_property
     def pruned(self) -> "Program":

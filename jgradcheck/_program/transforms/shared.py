@@ -15,7 +15,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jgradcheck._program.core.fingerprint import parameters
+from jgradcheck._program.core.fingerprint import operation
 from jgradcheck._program.core.known import is_known
 from jgradcheck._program.core.trace import Program
 from jgradcheck._program.core.walk import bodies, is_float
@@ -28,7 +28,7 @@ _WHILE_TRACING = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 def with_shared_equations(program: Program) -> Program:
     """The same program, to be differentiated. Nothing is remembered beyond this one copy."""
     eqns = program.jaxpr.eqns
-    keys = list(map(_key, eqns))
+    keys = [_key(eqn, program.x64) for eqn in eqns]
     examples = {key: eqn for key, eqn in zip(keys, eqns, strict=True) if key is not None}
     repeats = Counter(keys)
     calls = {key: _as_call(eqn) for key, eqn in examples.items() if repeats[key] >= _MIN_REPEATS}
@@ -38,12 +38,12 @@ def with_shared_equations(program: Program) -> Program:
     return replace(program, jaxpr=program.jaxpr.replace(eqns=shared))
 
 
-def _key(eqn: core.JaxprEqn) -> Hashable:
+def _key(eqn: core.JaxprEqn, x64: bool) -> Hashable:
     """Equal for equations that have the same derivative. None for one that is left as it is."""
     is_elementary = is_known(eqn.primitive) and not bodies(eqn) and not eqn.effects
     if not (is_elementary and all(is_float(var.aval) for var in eqn.outvars)):
         return None
-    return eqn.primitive, eqn.ctx, parameters(eqn), tuple(atom.aval for atom in eqn.invars)
+    return operation(eqn, x64), tuple(atom.aval for atom in eqn.invars)
 
 
 def _as_call(eqn: core.JaxprEqn) -> dict[str, Any]:
