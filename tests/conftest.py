@@ -10,6 +10,9 @@ gc.set_threshold(50_000, 20, 50)
 # For the tests of sharding and of float64 on the host. Everything else runs on the first device.
 jax.config.update("jax_num_cpu_devices", 8)
 
+# Writing the Python stack into the compiler's input takes time, and no test reads it there.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+
 # The tests mostly compile small programs, and these flags save over half of that time. Later
 # versions have dropped the last one, and XLA aborts on a flag that it does not know.
 QUICK_COMPILATION = [
@@ -19,6 +22,16 @@ QUICK_COMPILATION = [
 if jax.__version__.startswith("0.10."):
     QUICK_COMPILATION.append("--xla_cpu_use_fusion_emitters=false")
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILATION))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Hide what earlier modules left in JAX's caches from the passes over all of Python's objects.
+
+    The garbage collector makes such passes, and so does the end of many a check.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

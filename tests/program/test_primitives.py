@@ -46,6 +46,7 @@ def test_every_primitive_that_carries_a_program_is_accounted_for():
     for module in ("pallas", "pallas.tpu", "sparse", "hijax", "compute_on", "xla_metadata"):
         with suppress(ImportError):
             importlib.import_module(f"jax.experimental.{module}")
+    gc.unfreeze()  # `conftest.py` hides the older objects.
     found = (x for x in gc.get_objects() if issubclass(type(x), core.Primitive))
     carriers = {p.name for p in found if known.belongs_to_jax(p) and carries_a_program(p)}
     assert {"scan", "cond", "custom_linear_solve"} <= carriers
