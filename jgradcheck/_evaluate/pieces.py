@@ -1,6 +1,6 @@
 """Run a program piece by piece, making each input only when a piece needs it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -57,7 +57,7 @@ class Pieces:
             if memo is not None and is_unchanged and piece in memo:
                 results = memo[piece]
             else:
-                leaves = {k - first_leaf: None for k in piece.inputs if fixed[k] is None}
+                leaves = [k - first_leaf for k in piece.inputs if fixed[k] is None]
                 with inputs.scope(), interruptible(), memory.refusing_too_large():
                     arrays = {leaf: point[leaf] for leaf in leaves}
                     given = [arrays.get(k - first_leaf, fixed[k]) for k in piece.inputs]
@@ -77,9 +77,9 @@ class Pieces:
             self.has_run |= piece is self.pieces[-1]
             yield dict(zip(piece.outputs, results[len(piece.writes) :], strict=True))
 
-    def results(self, inputs: Inputs, memo: Memo | None = None) -> list[jax.Array]:
+    def results(self, inputs: Inputs) -> list[jax.Array]:
         """All the outputs at once."""
-        return in_order(self.run(inputs, memo))
+        return gathered(self.run(inputs))
 
     def peak_bytes(self) -> int | None:
         """The most that one run needs at once, by the compiler's account. None if it cannot say.
@@ -105,7 +105,7 @@ def _bytes(var: Any) -> int:
     return int(var.aval.size * var.aval.dtype.itemsize)
 
 
-def in_order(parts: Any) -> list[jax.Array]:
+def gathered(parts: Iterable[Outputs]) -> list[jax.Array]:
     outputs = {k: y for part in parts for k, y in part.items()}
     return [outputs[k] for k in range(len(outputs))]
 
@@ -122,7 +122,8 @@ class OnDemand(Sequence[jax.Array]):
 
     def __init__(self, start: Callable[[], Iterator[Outputs]], positions: range) -> None:
         self._start, self._positions = start, positions
-        self._run, self._latest, self._passed = start(), Outputs(), set[int]()
+        self._run: Iterator[Outputs] | None = None
+        self._latest, self._passed = Outputs(), set[int]()
 
     def __len__(self) -> int:
         return len(self._positions)
@@ -132,10 +133,11 @@ class OnDemand(Sequence[jax.Array]):
 
     def output(self, position: int) -> jax.Array:
         """Any output of the program."""
-        if position in self._passed and position not in self._latest:
-            self._run, self._passed = self._start(), set()
         while position not in self._latest:
-            self._latest = {}  # The next piece may need this memory.
-            self._latest = next(self._run)
+            if self._run is None or position in self._passed:
+                self._run, self._passed = self._start(), set()
+            # The next piece may need the memory. And if it raises, this run cannot go on.
+            run, self._run, self._latest = self._run, None, {}
+            self._latest, self._run = next(run), run
             self._passed.update(self._latest)
         return self._latest[position]

@@ -5,7 +5,7 @@ Here the program runs in pieces instead, so that only a few leaves of either exi
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -17,7 +17,7 @@ import numpy as np
 from jgradcheck._evaluate import leafwise, memory
 from jgradcheck._evaluate.evaluator import NUDGE, DerivativeRun, Point
 from jgradcheck._evaluate.leaves import AT_REST, Direction
-from jgradcheck._evaluate.pieces import Inputs, Memo, OnDemand, Outputs, Pieces, in_order
+from jgradcheck._evaluate.pieces import Inputs, Memo, OnDemand, Outputs, Pieces, gathered
 from jgradcheck._evaluate.staged import BATCH, RUNS, Staged
 from jgradcheck._problem.vectors import place, to_host
 from jgradcheck._program.analyses.cost import has_long_kernel
@@ -91,7 +91,7 @@ class Streamed(Staged):
             runs = [pieces.run(self._inputs(self.traces.values, x), self._memo) for x in points]
             by_piece = list(zip(*runs, strict=True))
             self.meter.count(len(runs))
-            yield from map(in_order, zip(*by_piece, strict=True))
+            yield from map(gathered, zip(*by_piece, strict=True))
             del by_piece, runs  # The next batch may need this memory.
 
     def along(self, direction: Direction, steps: np.ndarray) -> np.ndarray:
@@ -160,11 +160,13 @@ class Streamed(Staged):
         gradients = OnDemand(start, range(count, count + len(self.xs)))
         return DerivativeRun(self.outputs, list(map(gradients.output, range(count))), gradients)
 
-    def in_order(self, leaves: Any) -> list[int]:
-        return sorted(leaves, key=self._ranks.get) if self._streams_gradient else list(leaves)
+    def in_order(self, leaves: Iterable[int]) -> list[int]:
+        return (
+            sorted(leaves, key=self._ranks.__getitem__) if self._streams_gradient else list(leaves)
+        )
 
     @cached_property
-    def _ranks(self) -> Any:
+    def _ranks(self) -> dict[int, int]:
         """For each leaf, the position of the piece that gives its gradient."""
         pieces = self.pieces("derivative", self.traces.derivative, self.cotangents(self.weights))
         count = len(self.outputs.arrays)

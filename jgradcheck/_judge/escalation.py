@@ -42,7 +42,7 @@ def _steps_needed(found: Differences) -> Effort:
     if Effort.ALL_STEPS not in found.effort:
         # Finer steps may be rounded away, so they overrule a plain gap only if the noise is known.
         return Effort.CAREFUL if found.is_plainly_wrong else Effort.ALL_STEPS
-    # Among a million ReLUs only the fine steps cross no kink, and the next one is mostly noise.
+    # Among many kinks only the fine steps cross no kink, and the next one is mostly noise.
     return Effort.CLOSE_STEPS if found.in_group else Effort.QUICK
 
 

@@ -115,6 +115,7 @@ class SumSurvey(Survey):
             factors = dict(zip(factors, powers.tolist(), strict=True))
             longer = self._total.steps_to_resolve(allowed.min())
             quick = quick if longer is None else longer
+        if not self._claims_zero:
             quick = between_kinks(quick, self.group.evaluator.kink_count)
         direction = replace(probe.direction, factors=factors)
         probe = replace(probe, group=self.group, direction=direction)
