@@ -88,7 +88,7 @@ class Evaluator(ABC):
         self.linear = problem.values.is_linear
         self._last_pull: tuple[np.ndarray, DerivativeRun] | None = None
         self._distances: dict[tuple[int, Evaluator], Distance] = {}
-        self._tangents: dict[int, np.ndarray] = {}
+        self._tangents: dict[tuple[int, int], np.ndarray] = {}
         self._neighbours: dict[tuple[int, float], Point] = {}
 
     @abstractmethod
@@ -205,9 +205,9 @@ class Evaluator(ABC):
         """Some leaves, in the order in which their gradients are cheapest to ask for."""
         return list(leaves)
 
-    def default_tangent(self, leaf: int) -> Any:
-        """It is to forward mode what `weights` is to reverse mode."""
-        return self.leaves.draw(leaf, [0])
+    def default_tangent(self, leaf: int, draw: int = 0) -> Any:
+        """It is to forward mode what `weights` is to reverse mode. Each `draw` gives another."""
+        return self.leaves.draw(leaf, [5, draw] if draw else [0])
 
     def run(self, point: Point = ()) -> DerivativeRun:
         """The derivative for the default cotangent, or the default tangents of all leaves."""
@@ -240,19 +240,19 @@ class Evaluator(ABC):
             _ = self._outputs_at_point
             vars(self).pop("at_point", None)
 
-    def derivative(self, leaf: int, point: Point = ()) -> np.ndarray:
+    def derivative(self, leaf: int, point: Point = (), draw: int = 0) -> np.ndarray:
         """One leaf's gradient for the default cotangent, or the outputs' tangent for its own."""
         if self.reverse:
             return (self.run(point) if point else self.at_point).gradient(leaf)
-        return np.where(self.weights != 0, self.tangent(leaf, point), 0.0)
+        return np.where(self.weights != 0, self.tangent(leaf, point, draw), 0.0)
 
-    def tangent(self, leaf: int, point: Point = ()) -> np.ndarray:
+    def tangent(self, leaf: int, point: Point = (), draw: int = 0) -> np.ndarray:
         """Forward mode along one leaf's default tangent. It is kept unless the outputs are many."""
-        if not point and leaf in self._tangents:
-            return self._tangents[leaf]
-        tangent = self.push({leaf: self.default_tangent(leaf)}, point).tangent()
+        if not point and (leaf, draw) in self._tangents:
+            return self._tangents[leaf, draw]
+        tangent = self.push({leaf: self.default_tangent(leaf, draw)}, point).tangent()
         if not point and tangent.size * len(self.xs) <= HUGE:
-            self._tangents[leaf] = tangent
+            self._tangents[leaf, draw] = tangent
         return tangent
 
     def distance(self, leaf: int, other: "Evaluator") -> Distance | None:

@@ -99,7 +99,8 @@ def quote(judged: Judged, at: Location, position: int) -> Quotation:
     def quotation(found: _Figures, remark: str = "", **changed: Any) -> Quotation:
         """The same derivative as the user gets it, unless their rounding hides the fault."""
         real = usual if found is at_one else entry.claimed_by(own, found)
-        if not real.differ(least):
+        is_distorted = np.abs(real.claimed - found.claimed).max() > found.gap / 2
+        if is_distorted or not real.differ(least):
             real, remark = found, f"{remark} {_HIDDEN_BY_ROUNDING}".strip()
         return Quotation(entry.output, fields | real.fields() | changed, remark)
 

@@ -82,7 +82,7 @@ def leaf_results(
 def _out_of_budget(left: Sequence[Judged]) -> str:
     subcheck, leaf = left[0].subcheck, left[0].leaf
     note = (
-        f"Diagnosis ran out of its budget of {subcheck.affordable:,} evaluations, so the worst "
+        f"To keep diagnosis near its budget of {subcheck.affordable:,} evaluations, the worst "
         f"entry was not sought in {count(len(left), 'leaf', 'leaves')}."
     )
     is_argument = subcheck.whole and leaf < len(subcheck.base.xs)

@@ -6,10 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from jgradcheck._evaluate.evaluator import Evaluator
+from jgradcheck._evaluate.evaluator import Evaluator, Point
 from jgradcheck._evaluate.leaves import Direction, reals
 from jgradcheck._judge.differences import Location
-from jgradcheck._judge.thresholds import MIN_ERROR_OF_LOST_ENTRY, NOISE_SAFETY_FACTOR
+from jgradcheck._judge.thresholds import (
+    MAX_FREE_ROUNDING,
+    MAX_ROUNDINGS_PER_PASS,
+    MIN_ERROR_OF_LOST_ENTRY,
+    NOISE_SAFETY_FACTOR,
+)
 from jgradcheck._measure.lost_entries import SAMPLES, sample_step
 from jgradcheck._measure.subcheck import Subcheck
 from jgradcheck._numerics.arrays import changes, finite_sizes, norm, rms
@@ -18,6 +23,9 @@ from jgradcheck._problem.vectors import to_vector
 
 # From a step that bfloat16 resolves well to one that float32 does, on any ordinary function.
 _VALUE_STEPS = 2.0 ** -np.arange(3, 11)
+# In forward mode, the slopes of this many outputs do not all come out near zero by chance.
+_OUTPUTS_WITHOUT_CHANCE = 8
+_TANGENTS = 6  # Nor does one output's along this many tangents, but once in 100,000 times.
 
 PlainAutodiff = Callable[[Callable[[Evaluator], float]], Evaluator | None]
 
@@ -48,6 +56,34 @@ class Rounding:
         else:
             self.error = found.gap / (found.size or np.inf)
 
+    def _derivative(self, evaluator: Evaluator, point: Point = ()) -> np.ndarray:
+        return evaluator.derivative(self._leaf, point, self._draw)
+
+    @cached_property
+    def _draw(self) -> int:
+        """In forward mode, the random tangent that the error is measured along.
+
+        With few outputs, the slope along one tangent may be near zero by chance, and any rounding
+        is then large beside it. So if the first shows more than one pass explains, we try several,
+        and take the one whose error is nearest to that of them all together.
+        """
+        own, exact, leaf = self._own, self._exact, self._leaf
+        if own.reverse or own.outputs.size >= _OUTPUTS_WITHOUT_CHANCE:
+            return 0
+
+        def error_and_size(draw: int) -> tuple[float, float]:
+            real, true = (side.derivative(leaf, draw=draw) for side in (own, exact))
+            return _relative(real - true, true), norm(true)
+
+        tried = [error_and_size(0)]
+        usual = max(MAX_ROUNDINGS_PER_PASS * own.flows[leaf].working, MAX_FREE_ROUNDING)
+        if not usual < tried[0][0] < np.inf:
+            return 0
+        errors, sizes = np.array([*tried, *map(error_and_size, range(1, _TANGENTS))]).T
+        if not np.isfinite(errors).all():
+            return int(np.argmax(errors))
+        return int(np.argmin(np.abs(errors - norm(errors * sizes) / norm(sizes))))
+
     @cached_property
     def has_lost_entries(self) -> bool:
         if self._on_device:
@@ -61,7 +97,7 @@ class Rounding:
     @cached_property
     def _exact_and_ignored(self) -> tuple[np.ndarray, np.ndarray]:
         """An infinite input does not move, and an infinite slope is no gradient to be lost."""
-        exact = self._exact.derivative(self._leaf)
+        exact = self._derivative(self._exact)
         ignored = ~np.isfinite(exact) | (self._scale == 0)
         return np.where(ignored, 0.0, exact) if ignored.any() else exact, ignored
 
@@ -76,7 +112,7 @@ class Rounding:
 
     @cached_property
     def _gap(self) -> np.ndarray:
-        return self._distance(self._own.derivative(self._leaf), self._true)
+        return self._distance(self._derivative(self._own), self._true)
 
     @cached_property
     def _lost(self) -> np.ndarray:
@@ -89,7 +125,7 @@ class Rounding:
         emulation = self._evaluators.rounded or self._exact
         spread, lost = np.zeros_like(self._gap), self._lost
         for point in self._exact.neighbours(self._sample_step, SAMPLES):
-            sample = self._distance(emulation.derivative(self._leaf, point), self._true)
+            sample = self._distance(self._derivative(emulation, point), self._true)
             spread = np.maximum(spread, np.where(np.isfinite(sample), sample, self._gap))
             lost = lost & stands_out(self._gap, NOISE_SAFETY_FACTOR * spread, self._scale)
             if not lost.any():
@@ -103,7 +139,10 @@ class Rounding:
         if own.reverse:
             vector, weights = self._scale * signs.astype(np.float32), own.weights
         else:
-            vector, weights = reals(own.default_tangent(leaf)), signs * np.abs(own.weights)
+            vector, weights = (
+                reals(own.default_tangent(leaf, self._draw)),
+                signs * np.abs(own.weights),
+            )
         direction = Direction.of(leaf, vector)
         real, true = (side.sum_along(direction, steps, weights) for side in (own, self._exact))
         errors = np.nan_to_num(np.abs(real / true - 1), nan=np.inf)
@@ -122,7 +161,7 @@ class Rounding:
         """The relative error of another evaluator's derivative, at the point."""
         if (found := self._exact.distance(self._leaf, evaluator)) is not None:
             return found.gap / (found.size or np.inf)
-        return _relative(self._distance(evaluator.derivative(self._leaf), self._true), self._true)
+        return _relative(self._distance(self._derivative(evaluator), self._true), self._true)
 
     @cached_property
     def _baseline(self) -> Evaluator | None:
@@ -138,7 +177,7 @@ class Rounding:
 
         def derivative(evaluator: Evaluator, point: Sequence[Any]) -> np.ndarray:
             placed = [evaluator.leaves.placed(i, to_vector(x)) for i, x in enumerate(point)]
-            return evaluator.derivative(self._leaf, placed)
+            return self._derivative(evaluator, placed)
 
         errors = []
         for point in self._own.neighbours(self._sample_step):
@@ -151,7 +190,7 @@ class Rounding:
         own, gap = self._own, self._gap
         affected = self._lost if self._lost.any() else gap >= rms(gap) / NOISE_SAFETY_FACTOR
         worst = int(np.argmax(np.where(affected, gap * self._scale, -1)))
-        vector = reals(own.default_tangent(self._leaf))
+        vector = reals(own.default_tangent(self._leaf, self._draw))
         if not own.reverse:
             return Location(vector, own.weights, output=worst)
         errors = np.where(affected & (gap > 0), gap / np.abs(self._true), 0)

@@ -123,7 +123,7 @@ class Verifier:
             return report, doubt, remark
         doubt = (
             f"It gives no derivative of {listing(list(dropped.values()))}. That is a fault "
-            "unless those are only for information, as a solver's statistics are."
+            "unless such an output is only for information, as a solver's statistics are."
         )
         return report, doubt, ""
 

@@ -34,6 +34,16 @@ def test_a_factor_is_that_of_the_quoted_output_and_not_of_our_weights(kept, caus
     assert ("0.5 times" in leaf.detail) == bool(kept)
 
 
+@pytest.mark.parametrize(("factor", "in_float64"), [(1.0002, True), (1.5, False)])
+def test_the_quoted_figures_show_the_fault_and_not_the_rounding(factor, in_float64):
+    def loss(w):
+        return jnp.sin(scaled(jnp.exp, factor)(w).astype(jnp.bfloat16)).sum(dtype="f4")
+
+    (leaf,) = check(loss, normal(4)).leaves
+    assert leaf.analytic / leaf.numeric - 1 == pytest.approx(factor - 1, rel=0.5)
+    assert ("from float64" in leaf.detail) == in_float64
+
+
 def test_the_worst_entry_has_both_values():
     x = normal(4, 3)
     report = check(lambda x: {"y": tampered(jnp.sin, lambda g: g.at[2, 1].multiply(1.5))(x)}, x)

@@ -64,3 +64,17 @@ def test_a_tangent_that_underflows_in_one_leaf_shows():
     lossy = through_half(2.0**-40)
     assert (failed(through_half(1.0)), failed(lossy)) == ([], [SUSPECT])
     assert lossy.leaves[SUSPECT].cause is Cause.LOST_IN_DTYPE
+
+
+@pytest.mark.parametrize("tiny", [1.0, 2.0**-40])
+def test_a_slope_that_is_small_by_chance_does_not_make_rounding_look_large(tiny):
+    rule = jax.custom_jvp(lambda x: jnp.sin(x))
+    rule.defjvps(lambda t, _, x: jnp.cos(x) * (t * tiny).astype("f2").astype(t.dtype) / tiny)
+
+    def fn(xs):
+        return jnp.sin(jnp.stack(xs[1:])).sum(dtype="f4") + rule(xs[0]).sum(dtype="f4")
+
+    xs = [normal(16, dtype=jnp.bfloat16, seed=k) for k in range(COUNT)]
+    reports = [check(fn, xs, modes="fwd", seed=seed) for seed in range(3)]
+    assert all(failed(report) == ([] if tiny == 1 else [0]) for report in reports)
+    assert max(leaf.rounding for report in reports for leaf in report.leaves[1:]) < 0.03
