@@ -1,5 +1,7 @@
 """A check works under the user's settings, and the user's code works after a check."""
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -63,3 +65,14 @@ def test_a_toml_file_that_is_nested_too_deeply(setting, tmp_path):
     (tmp_path / "pyproject.toml").write_text(setting)
     with pytest.raises(ValueError, match=r"pyproject\.toml"):
         Settings.nearest(tmp_path)
+
+
+@pytest.mark.parametrize("setting", [gc.disable, gc.enable])
+def test_the_garbage_collector_is_left_as_it_was_even_after_an_error(setting):
+    setting()
+    try:
+        with pytest.raises(ZeroDivisionError):
+            check(lambda x: 1 / 0, 1.0)
+        assert gc.isenabled() == (setting is gc.enable)
+    finally:
+        gc.enable()

@@ -1,5 +1,6 @@
 """Configure JAX, NumPy and warnings as a check needs them, for the length of one call."""
 
+import gc
 import threading
 import warnings
 from collections.abc import Iterator
@@ -67,6 +68,22 @@ def interruptible() -> Iterator[None]:
         if "\nKeyboardInterrupt:" in str(error):
             raise KeyboardInterrupt from None
         raise
+
+
+@contextmanager
+def no_garbage_collection() -> Iterator[None]:
+    """Enter this while tracing, which makes many objects that live only until it ends.
+
+    A collection would take those for long-lived ones, and Python would soon search its whole heap.
+    For a model, that takes a third as long as the tracing.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _InThread:

@@ -15,6 +15,7 @@ from jgradcheck._program.core.fingerprint import fingerprint
 from jgradcheck._program.core.walk import bodies, is_ref, propagate, sites
 from jgradcheck._runtime import conversions
 from jgradcheck._runtime.errors import Attempt, marking_own_bugs
+from jgradcheck._runtime.scope import no_garbage_collection
 from jgradcheck._runtime.x64 import x64_enabled
 
 # A function that takes arrays, one for each leaf, and returns a list of arrays.
@@ -43,7 +44,7 @@ class Program:
             with marking_own_bugs():
                 return list(fn(*xs))
 
-        with conversions.forgotten_on_failure():
+        with conversions.forgotten_on_failure(), no_garbage_collection():
             closed = jax.make_jaxpr(wrapper)(*args)
         jaxpr = closed.jaxpr
         # Walking the jaxpr traces the bodies of hijax calls. That must happen now, while JAX is
