@@ -45,20 +45,19 @@ def main(layers, width, tokens):
     exact, _ = in_pieces(derivative, Widened(False, None))
     emulated, _ = in_pieces(derivative, Rounded(False, None, False, jax.default_backend()))
     copy = 2 * count
-    # Held throughout: the parameters, a byte for each sign of the gradient, and spare leaves.
-    always = copy + count + SPENT_IN_LARGEST_LEAVES * 8 * largest
+    # From then on it holds the parameters, the user's gradient, and a byte for each of its signs.
+    held, spare = 2 * copy + count, SPENT_IN_LARGEST_LEAVES * 8 * largest
+    gradient = own.temp_size_in_bytes + own.output_size_in_bytes
     phases = {
-        "the user's gradient, beside a float64 one that is under way": (
-            own.temp_size_in_bytes + own.output_size_in_bytes + exact
-        ),
-        f"differences, {BATCH} steps at a time": BATCH * values + widest * 4 * largest,
-        "rounding: the user's gradient, a spread for every entry, and two float64 runs": (
-            2 * copy + exact + emulated
+        "the user's gradient, beside a float64 one that is under way": copy + gradient + exact,
+        f"differences, {BATCH} steps at a time": held + BATCH * values + widest * 4 * largest,
+        "rounding, with a spread for every entry and two float64 runs": (
+            held + copy + exact + emulated
         ),
     }
     print(f"One float64 run: {values / 1e9:.1f} GB forward, {exact / 1e9:.1f} GB with its gradient")
     for name, needed in phases.items():
-        total = always + needed
+        total = spare + needed
         print(f"{total / 1e9:5.1f} GB, {'fits' if total <= LIMIT else 'does not fit'}: {name}")
 
 

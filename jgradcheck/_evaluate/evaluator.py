@@ -221,24 +221,14 @@ class Evaluator(ABC):
     def at_point(self) -> DerivativeRun:
         return self.run()
 
-    @cached_property
-    def _outputs_at_point(self) -> Sequence[Any]:
-        return self.at_point.outputs
-
     @property
     def values(self) -> np.ndarray:
         """The outputs at the point, as they come with the derivative."""
-        return self.outputs.pack(self._outputs_at_point)
+        return self.outputs.pack(self.at_point.outputs)
 
     @cached_property
     def finite(self) -> np.ndarray:
         return np.isfinite(self.values)
-
-    def forget_gradient(self) -> None:
-        """On a large input, free its memory. It is computed again if it is needed again."""
-        if self.large:
-            _ = self._outputs_at_point
-            vars(self).pop("at_point", None)
 
     def derivative(self, leaf: int, point: Point = (), draw: int = 0) -> np.ndarray:
         """One leaf's gradient for the default cotangent, or the outputs' tangent for its own."""

@@ -17,7 +17,7 @@ from jgradcheck._problem.vectors import to_host, width
 
 # Up to this many entries, the host does the arithmetic in less time than it takes to compile it.
 LARGE = 2**20
-# Up to this many, a gradient in float64 takes 128 MB at most, which any machine can spare.
+# Up to this many, an array in float64 takes 128 MB at most, so it may be kept to save time.
 HUGE = 2**24
 
 POSITIVE = (np.int8(1), np.int8(1))  # As `signs`, for every entry of a real or complex leaf.

@@ -95,12 +95,11 @@ class Leaves:
         widened: Whether they are in float64, or in the user's dtypes.
         device: Where they are; None for where the arguments are.
         large: Whether arithmetic over them stays on the device.
-        is_huge: Whether a gradient is worth computing again, to save the memory that it takes.
     """
 
     def __init__(self, xs: Sequence[jax.Array], seed: int, *, widened: bool, device: Any) -> None:
         self.xs, self.widened, self.device = xs, widened, device
-        self.large, self.is_huge = is_large(xs), sum(x.size for x in xs) > leafwise.HUGE
+        self.large, self._is_huge = is_large(xs), sum(x.size for x in xs) > leafwise.HUGE
         if self.large and device is not None:  # Every step reads them there.
             self.xs = [jax.device_put(x, device) for x in xs]
         self._seed, self._x64 = seed, widened or x64_enabled()
@@ -146,7 +145,7 @@ class Leaves:
         if not self.widened:
             return self.xs[leaf]
         array = self._unmoved[leaf] if leaf in self._unmoved else self.moved(leaf, None, 0)
-        if keep and not self.is_huge:
+        if keep and not self._is_huge:
             self._unmoved[leaf] = array
         return array
 
@@ -252,6 +251,6 @@ class Leaves:
         """Whether some entry is off by a `share` of itself, and by `floor` times a typical one."""
         x, typical = self.xs[leaf], self.scale_of_zero(leaf)
         least = [floor * size / x.size**0.5 for size in (distance.size, distance.scaled_size)]
-        if distance.gap <= least[0] and distance.scaled_gap <= least[1]:
-            return False  # No entry's gap is larger than the norm of them all.
+        if distance.rules_out_entry(floor, x.size):
+            return False
         return self.sums(leafwise.count_lost, found, true, x, typical, share, least)[0] > 0

@@ -141,7 +141,7 @@ class Streamed(Staged):
 
     @property
     def _streams_gradient(self) -> bool:
-        return self.widened and self.reverse and self.leaves.is_huge
+        return self.widened and self.reverse
 
     def _run_derivative(self, point: Point, seeds: Sequence[Any]) -> DerivativeRun:
         if not self._streams_gradient:

@@ -86,7 +86,11 @@ def quote(judged: Judged, at: Location, position: int) -> Quotation:
     # A wrong formula is sought where it was found, in float64 if possible. A loss to rounding
     # exists only in the user's dtypes.
     tested = own if finding.reason in LOSSES else group.evaluator
-    entry = _Entry(group, tested, at, position)
+    # One entry of a large model changes the outputs so little that the finer half of the steps
+    # gives only noise. Those are for finding out why there is no derivative.
+    is_costly_gap = own.large and group.in_float64 and finding.reason in GAPS
+    steps = group.all_steps[: len(group.all_steps) // 2] if is_costly_gap else group.all_steps
+    entry = _Entry(group, tested, at, position, steps)
     usual = entry.of_output(own, 1.0)
     fields = entry.description() | usual.fields()
     if judged.verdict is not Verdict.FAIL:
@@ -123,22 +127,22 @@ def quote(judged: Judged, at: Location, position: int) -> Quotation:
 class _Entry:
     """Finite differences in one entry of a leaf, and the output that it affects most wrongly."""
 
-    def __init__(self, group: Group, tested: Evaluator, at: Location, position: int) -> None:
-        self._group, self._weights = group, at.weights
+    def __init__(
+        self, group: Group, tested: Evaluator, at: Location, position: int, steps: np.ndarray
+    ) -> None:
+        self._group, self._weights, self._steps = group, at.weights, steps
         self._index, part = divmod(position, group.width)
         self._reals = range(self._index * group.width, (self._index + 1) * group.width)
         tangent = float(at.direction[position]) or 1.0
         self._step = abs(tangent)
         moves = [_unit(group, real, self._step) for real in self._reals]
-        self._values = [group.values(Direction.of(group.leaf, v), group.all_steps) for v in moves]
+        self._values = [group.values(Direction.of(group.leaf, v), self._steps) for v in moves]
         if at.output is None:
-            slope = group.slopes(group.all_steps, self._values[part]).slope
+            slope = group.slopes(self._steps, self._values[part]).slope
             self.output = _worst_output(tested, group.leaf, moves[part], at.weights, slope)
         else:
             self.output = at.output
-        self._slopes = [
-            group.slope_of_output(group.all_steps, v, self.output) for v in self._values
-        ]
+        self._slopes = [group.slope_of_output(self._steps, v, self.output) for v in self._values]
         weight = float(at.weights[self.output]) or 1.0
         self.seed_of_the_check = weight if tested.reverse else tangent
 
@@ -146,7 +150,9 @@ class _Entry:
         """The fields of a result that do not depend on the claimed derivative."""
         group, column = self._group, slice(self.output, self.output + 1)
         moved = (changes(v[:, column], group.evaluator.base[column]) for v in self._values)
-        sides = np.array([_sides(group, *pair) for pair in zip(self._slopes, moved, strict=True)])
+        sides = np.array(
+            [_sides(self._steps, *pair) for pair in zip(self._slopes, moved, strict=True)]
+        )
         return {
             "index": tuple(int(i) for i in np.unravel_index(self._index, group.x.shape)),
             "output": group.evaluator.outputs.name(self.output),
@@ -170,7 +176,7 @@ class _Entry:
         """
         if not evaluator.reverse or np.count_nonzero(self._weights) < 2:
             return
-        slopes = [self._group.slopes(self._group.all_steps, v) for v in self._values]
+        slopes = [self._group.slopes(self._steps, v) for v in self._values]
         sums = (
             {"the sum of the outputs": np.ones(self._weights.size)} if self._weights.all() else {}
         )
@@ -225,18 +231,18 @@ def _worst_output(
     return largest_share(weights.size, gap) or 0
 
 
-def _sides(group: Group, found: Slopes, change: np.ndarray) -> tuple[float, float]:
+def _sides(steps: np.ndarray, found: Slopes, change: np.ndarray) -> tuple[float, float]:
     """The slopes from the left and from the right: infinite at a jump, NaN outside the domain."""
     if not (found.undefined[0] or found.jump[0]):
         half = found.bend[0] / 2 if found.kink[0] else 0.0
         return found.slope[0] - half, found.slope[0] + half
     right, left = np.split(change[:, 0], 2)
-    middle = len(group.all_steps) // 2
+    middle = len(steps) // 2
 
     def slope(side: np.ndarray) -> float:
         # With a finite slope, the change at the finest step is many times smaller than at the
         # middle one. If it is not even halved, the function jumps on this side.
         jumps = side[-1] != 0 and 2 * abs(side[-1]) > abs(side[middle])
-        return np.copysign(np.inf, side[-1]) if jumps else side[middle] / group.all_steps[middle]
+        return np.copysign(np.inf, side[-1]) if jumps else side[middle] / steps[middle]
 
     return slope(-left), slope(right)

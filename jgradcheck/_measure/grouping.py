@@ -18,7 +18,7 @@ from jgradcheck._judge.groups import GroupOutcome, judge_group
 from jgradcheck._measure.coarse import CoarseScreen
 from jgradcheck._measure.group import Group
 from jgradcheck._measure.noise import relative_scatter
-from jgradcheck._measure.probe import Reading, sum_terms
+from jgradcheck._measure.probe import Reading
 from jgradcheck._measure.search import WAYS_TO_SPLIT, suspect_leaves
 from jgradcheck._measure.sum_survey import SumSurvey, WeightedSum, allowed_gap, negligible_gap
 from jgradcheck._numerics.bisection import split
@@ -76,13 +76,16 @@ class Grouping:
         evaluator = self._evaluators.widened
         if evaluator is None or len(leaves := _in_float64(evaluator)) < self._fewest:
             return {}
-        if evaluator.leaves.is_huge:
-            self._evaluators.own.forget_gradient()
         kinked = _at_kinks(evaluator)
         if len(smooth := [leaf for leaf in leaves if leaf not in kinked]) < self._fewest:
             return {}
         total = WeightedSum(Group(evaluator, smooth, self._rtol))
-        sum_terms([total.probe(kind) for kind in (Kind.ALIGNED, Kind.ABSOLUTE)])
+        # A large input's gradient comes a few leaves at a time, so we take all we need of each.
+        for leaf in evaluator.in_order(smooth):
+            for kind in (Kind.ALIGNED, Kind.ABSOLUTE):
+                total.probe(kind).find_share(leaf)
+            if total.weights is evaluator.weights:
+                evaluator.distance(leaf, self._evaluators.own)  # The judge will ask for it.
         strong = {leaf for leaf in smooth if _can_resolve(total, leaf)}
         zeros = [leaf for leaf in smooth if leaf not in strong and _claims_zero(total, leaf)]
         self._settle(total, sorted(strong))

@@ -38,7 +38,7 @@ class LostEntries:
     def _has_any(self, leaf: int) -> bool:
         """False too for a leaf whose distance cannot be found on the device."""
         share, distance = MIN_ERROR_OF_LOST_ENTRY, self._exact.distance(leaf, self._own)
-        if distance is None:
+        if distance is None or distance.rules_out_entry(share, self._own.xs[leaf].size):
             return False
         found, true = self._gradients(leaf)
         return self._exact.leaves.has_entry_beyond(leaf, found, true, distance, share, share)

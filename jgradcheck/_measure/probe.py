@@ -1,6 +1,6 @@
 """The slope of a weighted sum of the outputs along one direction, as claimed and as measured."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -58,10 +58,15 @@ class Probe:
         return self.direction.vector(self.group.leaf)
 
     def claimed(self, leaf: int) -> Claimed:
-        """One leaf's share of the claimed slope."""
+        """One leaf's share of the claimed slope. One pass over the gradient finds all of them."""
         if leaf not in self._claims:
-            sum_terms([self])
+            for each in self.group.evaluator.in_order(self.direction.factors):
+                self.find_share(each)
         return Claimed(*(x * self.direction.factors[leaf] for x in self._claims[leaf]))
+
+    def find_share(self, leaf: int) -> None:
+        if leaf not in self._claims:
+            self._claims[leaf] = self._sum_terms(leaf)
 
     def _sum_terms(self, leaf: int) -> tuple[float, float]:
         evaluator, array = self.group.evaluator, self.direction.array(leaf)
@@ -118,14 +123,6 @@ class Probe:
         curvature = float(curvatures.sum()) if self.is_aligned else by_norm
         negligible = tolerance.negligible(1 if self.is_aligned else entries) * size
         return Comparison(claimed.slope, numeric, bound, size, curvature, noise, negligible)
-
-
-def sum_terms(probes: Sequence[Probe]) -> None:
-    """Find every leaf's share for some probes of the same leaves, in one pass over the gradient."""
-    for leaf in probes[0].group.evaluator.in_order(probes[0].direction.factors):
-        for probe in probes:
-            if leaf not in probe._claims:
-                probe._claims[leaf] = probe._sum_terms(leaf)
 
 
 @dataclass(frozen=True, eq=False)

@@ -62,7 +62,7 @@ class Subcheck:
 
     def in_order(self, leaves: Iterable[int]) -> list[int]:
         """Some leaves, in the order in which they are cheapest to judge."""
-        widened = self.evaluators.widened if self.evaluators.own.leaves.is_huge else None
+        widened = self.evaluators.widened if self.evaluators.own.large else None
         return widened.in_order(leaves) if widened else list(leaves)
 
     @cached_property

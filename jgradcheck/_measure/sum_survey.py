@@ -36,7 +36,6 @@ class WeightedSum:
         self._shares_pushes = can_share_pushes(group)
         self._probes: dict[tuple[Kind, int], Probe] = {}
         if self.weights.size > 1:
-            evaluator.forget_gradient()  # Other weights give another gradient.
             pilots = map(self._pilot, (Kind.RELATIVE, Kind.ABSOLUTE))
             self.weights = equalising(pilots, evaluator.outputs.spans, group.tolerance.relative)
             self.weights *= evaluator.weights

@@ -27,6 +27,11 @@ class Distance:
     def is_within(self, relative: float) -> bool:
         return self.gap <= relative * self.size < math.inf
 
+    def rules_out_entry(self, share: float, entries: int) -> bool:
+        """Whether no entry can be off by a `share` of a typical one, since the whole gap is not."""
+        relative = share / entries**0.5
+        return self.gap <= relative * self.size and self.scaled_gap <= relative * self.scaled_size
+
 
 @dataclass(frozen=True)
 class Comparison:
