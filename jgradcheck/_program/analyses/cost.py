@@ -37,7 +37,8 @@ def affordable_evaluations(program: Program | None) -> int:
     """
     each = _ENTRIES_PER_CALL
     if program is not None:
-        each += sum(footprint(program)) + _ENTRIES_PER_ARRAY * len(program.jaxpr.invars)
+        held, computed = footprint(program)  # What it holds is first widened, and then read.
+        each += 2 * held + computed + _ENTRIES_PER_ARRAY * len(program.jaxpr.invars)
     return max(_MAX_DIAGNOSIS_ENTRIES // each, _MIN_DIAGNOSIS_EVALUATIONS)
 
 
