@@ -141,7 +141,8 @@ class Streamed(Staged):
 
     @property
     def _streams_gradient(self) -> bool:
-        return self.widened and self.reverse
+        """A supplied gradient is kept whole, since its leaves need not come in autodiff's order."""
+        return self.widened and self.reverse and self.setting.problem.claim.author is None
 
     def _run_derivative(self, point: Point, seeds: Sequence[Any]) -> DerivativeRun:
         if not self._streams_gradient:

@@ -62,7 +62,10 @@ class Subcheck:
 
     def in_order(self, leaves: Iterable[int]) -> list[int]:
         """Some leaves, in the order in which they are cheapest to judge."""
-        widened = self.evaluators.widened if self.evaluators.own.large else None
+        if not self.evaluators.own.large:
+            return list(leaves)
+        # A supplied gradient is kept whole, but that of autodiff, to compare it with, is not.
+        widened = (self.autodiff or self).evaluators.widened
         return widened.in_order(leaves) if widened else list(leaves)
 
     @cached_property

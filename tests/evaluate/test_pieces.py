@@ -95,6 +95,19 @@ def test_only_a_few_leaves_are_ever_in_float64(dtype, all_large, most_widened):
     assert 0 < most_widened() <= len(ws) / 3
 
 
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.1, "fail")])
+def test_a_supplied_gradient_takes_no_run_of_autodiff_for_each_leaf(factor, verdict, all_large):
+    loss, ws = chain(jnp.tanh, layers=12, width=4)
+
+    def accumulated(ws):
+        totals = jax.lax.map(lambda k: [k * g for g in jax.grad(loss)(ws)], jnp.full(2, factor))
+        return [total.mean(0) for total in totals]
+
+    report = check(loss, ws, grad=accumulated)
+    assert report.verdict == verdict
+    assert verdict == "fail" or report.evaluations < 20 + len(ws) / 2
+
+
 def test_a_wrong_layer_fails_the_leaves_before_it_and_no_others(all_large):
     activations = iter([jnp.tanh, jnp.tanh, scaled(jnp.tanh, 1.1), jnp.tanh, jnp.tanh])
     report = check(*chain(lambda x: next(activations)(x), layers=5))
