@@ -62,7 +62,7 @@ def sizes(xp: Any, x: Any) -> Sequence[Any]:
     size = xp.abs(x.astype(direction_dtype(x.dtype)))
     usable = (size > 0) & (size < np.inf)
     dtype = jax.dtypes.canonicalize_dtype(np.float64)
-    kind = np.finfo(size.dtype)  # Reading the exponent's bits is ten times quicker than `frexp`.
+    kind = np.finfo(size.dtype)  # Reading the exponent's bits is quicker than `frexp`.
     bits = xp.where(usable, size, size.dtype.type(1)).view(f"int{kind.bits}")
     exponent = (bits >> kind.nmant) - (kind.maxexp - 1)
     largest = xp.max(size, where=usable, initial=0)

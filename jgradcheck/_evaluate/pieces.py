@@ -46,7 +46,11 @@ class Pieces:
             self._jitted[piece] = shared.setdefault(key, jit(partial(evaluate, piece.jaxpr)))
 
     def run(self, inputs: Inputs, memo: Memo | None = None) -> Iterator[Outputs]:
-        """The outputs of each piece in turn. The next piece runs only when it is asked for."""
+        """The outputs of each piece in turn. The next piece runs only when it is asked for.
+
+        Leaves are moved before their piece and not inside it. XLA would otherwise fuse the move
+        into a chain of products, which JAX 0.10 on a CPU runs thirty times slower.
+        """
         point, first_leaf = inputs.point, len(self._consts) + len(inputs.consts)
         fixed = [*self._consts, *inputs.consts, *[None] * len(point), *inputs.seeds]
         moving = point.mask << first_leaf if isinstance(point, Moved) else -1
