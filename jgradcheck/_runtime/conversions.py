@@ -22,15 +22,15 @@ from typing import Any
 import jax
 import numpy as np
 
-# Finding the copies takes a pass over all of Python's objects. So a check ends with that only if
-# one of its traces has set this.
-_any_remembered = threading.Event()
+_noted: list[Any] = []  # The copies in the traces of the checks that are running.
+# Code that ran without a trace leaves copies that only a pass over all of Python's objects finds.
+_has_run_untraced = threading.Event()
 
 
 def note_constants(constants: Iterable[Any]) -> None:
-    """Note whether any of a trace's constants is a conversion that JAX remembers."""
-    if any(type(x) is _converted_type() and weakref.getweakrefcount(x) for x in constants):
-        _any_remembered.set()
+    """Note those of a trace's constants that are conversions which JAX remembers."""
+    kind = _converted_type()
+    _noted.extend(x for x in constants if type(x) is kind and weakref.getweakrefcount(x))
 
 
 @contextmanager
@@ -46,19 +46,24 @@ def forgotten_on_failure() -> Iterator[None]:
     finally:
         if has_failed:
             _forget_all()
-            _any_remembered.set()
+            _has_run_untraced.set()
 
 
 def forget_noted() -> None:
-    """Make JAX forget its conversions, if a trace since the last call has made any."""
-    if _any_remembered.is_set():
-        _any_remembered.clear()
+    """Make JAX forget the conversions that were made since the last call."""
+    copies, _noted[:] = _noted[:], []
+    _forget(copies)
+    if _has_run_untraced.is_set():
+        _has_run_untraced.clear()
         _forget_all()
 
 
 def _forget_all() -> None:
     kind = _converted_type()
-    copies = [x for x in gc.get_referrers(kind) if type(x) is kind] if kind else []
+    _forget([x for x in gc.get_referrers(kind) if type(x) is kind] if kind else [])
+
+
+def _forget(copies: Iterable[Any]) -> None:
     for reference in (each for copy in copies for each in weakref.getweakrefs(copy)):
         # The cache is compiled code. A callback that is written in Python belongs to someone else.
         callback = reference.__callback__ if type(reference) is weakref.ref else None
