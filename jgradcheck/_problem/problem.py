@@ -16,6 +16,7 @@ from jgradcheck._problem.vectors import Layout, from_vector, place, width
 from jgradcheck._program.analyses.dataflow import dataflows
 from jgradcheck._program.core.trace import Flat, Program
 from jgradcheck._program.transforms.hosted import hosted
+from jgradcheck._program.transforms.reused import reused
 from jgradcheck._program.transforms.shared import with_shared_equations
 from jgradcheck._runtime.errors import Attempt
 
@@ -126,20 +127,27 @@ class Problem:
         primal = _traced("the function", self.fn, like) if like else self.program
         if primal is None:
             return None
-        # Autodiff gets the trace and not `fn`, so randomness on the host is drawn only once.
-        supplied = self.claim.author is not None
-        differentiated = primal if supplied else with_shared_equations(primal)
-        claimed = self.claim.derivative(differentiated, mode, len(xs))
-        cotangents = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in primal.outputs]
-        seeds = {"rev": cotangents, "values": []}.get(mode, xs)
         function = self.value_function(mode)
         values = primal if function is self.fn else _traced("the values", function, xs)
-        derivative = values and _traced("the derivative", claimed, [*xs, *seeds])
+        derivative = values and self._derivative(primal, mode, xs)
         if values is None or derivative is None:
             return None
         primals = [primal] if values is primal else [primal, values]
+        supplied = self.claim.author is not None
         flows = dataflows(primals, derivative, len(xs), self.backend, hand_written=supplied)
         return Traces(primal, values, derivative, flows)
+
+    def _derivative(self, primal: Program, mode: str, xs: Sequence[Any]) -> Program | None:
+        """The claim gets the trace and not `fn`, so randomness on the host is drawn only once."""
+        cotangents = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in primal.outputs]
+        args = [*xs, *{"rev": cotangents, "values": []}.get(mode, xs)]
+
+        def traced(program: Program) -> Program | None:
+            return _traced("the derivative", self.claim.derivative(program, mode, len(xs)), args)
+
+        if self.claim.author is not None:
+            return traced(primal)
+        return reused(primal, mode, lambda: traced(with_shared_equations(primal)))
 
     def orders(self, options: Options) -> Iterator["Problem"]:
         """One problem for each order. A higher order checks the derivatives of the one below."""

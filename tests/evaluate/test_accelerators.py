@@ -143,7 +143,7 @@ def test_complex64_products_round_to_tf32(factor, verdict, monkeypatch):
         )
 
     monkeypatch.setattr(Problem, "backend", "gpu")
-    monkeypatch.setattr(fingerprint, "_executables", type(fingerprint._executables)())
+    monkeypatch.setattr(fingerprint, "_kept", type(fingerprint._kept)())
     # No other test has these shapes, so JAX's own caches keep nothing that matters.
     w, z = normal(17, 17, dtype=jnp.complex64) / 16, normal(17, 5, dtype=jnp.complex64)
     with mock.patch.dict(table):

@@ -23,6 +23,7 @@ from jgradcheck._program.core import hijax, primitives
 from jgradcheck._program.core.control_flow import CondParts, WhileParts, platform_branch
 from jgradcheck._program.core.dtypes import narrowest, roundoff, roundoffs
 from jgradcheck._program.core.features import expanded_sites
+from jgradcheck._program.core.fingerprint import kept
 from jgradcheck._program.core.rules import rule_kind
 from jgradcheck._program.core.trace import Flat, Program
 from jgradcheck._program.core.walk import (
@@ -101,6 +102,14 @@ def dataflows(
         backend: Where the user runs it, which decides how products are rounded.
         hand_written: Whether the whole derivative is, so that every leaf lies behind a rule.
     """
+    structures = tuple(program.structure for program in (*primals, derivative))
+    key = "dataflows", structures, count, backend, hand_written
+    return kept(key, lambda: _dataflows(primals, derivative, count, backend, hand_written))
+
+
+def _dataflows(
+    primals: Sequence[Program], derivative: Program, count: int, backend: str, hand_written: bool
+) -> list[Dataflow]:
     # Code that no output needs has no bearing on the tolerance. Examples are the metrics that
     # `has_aux` leaves out, and the target behind a `stop_gradient` that was declared as intended.
     primals, derivative = [program.pruned for program in primals], derivative.pruned

@@ -18,10 +18,10 @@ from jgradcheck._program.core.rules import primal_jaxpr, rule_kind
 from jgradcheck._program.core.walk import is_jaxpr, opened, sites
 from jgradcheck._runtime.scope import current_check
 
-# A check makes up to six executables, and about as many for each rule that it checks alone. So this
-# holds a check with fifteen rules.
-_MAX_EXECUTABLES_KEPT = 96
-_executables: OrderedDict[Hashable, Any] = OrderedDict()
+# A check keeps up to eight executables and analyses, and about as many for each rule that it checks
+# alone. So this holds a check with fifteen rules.
+_MAX_KEPT = 128
+_kept: OrderedDict[Hashable, Any] = OrderedDict()
 
 _UNOPTIMISED = {"xla_backend_optimization_level": 0}
 # Pallas's interpreter writes every block back into its array, even one that the kernel only reads.
@@ -127,8 +127,8 @@ def jit_once(
 
 def kept(key: Hashable, make: Callable[[], Any]) -> Any:
     """What `make` gave for this key, now or earlier. The least recently used is dropped first."""
-    found = _executables.pop(key, None)
-    _executables[key] = found = make() if found is None else found
-    if len(_executables) > _MAX_EXECUTABLES_KEPT:
-        _executables.popitem(last=False)
+    found = _kept.pop(key, None)
+    _kept[key] = found = make() if found is None else found
+    if len(_kept) > _MAX_KEPT:
+        _kept.popitem(last=False)
     return found

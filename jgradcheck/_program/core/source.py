@@ -9,8 +9,9 @@ import linecache
 import os
 import re
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -34,6 +35,7 @@ _COMPARING_FUNCTIONS |= {"maximum", "minimum", "clip", "isclose", "allclose"}
 _JAX_FUNCTIONS = re.compile(
     r"_src.((numpy|scipy|nn|ops).(?!array_methods|ufunc_api|indexing)|lax.linalg)"
 )
+_START_OF_TRACE = "trace_to_jaxpr"  # The names of the functions in which JAX starts one hold this.
 _MAX_QUOTED_EXPRESSION = 60  # Characters. A longer expression would swamp its sentence.
 
 
@@ -201,13 +203,25 @@ def in_jax_library(site: Site) -> bool:
     return any(_JAX_LIBRARIES.search(line.file) for line in frames)
 
 
+def position(site: Site) -> Hashable:
+    """A key that is equal for sites with the same `own_frames`, and is far quicker to make."""
+    return _position(site.eqn.source_info.traceback)
+
+
+@lru_cache(maxsize=1024)  # A model's layers share their tracebacks.
+def _position(traceback: Any) -> Hashable:
+    frames = zip(*traceback.raw_frames(), strict=True) if traceback else ()
+    own = itertools.takewhile(lambda frame: _START_OF_TRACE not in frame[0].co_name, frames)
+    return tuple((x.co_filename, x.co_firstlineno, x.co_linetable, offset) for x, offset in own)
+
+
 def own_frames(site: Site) -> Iterator[Line]:
     """The frames of an equation's traceback, from the innermost to the start of its own trace."""
     # JAX caches the trace of a jitted function. The frames outside that trace are those of
     # whichever call was traced first, which need not be the call that this site belongs to.
     traceback = site.eqn.source_info.traceback
     frames: Any = traceback.frames if traceback else []
-    for frame in itertools.takewhile(lambda f: "trace_to_jaxpr" not in f.function_name, frames):
+    for frame in itertools.takewhile(lambda f: _START_OF_TRACE not in f.function_name, frames):
         if frame.file_name.startswith(_HOOKS):
             continue
         scope = frame.function_name

@@ -67,7 +67,14 @@ class Program:
     @cached_property
     def structure(self) -> Hashable:
         """A key that is equal for programs that compute the same function of their inputs."""
-        return fingerprint(self.jaxpr, self.x64)
+        # A frozen set remembers its hash, which a long tuple would work out again at every use.
+        return frozenset([fingerprint(self.jaxpr, self.x64)])
+
+    def with_consts(self, consts: list[Any]) -> "Program":
+        """The same program, closing over other arrays of the same shapes and dtypes."""
+        other = replace(self, consts=consts)
+        vars(other)["structure"] = self.structure
+        return other
 
     @cached_property
     def pruned(self) -> "Program":
