@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -87,7 +87,7 @@ class Evaluator(ABC):
         self.working_roundoff = max(flow.working for flow in flows)
         self.linear = problem.values.is_linear
         self._last_pull: tuple[np.ndarray, DerivativeRun] | None = None
-        self._distances: dict[tuple[int, Evaluator], Distance] = {}
+        self._distances: dict[tuple[int, Evaluator], Callable[[], Distance]] = {}
         self._tangents: dict[tuple[int, int], np.ndarray] = {}
         self._neighbours: dict[tuple[int, float], Point] = {}
 
@@ -250,13 +250,15 @@ class Evaluator(ABC):
 
         None for a small input, in forward mode, and where some entry is not finite.
         """
-        if not (self.large and self.reverse):
-            return None
-        if (leaf, other) not in self._distances:
+        self.start_distance(leaf, other)
+        found = self._distances.get((leaf, other), lambda: None)()
+        return found if found and np.isfinite(found.gap + found.size) else None
+
+    def start_distance(self, leaf: int, other: "Evaluator") -> None:
+        """Set the device to work on it, while the leaf's gradient is at hand."""
+        if self.large and self.reverse and (leaf, other) not in self._distances:
             gradients = (side.at_point.derivatives[leaf] for side in (other, self))
-            self._distances[leaf, other] = self.leaves.distance(leaf, *gradients)
-        found = self._distances[leaf, other]
-        return found if np.isfinite(found.gap + found.size) else None
+            self._distances[leaf, other] = self.leaves.start_distance(leaf, *gradients)
 
     # The claimed derivative next to the point.
 
@@ -280,7 +282,7 @@ class Evaluator(ABC):
         for point in self.neighbours(NUDGE):
             near = self.run(point).derivatives
             for leaf in self.in_order(range(len(self.xs))):
-                distance = self.leaves.distance(leaf, near[leaf], here[leaf])
+                distance = self.leaves.start_distance(leaf, near[leaf], here[leaf])()
                 furthest[leaf] = np.maximum(furthest[leaf], astuple(distance))
             del near  # The next gradient may need its memory.
         return [Distance(*row) for row in furthest.tolist()]

@@ -1,16 +1,16 @@
 """The leaves of the point at one precision, and directions in which to move them."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import Any
 
 import jax
 import numpy as np
 
 from jgradcheck._evaluate import leafwise
-from jgradcheck._numerics.arrays import MIN_SQUARABLE, signed
+from jgradcheck._numerics.arrays import signed
 from jgradcheck._numerics.comparison import Distance
 from jgradcheck._problem.vectors import from_vector, place, to_host, width
 from jgradcheck._program.interpreters.widen import wide
@@ -78,6 +78,11 @@ class Moved(Sequence[jax.Array]):
         self.leaves.recycle([x for leaf, x in arrays.items() if not self.leaves.holds(leaf, x)])
 
 
+def floats(scalars: Sequence[Any]) -> list[float]:
+    """This waits for the device. Starting all the work first keeps it busy in the meantime."""
+    return [float(to_host(scalar)) for scalar in scalars]
+
+
 def is_large(xs: Sequence[Any]) -> bool:
     return sum(x.size for x in xs) > leafwise.LARGE
 
@@ -105,7 +110,6 @@ class Leaves:
         self._seed, self._x64 = seed, widened or x64_enabled()
         self._unmoved: dict[int, jax.Array] = {}
         self._spent, self._largest = list[jax.Array](), max(x.size for x in xs)
-        self._sizes: dict[int, tuple[float, float]] = {}
         self._zeros: dict[tuple, list[jax.Array]] = {}
 
     @contextmanager
@@ -131,7 +135,7 @@ class Leaves:
 
     def sums(self, fn: Callable[..., Any], *args: Any) -> list[float]:
         """The same for a function that gives scalars."""
-        return [float(to_host(total)) for total in self.apply(fn, *args)]
+        return floats(self.apply(fn, *args))
 
     @property
     def point(self) -> list[jax.Array]:
@@ -198,10 +202,13 @@ class Leaves:
 
     def sizes(self, leaf: int) -> tuple[float, float]:
         """A leaf's typical and largest size. The typical one is about a geometric mean."""
-        if leaf not in self._sizes:
-            exponents, count, largest = self.sums(leafwise.sizes, self.xs[leaf])
-            self._sizes[leaf] = 2.0 ** (exponents / count) if count else 1.0, largest
-        return self._sizes[leaf]
+        exponents, count, largest = self._sizes[leaf]
+        return 2.0 ** (exponents / count) if count else 1.0, largest
+
+    @cached_property
+    def _sizes(self) -> list[list[float]]:
+        started = [self.apply(leafwise.sizes, x) for x in self.xs]
+        return list(map(floats, started))
 
     def scale_of_zero(self, leaf: int) -> float:
         """A zero beside 1e8 may be in other units, so only absolute steps take it that far."""
@@ -239,11 +246,10 @@ class Leaves:
         drawn = self.apply(leafwise.drawn, x, key, typical, least, weight, signs)
         return drawn if self.large else reals(drawn)
 
-    def distance(self, leaf: int, found: Any, true: Any) -> Distance:
-        """Between two gradients of a leaf, of which `true` is in these dtypes."""
-        entries = self.xs[leaf], self.scale_of_zero(leaf)
-        *squares, total = self.sums(leafwise.distances, found, true, *entries)
-        return Distance(*(math.nan if 0 < total < MIN_SQUARABLE else x**0.5 for x in squares))
+    def start_distance(self, leaf: int, found: Any, true: Any) -> Callable[[], Distance]:
+        """Between two gradients of a leaf, of which `true` is in these dtypes. Call it to wait."""
+        sums = self.apply(leafwise.distances, found, true, self.xs[leaf], self.scale_of_zero(leaf))
+        return cache(lambda: Distance.of_squares(*floats(sums)))
 
     def has_entry_beyond(
         self, leaf: int, found: Any, true: Any, distance: Distance, share: float, floor: float

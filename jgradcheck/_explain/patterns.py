@@ -182,7 +182,7 @@ def _rearrangements(search: FaultSearch) -> Iterator[tuple[Cause, Undo]]:
     """The conjugates and transposes that the shapes and dtypes allow, each with its undoing."""
     group = search.group
     shape, outputs = group.x.shape, group.evaluator.outputs
-    mirror_in = np.resize([1.0, -1.0] if group.width == 2 else [1.0], search.direction.size)
+    mirror_in = np.tile([1.0, -1.0][: group.width], group.x.size)
     mirror_out = np.ones(outputs.size)
     for array, span in zip(outputs.arrays, outputs.spans, strict=True):
         if np.issubdtype(array.dtype, np.complexfloating):

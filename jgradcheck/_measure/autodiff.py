@@ -34,7 +34,7 @@ class AgainstAutodiff(ProbesAlone):
         self._real = own, autodiff.subcheck.evaluators.own
         self._weights = WeightedSum(autodiff.group).weights  # So that small outputs count too.
         self._arrays = [side.pulled(self._weights).derivatives[self._leaf] for side in self._exact]
-        self._distance = self._exact[1].leaves.distance(self._leaf, *self._arrays)
+        self._distance = self._exact[1].leaves.start_distance(self._leaf, *self._arrays)()
         # Beyond its tolerance, autodiff's sensitivity is how closely differences confirmed it.
         self._accuracy = max(autodiff.finding.sensitivity - autodiff.group.tolerance.relative, 0.0)
         # An entry that is under this share of a typical one may be nothing but cancellation.

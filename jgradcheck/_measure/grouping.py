@@ -83,9 +83,9 @@ class Grouping:
         # A large input's gradient comes a few leaves at a time, so we take all we need of each.
         for leaf in evaluator.in_order(smooth):
             for kind in (Kind.ALIGNED, Kind.ABSOLUTE):
-                total.probe(kind).find_share(leaf)
+                total.probe(kind).start_share(leaf)
             if total.weights is evaluator.weights:
-                evaluator.distance(leaf, self._evaluators.own)  # The judge will ask for it.
+                evaluator.start_distance(leaf, self._evaluators.own)  # The judge will ask for it.
         strong = {leaf for leaf in smooth if _can_resolve(total, leaf)}
         zeros = [leaf for leaf in smooth if leaf not in strong and _claims_zero(total, leaf)]
         self._settle(total, sorted(strong))

@@ -1,13 +1,14 @@
 """The slope of a weighted sum of the outputs along one direction, as claimed and as measured."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from jgradcheck._evaluate import leafwise
-from jgradcheck._evaluate.leaves import Direction, reals
+from jgradcheck._evaluate.leaves import Direction, floats, reals
 from jgradcheck._judge.differences import Kind
 from jgradcheck._judge.thresholds import NOISE_SAFETY_FACTOR
 from jgradcheck._measure.group import Group
@@ -37,6 +38,7 @@ class Probe:
     weights: np.ndarray
     kind: Kind = Kind.RELATIVE
     _claims: dict[int, tuple[float, float]] = field(default_factory=dict)
+    _started: dict[int, Sequence[Any]] = field(default_factory=dict)
     _changes: dict[tuple, dict[float, float]] = field(default_factory=dict)
 
     @staticmethod
@@ -59,24 +61,30 @@ class Probe:
 
     def claimed(self, leaf: int) -> Claimed:
         """One leaf's share of the claimed slope. One pass over the gradient finds all of them."""
-        if leaf not in self._claims:
+        if leaf not in self._claims and leaf not in self._started:
             for each in self.group.evaluator.in_order(self.direction.factors):
-                self.find_share(each)
+                self.start_share(each)
+        if leaf in self._started:
+            total, squares = floats(self._started.pop(leaf))
+            is_in_range = total == 0 or MIN_SQUARABLE < squares**0.5 < MAX_SQUARABLE
+            self._claims[leaf] = (total, squares**0.5) if is_in_range else self._sum_terms(leaf)
         return Claimed(*(x * self.direction.factors[leaf] for x in self._claims[leaf]))
 
-    def find_share(self, leaf: int) -> None:
-        if leaf not in self._claims:
+    def start_share(self, leaf: int) -> None:
+        """Find it, or for a large input set the device to work on it."""
+        evaluator = self.group.evaluator
+        if leaf in self._claims or leaf in self._started:
+            return
+        if evaluator.reverse and evaluator.large:
+            vector = evaluator.leaves.as_direction(leaf, self.direction.array(leaf))
+            gradient = evaluator.pulled(self.weights).derivatives[leaf]
+            self._started[leaf] = evaluator.leaves.apply(leafwise.terms, gradient, vector)
+        else:
             self._claims[leaf] = self._sum_terms(leaf)
 
     def _sum_terms(self, leaf: int) -> tuple[float, float]:
         evaluator, array = self.group.evaluator, self.direction.array(leaf)
-        if evaluator.reverse and not isinstance(array, np.ndarray):  # Both are on the device.
-            gradient = evaluator.pulled(self.weights).derivatives[leaf]
-            total, squares = evaluator.leaves.sums(leafwise.terms, gradient, array)
-            if total == 0 or MIN_SQUARABLE < squares**0.5 < MAX_SQUARABLE:
-                return total, squares**0.5
-            array = reals(array)
-        terms = evaluator.terms(leaf, array, self.weights)
+        terms = evaluator.terms(leaf, reals(array) if evaluator.reverse else array, self.weights)
         return float(terms.sum()), norm(terms)
 
     @cached_property

@@ -118,10 +118,23 @@ class SumSurvey(Survey):
             quick = between_kinks(quick, self.group.evaluator.kink_count)
         direction = replace(probe.direction, factors=factors)
         probe = replace(probe, group=self.group, direction=direction)
+        if self.group.evaluator.large and not self.effort:  # A small input's steps run as a batch.
+            reading = probe.measure(quick[:-1])
+            if self._needs_no_finer_step(reading, quick[-1]):
+                return reading
         reading = probe.measure(self._steps(quick))
         if Effort.CLOSE_STEPS in self.effort:
             return probe.measure(reading.best_steps[0] / 2.0 ** np.arange(MIN_STEPS))
         return reading
+
+    def _needs_no_finer_step(self, reading: Reading, step: float) -> bool:
+        """Whether it agrees, so sharply that the rounding at a finer `step` leaves little to gain.
+
+        That step could then not even halve the smallest gap that we would notice.
+        """
+        found, least_bound = self._comparison(reading), self._total.noise / step
+        noticed, at_best = (bound + found.negligible for bound in (found.bound, least_bound))
+        return found.gap <= noticed <= 2 * at_best and not reading.slopes.nondifferentiable[0]
 
     def _comparison(self, reading: Reading) -> Comparison:
         probe, leaves = reading.probe, self.group.leaves

@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
-from jgradcheck._numerics.arrays import norm, rms
+from jgradcheck._numerics.arrays import MIN_SQUARABLE, norm, rms
 
 # A gap over this many times the measured slope is quoted as a share of the claimed one instead.
 _MAX_QUOTED_ERROR = 1e6
@@ -23,6 +23,12 @@ class Distance:
     size: float
     scaled_gap: float
     scaled_size: float
+
+    @staticmethod
+    def of_squares(*sums: float) -> "Distance":
+        """From the four sums of squares, and then a plain sum that shows if those underflowed."""
+        *squares, total = sums
+        return Distance(*(math.nan if 0 < total < MIN_SQUARABLE else x**0.5 for x in squares))
 
     def is_within(self, relative: float) -> bool:
         return self.gap <= relative * self.size < math.inf
