@@ -29,7 +29,7 @@ def in_pieces(program, interpreter):
         avals = [interpreter.aval(var.aval) for var in program.jaxpr.invars]
         flat = Program.trace(lambda *args: interpreter(program.jaxpr, args), avals).pruned
         pieces = Pieces(flat, ENTRIES_PER_PIECE, jax.jit)
-        return pieces.peak_bytes(), max(len(piece.inputs) for piece in pieces.pieces)
+        return pieces.peak_bytes, max(len(piece.inputs) for piece in pieces.pieces)
 
 
 def main(layers, width, tokens):

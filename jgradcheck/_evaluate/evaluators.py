@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jgradcheck._evaluate.batched import Batched
 from jgradcheck._evaluate.eager import Eager
 from jgradcheck._evaluate.evaluator import Evaluator, Setting
 from jgradcheck._evaluate.leaves import is_large
@@ -78,7 +79,7 @@ class Evaluators:
         weights = _default_weights(options.seed, problem.outputs.size)
         self._setting = Setting(problem, mode, options, meter, weights, leaves)
         self._early_widened: Evaluator | Exception | None = None
-        self._staged = Streamed if is_large(problem.xs) else Staged
+        self._staged = Streamed if is_large(problem.xs) else Batched
 
     @cached_property
     def traces(self) -> Traces | None:

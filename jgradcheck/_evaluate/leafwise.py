@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jgradcheck._numerics.arrays import rms
 from jgradcheck._problem.vectors import to_host, width
 
 # Up to this many entries, the host does the arithmetic in less time than it takes to compile it.
@@ -130,6 +131,16 @@ def count_lost(
     return _sums(xp, counted.astype(gap.dtype))
 
 
+def stands_out(xp: Any, gap: Any, allowed: Any, scales: Any) -> Any:
+    """The entries whose gap exceeds both their own allowance and the leaf's typical one.
+
+    The second test leaves out minor entries. It is made on the gaps as they are, and also on their
+    effect for a relative change of the input.
+    """
+    is_major = (gap > _rms(xp, allowed)) | (gap * scales > _rms(xp, allowed * scales))
+    return (gap > allowed) & is_major
+
+
 def lost_beyond_spread(
     xp: Any,
     found: Any,
@@ -149,12 +160,8 @@ def lost_beyond_spread(
     gap, moved = xp.abs(found.astype(true.dtype) - true), xp.abs(sample - true)
     spread = xp.maximum(spread.astype(gap.dtype), xp.where(xp.isfinite(moved), moved, gap))
     scales = scale(xp, x, typical, 0.0)
-
-    def stands_out(allowed: Any) -> Any:
-        least, least_effect = (xp.sqrt(xp.mean(y**2)) for y in (allowed, allowed * scales))
-        return (gap > allowed) & ((gap > least) | (gap * scales > least_effect))
-
-    counted = stands_out(share * xp.abs(true)) & stands_out(safety * spread)
+    counted = stands_out(xp, gap, share * xp.abs(true), scales)
+    counted &= stands_out(xp, gap, safety * spread, scales)
     # A rough figure will do, and it should take no more memory than the leaf.
     return spread.astype(jnp.bfloat16 if x.dtype.itemsize <= 2 else scales.dtype), counted.sum()
 
@@ -185,6 +192,10 @@ def _signed(xp: Any, x: Any, key: Any, part: int) -> Any:
 
 def _reals(x: Any) -> list[Any]:
     return [x.real, x.imag] if width(x.dtype) == 2 else [x]
+
+
+def _rms(xp: Any, x: Any) -> Any:
+    return rms(x.ravel()) if xp is np else xp.sqrt(xp.mean(x**2))
 
 
 def _sums(xp: Any, *arrays: Any) -> Sequence[Any]:

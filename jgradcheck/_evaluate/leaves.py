@@ -252,11 +252,15 @@ class Leaves:
         return cache(lambda: Distance.of_squares(*floats(sums)))
 
     def has_entry_beyond(
-        self, leaf: int, found: Any, true: Any, distance: Distance, share: float, floor: float
+        self, leaf: int, gradients: Iterable[Any], distance: Distance, share: float, floor: float
     ) -> bool:
-        """Whether some entry is off by a `share` of itself, and by `floor` times a typical one."""
+        """Whether some entry is off by a `share` of itself, and by `floor` times a typical one.
+
+        `gradients` gives the one that was found and then the true one. They are taken only if
+        their `distance` leaves the question open, since that may cost a run.
+        """
         x, typical = self.xs[leaf], self.scale_of_zero(leaf)
         least = [floor * size / x.size**0.5 for size in (distance.size, distance.scaled_size)]
         if distance.rules_out_entry(floor, x.size):
             return False
-        return self.sums(leafwise.count_lost, found, true, x, typical, share, least)[0] > 0
+        return self.sums(leafwise.count_lost, *gradients, x, typical, share, least)[0] > 0

@@ -51,17 +51,19 @@ def batch_size(
     while size > 1 and size * estimate > useful:
         size //= 2
     while size * estimate * _ESTIMATE_SLACK > allowed:
-        analysis = compiled(size).memory_analysis()
-        if analysis is None:  # Some backends cannot say, and then the estimate is all that we have.
-            needed = size * estimate
-        else:
-            needed = analysis.temp_size_in_bytes + analysis.output_size_in_bytes
+        needed = bytes_to_run(compiled(size), default=size * estimate)
         if needed <= allowed:
             break
         if size == 1:
             require_fit(needed, allowed)
         size //= 2
     return size
+
+
+def bytes_to_run(compiled: Any, default: int) -> int:
+    """What a program needs beyond its inputs. Some backends cannot say, and get the `default`."""
+    found = compiled.memory_analysis()
+    return found.temp_size_in_bytes + found.output_size_in_bytes if found else default
 
 
 class TooLargeError(ValueError):

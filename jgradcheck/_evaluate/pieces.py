@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from jgradcheck._evaluate import memory
 from jgradcheck._evaluate.leaves import Moved
 from jgradcheck._program.core.fingerprint import fingerprint
 from jgradcheck._program.core.trace import Program, evaluate
-from jgradcheck._program.transforms.split import Piece, split
+from jgradcheck._program.transforms.split import Piece, into_pieces
 from jgradcheck._runtime.scope import interruptible
 
 Outputs = dict[int, jax.Array]  # By their position among the program's outputs.
@@ -37,7 +37,7 @@ class Pieces:
     """
 
     def __init__(self, program: Program, least: float, jit: Callable[[Any], Any]) -> None:
-        self._consts, self.pieces = program.consts, split(program.jaxpr, least)
+        self._consts, self.pieces = program.consts, into_pieces(program.jaxpr, least)
         self.has_run = False
         shared: dict[Any, Any] = {}
         self._jitted: dict[Piece, Any] = {}
@@ -85,18 +85,17 @@ class Pieces:
         """All the outputs at once."""
         return gathered(self.run(inputs))
 
-    def peak_bytes(self) -> int | None:
-        """The most that one run needs at once, by the compiler's account. None if it cannot say.
+    @cached_property
+    def peak_bytes(self) -> int:
+        """The most that one run needs at once, by the compiler's account.
 
         It counts the inputs of the piece that runs, the values in between, and no other input.
         """
         peak, alive, needs = 0, dict[Any, int](), dict[Any, int]()
         for piece in self.pieces:
             if (jitted := self._jitted[piece]) not in needs:
-                avals = [var.aval for var in piece.jaxpr.invars]
-                if (found := jitted.lower(avals).compile().memory_analysis()) is None:
-                    return None
-                needs[jitted] = found.temp_size_in_bytes + found.output_size_in_bytes
+                compiled = jitted.lower([var.aval for var in piece.jaxpr.invars]).compile()
+                needs[jitted] = memory.bytes_to_run(compiled, default=0)
             given = sum(map(_bytes, piece.jaxpr.invars[: len(piece.inputs)]))
             peak = max(peak, sum(alive.values()) + given + needs[jitted])
             alive |= {var: _bytes(var) for var in piece.writes}

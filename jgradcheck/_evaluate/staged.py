@@ -1,6 +1,7 @@
-"""The evaluator of a traced function: a few compiled programs, whatever the number of leaves."""
+"""What the evaluators of a traced function share, whether its input is small or large."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Hashable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,7 +10,6 @@ import numpy as np
 
 from jgradcheck._evaluate.evaluator import Evaluator, Point, Setting
 from jgradcheck._evaluate.kernel import Kernel, Single
-from jgradcheck._evaluate.leafwise import direction_dtype
 from jgradcheck._evaluate.leaves import Direction
 from jgradcheck._numerics.arrays import finite_sizes
 from jgradcheck._numerics.dataflow import FLOAT64
@@ -33,7 +33,10 @@ _NOISE_STEPS = 2.0**-36 * np.arange(1, BATCH + 1)
 
 
 class Staged(Evaluator):
-    """Runs traces through an interpreter. In the user's dtypes, the derivative is simply jitted."""
+    """Runs traces through an interpreter. In the user's dtypes, the derivative is simply jitted.
+
+    `Batched` does that for a small input, and `Streamed` for a large one.
+    """
 
     def __init__(self, setting: Setting, traces: Traces, interpreter: Interpreter, device: Any):
         widened = isinstance(interpreter, Widened)
@@ -41,7 +44,7 @@ class Staged(Evaluator):
         self.traces, self.interpreter = traces, interpreter
         self.runs_on = device or self.xs[0].addressable_shards[0].device
         self._consts: dict[Program, list[Any]] = {}
-        self._jitted: dict[str, Any] = {}
+        self._programs: dict[str, Any] = {}  # What a subclass has compiled, by its role.
 
     def with_interpreter(self, kind: type[Widened], *options: Any) -> "Staged | None":
         if not isinstance(exact := self.interpreter, Widened):
@@ -87,40 +90,9 @@ class Staged(Evaluator):
 
     # The values.
 
-    @cached_property
-    def step_kernel(self) -> Kernel:
-        """It moves the leaves itself, so that one batch holds several steps."""
-        program = self.traces.values
-        single = partial(_stepped, self.interpreter, program.jaxpr)
-        batch = 1 if has_long_kernel(program) else BATCH
-        brief = self._is_brief(program, RUNS * len(self.xs))
-        return self.kernel(single, "along", program, batch, footprint(program)[0], brief)
-
-    def _batches(self, direction: Direction, steps: np.ndarray) -> Iterator[tuple[int, list[Any]]]:
-        """The values after each step, as `Kernel` gives them. Call this inside `scope`."""
-        leaves, dtypes = self.leaves, [direction_dtype(x.dtype) for x in self.xs]
-        scaled = {leaf: direction.array(leaf) * k for leaf, k in direction.factors.items()}
-        shared = self.consts(self.traces.values), leaves.point, leaves.with_zeros(scaled, dtypes)
-        return self.step_kernel(shared, [steps.astype(np.float32)], self.meter)
-
     def rows(self, count: int, outputs: Sequence[Any]) -> np.ndarray:
         """The first `count` rows of a kernel's batch, on the host."""
         return self.outputs.pack_rows([to_host(y)[:count] for y in outputs], count)
-
-    def along(self, direction: Direction, steps: np.ndarray) -> np.ndarray:
-        values, done = np.empty((len(steps), self.outputs.size)), 0
-        with self.scope():
-            for count, outputs in self._batches(direction, steps):
-                values[done : done + count] = self.rows(count, outputs)
-                done += count
-                del outputs  # The next batch may need this memory.
-        return values
-
-    def sum_along(self, direction: Direction, steps: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """Each batch is summed as it comes."""
-        with self.scope():
-            batches = (self.rows(*batch) for batch in self._batches(direction, steps))
-            return np.concatenate([self.weighted_changes(rows, weights) for rows in batches])
 
     def independent_outputs(self, leaves: Sequence[int]) -> list[slice]:
         moving = union([1 << leaf for leaf in leaves])
@@ -152,23 +124,17 @@ class Staged(Evaluator):
         is_piecewise = any(flow.piecewise for flow in self.flows) and not self.linear
         return kink_count(self.traces.derivative) if is_piecewise else 0
 
-    def _call(self) -> Sequence[Any]:
-        return self._interpret("values", self.traces.primal, self.leaves.point)
-
     # The claimed derivative.
 
-    def _differentiate(self, point: Point, seeds: Sequence[Any]) -> Sequence[Any]:
-        point = point or self.leaves.point
-        if self.widened:
-            return self._interpret("derivative", self.traces.derivative, [*point, *seeds])
-        return self._users_derivative([*self.consts(self.traces.derivative), *point, *seeds])
+    @abstractmethod
+    def _differentiate_widened(self, point: Point, seeds: Sequence[Any]) -> Sequence[Any]:
+        """As `_differentiate`, in float64."""
 
-    def _interpret(self, role: str, program: Program, args: Sequence[Any]) -> Sequence[Any]:
-        if role not in self._jitted:
-            run, brief = partial(self.interpreter, program.jaxpr), self._is_brief(program, RUNS)
-            key, in_place = self._key(role, program), has_long_kernel(program)
-            self._jitted[role] = jit_once(key, run, brief=brief, in_place=in_place)
-        return self._jitted[role]([*self.consts(program), *args])
+    def _differentiate(self, point: Point, seeds: Sequence[Any]) -> Sequence[Any]:
+        if self.widened:
+            return self._differentiate_widened(point, seeds)
+        consts = self.consts(self.traces.derivative)
+        return self._users_derivative([*consts, *(point or self.leaves.point), *seeds])
 
     @cached_property
     def _users_derivative(self) -> Any:
@@ -186,14 +152,3 @@ class Staged(Evaluator):
         with Attempt("compile the derivative") as attempt:
             self._users_derivative.lower(avals).compile()
         return attempt.error is None
-
-
-def _stepped(interpreter: Interpreter, jaxpr: Any, shared: Any, row: Any) -> list[Any]:
-    consts, point, directions = shared
-
-    def move(x: Any, direction: Any) -> Any:
-        dtype = direction_dtype(x.dtype)
-        step = jax.lax.convert_element_type(row[0], dtype)
-        return (x.astype(dtype) + step * direction.astype(dtype)).astype(x.dtype)
-
-    return interpreter(jaxpr, [*consts, *map(move, point, directions)])

@@ -36,7 +36,6 @@ class Streamed(Staged):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._pieces: dict[str, Pieces] = {}
         self._memo: Memo = {}
         self._device_weights: tuple[np.ndarray, list[Any]] | None = None
 
@@ -57,10 +56,10 @@ class Streamed(Staged):
             least = ENTRIES_PER_PIECE if self.widened else math.inf
             return Pieces(traced, least, partial(jit_with, brief=brief, in_place=in_place))
 
-        if role not in self._pieces:
+        if role not in self._programs:
             key = self._key(("pieces", role, self.device, ENTRIES_PER_PIECE), program)
-            self._pieces[role] = kept(key, build)
-        return self._pieces[role]
+            self._programs[role] = kept(key, build)
+        return self._programs[role]
 
     def _inputs(self, program: Program, point: Point = (), seeds: Sequence[Any] = ()) -> Inputs:
         return Inputs(self.consts(program), point or self.leaves.at(AT_REST, 0), seeds, self.scope)
@@ -72,7 +71,7 @@ class Streamed(Staged):
         pieces = self.pieces("along", self.traces.values)
         if (allowed := self.setting.options.max_memory) is not None:
             with self.scope():
-                memory.require_fit(pieces.peak_bytes() or 0, allowed)
+                memory.require_fit(pieces.peak_bytes, allowed)
         return pieces
 
     def _outputs_along(self, direction: Direction, steps: np.ndarray) -> Iterator[list[Any]]:
@@ -133,9 +132,7 @@ class Streamed(Staged):
         """The pieces widen a tangent where they use it, as they do any other input."""
         return leafwise.direction_dtype(dtype) if self.widened else dtype
 
-    def _differentiate(self, point: Point, seeds: Sequence[Any]) -> Sequence[Any]:
-        if not self.widened:
-            return super()._differentiate(point, seeds)
+    def _differentiate_widened(self, point: Point, seeds: Sequence[Any]) -> Sequence[Any]:
         pieces = self.pieces("derivative", self.traces.derivative, seeds)
         return pieces.results(self._inputs(self.traces.derivative, point, seeds))
 
@@ -162,9 +159,9 @@ class Streamed(Staged):
         return DerivativeRun(self.outputs, list(map(gradients.output, range(count))), gradients)
 
     def in_order(self, leaves: Iterable[int]) -> list[int]:
-        return (
-            sorted(leaves, key=self._ranks.__getitem__) if self._streams_gradient else list(leaves)
-        )
+        if not self._streams_gradient:
+            return list(leaves)
+        return sorted(leaves, key=self._ranks.__getitem__)
 
     @cached_property
     def _ranks(self) -> dict[int, int]:

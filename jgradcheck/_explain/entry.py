@@ -193,7 +193,7 @@ class _Entry:
 
     def _claimed(self, evaluator: Evaluator, weights: np.ndarray, tangent: float) -> np.ndarray:
         leaf = self._group.leaf
-        if evaluator.reverse:  # Unlike `terms`, `pull` does not keep the whole gradient in memory.
+        if evaluator.reverse:
             return np.array(evaluator.pull(weights).gradient(leaf)[list(self._reals)], float)
         moves = (_unit(self._group, real, tangent) for real in self._reals)
         return np.array([evaluator.terms(leaf, move, weights).sum() for move in moves])

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from jgradcheck._measure.rules import Decide
 from jgradcheck._measure.subcheck import Subcheck
+from jgradcheck._program.analyses.cost import evaluations_for_culprit
 from jgradcheck._program.core.trace import Flat
 from jgradcheck._program.core.walk import Site
 from jgradcheck._report.results import Verdict
@@ -14,10 +15,6 @@ from jgradcheck._runtime.errors import Attempt
 
 T = TypeVar("T")
 
-# The experiments may take this many times the evaluations that go into finding the worst entries,
-# because a culprit tells the user more than an entry does.
-_BUDGET_FACTOR = 4
-_MIN_AFFORDABLE = 300  # However costly the function is, some dozens of copies may be checked.
 _EVALUATIONS_PER_COPY = 32  # For the progress bar: about what the check of one copy takes.
 
 
@@ -30,7 +27,7 @@ class Experiments:
 
     def __init__(self, subcheck: Subcheck, decide: Decide) -> None:
         self._subcheck, self._decide = subcheck, decide
-        budget = _BUDGET_FACTOR * max(subcheck.affordable, _MIN_AFFORDABLE)
+        budget = evaluations_for_culprit(subcheck.affordable)
         self._last_evaluation = subcheck.meter.evaluations + budget
         self.out_of_budget = False
 

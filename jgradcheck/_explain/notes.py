@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from jgradcheck._evaluate.batched import Batched
 from jgradcheck._evaluate.evaluators import Evaluators
-from jgradcheck._evaluate.staged import Staged
 from jgradcheck._explain import origins
 from jgradcheck._judge.findings import Doubt
 from jgradcheck._measure.judged import Judged
@@ -78,7 +78,7 @@ def of_evaluators(evaluators: Evaluators) -> Iterator[str]:
     if evaluators.widening_error is not None:
         reason = str(evaluators.widening_error).strip().partition("\n")[0][:200]
         yield f"jgradcheck could not run the function in float64 ({reason})."
-    if isinstance(widened, Staged) and widened.step_kernel.vmap_failed:
+    if isinstance(widened, Batched) and widened.step_kernel.vmap_failed:
         yield "The function cannot be vmapped, so its steps ran in a loop."
 
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from jgradcheck._evaluate.evaluator import Evaluator
+from jgradcheck._evaluate.leafwise import stands_out
 from jgradcheck._judge import thresholds as limits
 from jgradcheck._judge.differences import Differences, Effort, EntryGap, Kind, Location
 from jgradcheck._measure.group import Group
 from jgradcheck._measure.judged import Judged
 from jgradcheck._measure.probes import ProbesAlone
-from jgradcheck._measure.rounding import stands_out
 from jgradcheck._measure.search import entry_alone
 from jgradcheck._measure.sum_survey import WeightedSum
 from jgradcheck._numerics.arrays import finite_sizes, norm
@@ -58,9 +58,8 @@ class AgainstAutodiff(ProbesAlone):
         return may_have and bool(self._outlying_gaps().any())
 
     def _has_entry_beyond(self, share: float) -> bool:
-        claimed, true = self._arrays
         leaves, distance = self._exact[1].leaves, self._distance
-        return leaves.has_entry_beyond(self._leaf, claimed, true, distance, share, self._floor)
+        return leaves.has_entry_beyond(self._leaf, self._arrays, distance, share, self._floor)
 
     def _gradient(self, evaluator: Evaluator) -> np.ndarray:
         return evaluator.pulled(self._weights).gradient(self._leaf)
@@ -76,7 +75,7 @@ class AgainstAutodiff(ProbesAlone):
     def _outlying_gaps(self) -> np.ndarray:
         claimed, true = map(self._gradient, self._exact)
         gap, size, scale = np.abs(claimed - true), np.abs(true), self._group.scale(Kind.RELATIVE)
-        outlying = stands_out(gap, self._noise() + self._floor * size, scale)
+        outlying = stands_out(np, gap, self._noise() + self._floor * size, scale)
         return np.where(outlying & (gap > self._group.tolerance.small_gap_limit * size), gap, 0.0)
 
     def location(self) -> Location:

@@ -57,7 +57,7 @@ class ForwardProbe(Probe):
 
     @staticmethod
     def of(group: Group, kind: Kind, index: int, weights: np.ndarray) -> "ForwardProbe":
-        direction = group.draw(kind, index, weights)
+        direction = group.draw(kind, index, weights)  # Its arrays are drawn only when used.
         if is_default := kind is not Kind.ABSOLUTE and index == 0:
             direction = replace(direction, array=group.evaluator.default_tangent)
         return ForwardProbe(group, direction, weights, kind, is_default=is_default)

@@ -4,6 +4,7 @@ All leaves share each run of the emulated gradient here. Only a leaf that roundi
 is then brought to the host, by `Rounding`.
 """
 
+from collections.abc import Iterator
 from functools import cache
 
 import numpy as np
@@ -32,16 +33,16 @@ class LostEntries:
         self._evaluators, self._exact, self._own = evaluators, exact, evaluators.own
         self.has_any, self._unexplained = cache(self._has_any), cache(self._find_unexplained)
 
-    def _gradients(self, leaf: int) -> list[object]:
-        return [side.at_point.derivatives[leaf] for side in (self._own, self._exact)]
+    def _gradients(self, leaf: int) -> Iterator[object]:
+        return (side.at_point.derivatives[leaf] for side in (self._own, self._exact))
 
     def _has_any(self, leaf: int) -> bool:
         """False too for a leaf whose distance cannot be found on the device."""
         share, distance = MIN_ERROR_OF_LOST_ENTRY, self._exact.distance(leaf, self._own)
-        if distance is None or distance.rules_out_entry(share, self._own.xs[leaf].size):
+        if distance is None:
             return False
-        found, true = self._gradients(leaf)
-        return self._exact.leaves.has_entry_beyond(leaf, found, true, distance, share, share)
+        gradients = self._gradients(leaf)
+        return self._exact.leaves.has_entry_beyond(leaf, gradients, distance, share, share)
 
     def rounding_explains(self, leaf: int) -> bool:
         return leaf not in self._unexplained(sample_step(self._own.flows[leaf]))

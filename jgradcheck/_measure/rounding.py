@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jgradcheck._evaluate.evaluator import Evaluator, Point
+from jgradcheck._evaluate.leafwise import stands_out
 from jgradcheck._evaluate.leaves import Direction, reals
 from jgradcheck._judge.differences import Location
 from jgradcheck._judge.thresholds import (
@@ -116,7 +117,7 @@ class Rounding:
 
     @cached_property
     def _lost(self) -> np.ndarray:
-        return stands_out(self._gap, MIN_ERROR_OF_LOST_ENTRY * np.abs(self._true), self._scale)
+        return stands_out(np, self._gap, MIN_ERROR_OF_LOST_ENTRY * np.abs(self._true), self._scale)
 
     def is_lost_beyond_rounding(self) -> bool:
         """We emulate the rounding at a few points nearby, and see how far it moves each entry."""
@@ -127,7 +128,7 @@ class Rounding:
         for point in self._exact.neighbours(self._sample_step, SAMPLES):
             sample = self._distance(self._derivative(emulation, point), self._true)
             spread = np.maximum(spread, np.where(np.isfinite(sample), sample, self._gap))
-            lost = lost & stands_out(self._gap, NOISE_SAFETY_FACTOR * spread, self._scale)
+            lost = lost & stands_out(np, self._gap, NOISE_SAFETY_FACTOR * spread, self._scale)
             if not lost.any():
                 return False
         self._lost = lost
@@ -195,17 +196,6 @@ class Rounding:
             return Location(vector, own.weights, output=worst)
         errors = np.where(affected & (gap > 0), gap / np.abs(self._true), 0)
         return Location(vector, own.weights, entry=worst, errors=errors)
-
-
-def stands_out(gap: np.ndarray, allowed: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    """The entries whose gap exceeds both their own allowance and the leaf's typical one.
-
-    The second test leaves out minor entries. It is made on the gaps as they are, and also on their
-    effect for a relative change of the input.
-    """
-    if not (beyond := gap > allowed).any():
-        return beyond
-    return beyond & ((gap > rms(allowed)) | (gap * scale > rms(allowed * scale)))
 
 
 def _relative(gap: np.ndarray, true: np.ndarray) -> float:

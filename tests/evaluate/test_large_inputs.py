@@ -158,14 +158,11 @@ def test_a_stop_is_found_without_any_rule(all_large):
     assert names(report) == {"cut"} and "budget" not in str(report)
 
 
-@pytest.mark.parametrize(
-    ("limit", "activation"),
-    [("experiments._BUDGET_FACTOR", cut), ("alone._MAX_SUSPECTS", sine(1.1))],
-    ids=["stop", "rule"],
-)
-def test_the_search_for_a_culprit_says_when_its_budget_runs_out(limit, activation, monkeypatch):
-    monkeypatch.setattr(f"jgradcheck._explain.{limit}", 0)
-    monkeypatch.setattr("jgradcheck._explain.experiments._BUDGET_FACTOR", 0)
+@pytest.mark.parametrize("activation", [cut, sine(1.1)], ids=["stop", "rule"])
+def test_the_search_for_a_culprit_says_when_its_budget_runs_out(activation, monkeypatch):
+    if activation is not cut:
+        monkeypatch.setattr("jgradcheck._explain.alone._MAX_SUSPECTS", 0)
+    monkeypatch.setattr("jgradcheck._explain.experiments.evaluations_for_culprit", lambda _: 0)
     report = check(chain(activation, normal(2, 4)), [normal(4, 4)])
     assert (report.verdict, report.culprits) == ("fail", ())
     assert "ran out of its budget" in report.notes[0]

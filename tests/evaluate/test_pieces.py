@@ -12,7 +12,7 @@ from jgradcheck import Cause, check
 from jgradcheck._evaluate.pieces import Pieces
 from jgradcheck._numerics.slopes import between_kinks
 from jgradcheck._program.core.trace import Program, evaluate
-from jgradcheck._program.transforms.split import split
+from jgradcheck._program.transforms.split import into_pieces
 
 OPERATIONS = [
     lambda a, b: a @ b,
@@ -41,7 +41,7 @@ def test_the_pieces_compute_what_the_program_does(steps, returned, least):
 
     xs = [normal(3, 3, seed=seed) for seed in range(4)]
     program, values, outputs = Program.trace(fn, xs), {}, {}
-    for piece in split(program.jaxpr, least):
+    for piece in into_pieces(program.jaxpr, least):
         given = [xs[k] for k in piece.inputs] + [values[var] for var in piece.reads]
         results = evaluate(piece.jaxpr, given)
         values |= zip(piece.writes, results, strict=False)
@@ -56,7 +56,7 @@ def test_the_pieces_compute_what_the_program_does(steps, returned, least):
 
 def test_no_cut_stores_as_much_as_it_frees():
     x = normal(8, 8)
-    assert len(split(Program.trace(lambda x: [jnp.sin(jnp.cos(x))], [x]).jaxpr, 1)) == 1
+    assert len(into_pieces(Program.trace(lambda x: [jnp.sin(jnp.cos(x))], [x]).jaxpr, 1)) == 1
 
 
 def chain(activation, dtype=jnp.float32, layers=24, width=16):
@@ -148,6 +148,19 @@ def test_many_kinks_take_no_more_evaluations_than_none(factor, verdict):
     report = check(loss, normal(8, 64), normal(64))
     assert [leaf.verdict for leaf in report.leaves] == [verdict, "pass"]
     assert verdict == "fail" or report.evaluations <= 32
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_finest_step_is_skipped_only_where_one_wrong_entry_would_still_show(seed, all_large):
+    x = normal(64, 64, seed=seed)
+
+    def off_by(error):
+        wrong = tampered(jnp.sin, lambda g: g.at[seed, 7].add(error))
+        return check(lambda x: wrong(x).sum(), x, seed=seed)
+
+    sound, broken = off_by(0.0), off_by(1e-3)
+    assert sound.ok and sound.evaluations < 19  # That many would be all four steps.
+    assert (broken.verdict, broken.leaves[0].index) == ("fail", (seed, 7))
 
 
 @given(st.integers(0, 2**40))

@@ -23,6 +23,10 @@ _ENTRIES_PER_ARRAY = 2**15
 # enough evaluations to explain its worst leaf.
 _MAX_DIAGNOSIS_ENTRIES = 2**32
 _MIN_DIAGNOSIS_EVALUATIONS = 100
+# A culprit tells the user more than an entry does, so its search gets this many times as much, and
+# always enough to check some dozens of edited copies of the function.
+_CULPRIT_FACTOR = 4
+_MIN_CULPRIT_EVALUATIONS = 1200
 
 
 def compilation_cost(program: Program) -> int:
@@ -40,6 +44,11 @@ def affordable_evaluations(program: Program | None) -> int:
         held, computed = footprint(program)  # What it holds is first widened, and then read.
         each += 2 * held + computed + _ENTRIES_PER_ARRAY * len(program.jaxpr.invars)
     return max(_MAX_DIAGNOSIS_ENTRIES // each, _MIN_DIAGNOSIS_EVALUATIONS)
+
+
+def evaluations_for_culprit(affordable: int) -> int:
+    """How many the experiments may spend, given the result of `affordable_evaluations`."""
+    return max(_CULPRIT_FACTOR * affordable, _MIN_CULPRIT_EVALUATIONS)
 
 
 def footprint(program: Program) -> tuple[int, int]:

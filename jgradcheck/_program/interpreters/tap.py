@@ -76,12 +76,13 @@ def watcher(program: Program, probe: Probe) -> Callable[..., dict[Site, list[Any
     it first at the user's own point, because the first call sets the trip limit for all later ones.
     """
     tapped = _Tapped(program.x64, probe)
-    returned, jitted = dict[int, Any](), list[Callable[..., Any]]()
+    returned: dict[int, Any] = {}
+    jitted = None  # It is made at the first call, which sets the trip limit.
 
     def run(inputs: list[Any]) -> None:
-        if not jitted:  # Not before the first call, which sets the trip limit.
-            jitted.append(_jit_by_structure(partial(tapped.run_returning, program.jaxpr), inputs))
-        returned.update(jax.tree.map(to_host, jitted[0](inputs)))
+        nonlocal jitted
+        jitted = jitted or _jit_by_structure(partial(tapped.run_returning, program.jaxpr), inputs)
+        returned.update(jax.tree.map(to_host, jitted(inputs)))
 
     def watch(*args: Any) -> dict[Site, list[Any]]:
         if tapped.trip_limit is None and has_solver(program):

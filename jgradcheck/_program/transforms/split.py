@@ -45,7 +45,7 @@ class Piece:
     depends: int
 
 
-def split(jaxpr: core.Jaxpr, least: float) -> list[Piece]:
+def into_pieces(jaxpr: core.Jaxpr, least: float) -> list[Piece]:
     """Pieces that each read or deliver at least `least` entries of the inputs and outputs."""
     has_state = jaxpr.effects or any(is_ref(v.aval) for eqn in jaxpr.eqns for v in eqn.outvars)
     plan = _Plan(jaxpr)
