@@ -45,7 +45,7 @@ LAYERS = [
     "__main__",
 ]
 LAYERS_WITHOUT_JAX = ("_judge", "_numerics", "_report")
-MAY_USE_JAX_INTERNALS = ("_watch.internals", "_watch.hooks")
+MAY_USE_JAX_INTERNALS = ("_watch.internals",)
 
 
 @cache

@@ -16,7 +16,8 @@ from jax.flatten_util import ravel_pytree
 from jgradcheck._program.core import written
 from jgradcheck._program.core.source import Line, labelled
 from jgradcheck._program.core.written import Written
-from jgradcheck._watch.internals import Unrecordable, in_own_files
+from jgradcheck._watch.internals import in_own_files
+from jgradcheck._watch.sources import Unrecordable
 
 _MAX_UNKNOWNS = 2048  # The true derivative of a root takes a dense Jacobian with this many rows.
 _FRAMES_SEARCHED = 24  # From a hook up to the line that called one of JAX's helpers.

@@ -17,9 +17,9 @@ from jgradcheck._program.core.source import Line
 from jgradcheck._watch.bound_rules import BoundRule
 from jgradcheck._watch.hijax_rules import PrimitiveRule
 from jgradcheck._watch.identity import Identity
-from jgradcheck._watch.internals import is_tracer
 from jgradcheck._watch.limits import OBJECTS_SEARCHED
 from jgradcheck._watch.scope import Scope
+from jgradcheck._watch.sources import is_tracer
 from jgradcheck._watch.state import State
 
 # This many frames reach from a rule's call up to the user's line, past our hooks and one wrapper.

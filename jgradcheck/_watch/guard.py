@@ -11,7 +11,7 @@ import textwrap
 import traceback
 
 from jgradcheck._runtime.errors import cause_of, is_own_bug, log
-from jgradcheck._watch.internals import Unrecordable
+from jgradcheck._watch.sources import Unrecordable
 
 _MAX_MESSAGE_LENGTH = 300
 

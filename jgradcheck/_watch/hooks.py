@@ -13,24 +13,22 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import wraps
-from importlib import import_module
-from importlib.util import find_spec
 from inspect import unwrap
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 import jax
-from jax._src import api, config, core, pjit, stages
+from jax import stages
 
+from jgradcheck._watch import internals
 from jgradcheck._watch.executions import Executions, is_sampled
-from jgradcheck._watch.internals import Run, in_own_files, is_tracer
+from jgradcheck._watch.internals import Run, donates, in_own_files, patched
+from jgradcheck._watch.sources import is_tracer
 
 # If one of these JAX functions is among the callers, `jit` is tracing in order to run the program.
 # `eval_shape`, `make_jaxpr` and `lower` only trace it.
 _RUNNERS = {"cache_miss", "_python_pjit_helper"}
 _FRAMES_TO_RUNNER = 4
-_BIND = "_true_bind" if hasattr(core.Primitive, "_true_bind") else "bind"
 
 
 class Listener(Protocol):
@@ -91,18 +89,18 @@ def listening(listener: Listener) -> Iterator[None]:
         try:
             jitted, compiled = _JittedFunctions(listener), _CompiledFunctions(listener)
             for owner, name, hook in [
-                *((kind, "__call__", call) for kind in _rule_classes()),
-                (core.Primitive, _BIND, bind),
-                (core, "eval_jaxpr", evaluate),
+                *((kind, "__call__", call) for kind in internals.rule_classes()),
+                (*internals.BIND, bind),
+                (*internals.EVAL_JAXPR, evaluate),
                 (jax.core, "eval_jaxpr", evaluate),
-                (pjit, "_infer_params", jitted.trace),
-                (pjit, "_need_to_rebuild_with_fdo", jitted.drops_shortcut),
+                (*internals.TRACE_OF_JIT, jitted.trace),
+                (*internals.MUST_DROP_SHORTCUT, jitted.drops_shortcut),
                 (stages.Traced, "lower", compiled.lower),
                 (stages.Lowered, "compile", compiled.compile),
                 (stages.Compiled, "__call__", compiled.call),
             ]:
-                stack.enter_context(_patched(owner, name, hook))
-            stack.enter_context(_after_each_shortcut(jitted.ran))
+                stack.enter_context(patched(owner, name, hook))
+            stack.enter_context(internals.after_each_shortcut(jitted.ran))
         except AttributeError as error:
             raise UnsupportedJaxError(error) from None
         yield
@@ -115,7 +113,7 @@ def listening_to_gradients(listener: Callable[[GradientCall, Run], Any]) -> Iter
     We patch what `value_and_grad` calls, and not that function itself. A program may have imported
     it, or even applied it to its loss, before the watch began.
     """
-    (code,) = (x for x in unwrap(api.value_and_grad).__code__.co_consts if hasattr(x, "co_names"))
+    (code,) = (x for x in unwrap(jax.value_and_grad).__code__.co_consts if hasattr(x, "co_names"))
     name = next((name for name in ("vjp", "_vjp") if name in code.co_names), None)
     variables = {"fun", "args", "kwargs", "argnums", "has_aux"}
     if name is None or not variables <= {*code.co_varnames, *code.co_freevars}:
@@ -133,28 +131,15 @@ def listening_to_gradients(listener: Callable[[GradientCall, Run], Any]) -> Iter
         call = GradientCall(fun, given, keywords, positions, has_aux)
         return listener(call, lambda: original(*args, **kwargs))
 
-    with _patched(api, name, vjp):
+    with patched(internals.HOME_OF_GRAD, name, vjp):
         yield
-
-
-def _rule_classes() -> list[type]:
-    """The classes whose instances may be rules that a program calls."""
-    hijax = import_module("jax._src.hijax") if find_spec("jax._src.hijax") else None
-    names = ["HiPrim" if hasattr(hijax, "HiPrim") else "VJPHiPrimitive"]
-    # Where `jax.custom_vjp` does not return objects of this class, it calls them itself.
-    names += ["custom_vjp3"] if "__new__" in vars(jax.custom_vjp) else []
-    return [
-        jax.custom_vjp,
-        jax.custom_jvp,
-        *(getattr(hijax, x) for x in names if hasattr(hijax, x)),
-    ]
 
 
 class _JittedFunctions:
     """Counts the executions of each jitted function, and reports those that are sampled."""
 
     def __init__(self, listener: Listener) -> None:
-        self._listener, self._trace = listener, pjit._infer_params
+        self._listener, self._trace = listener, getattr(*internals.TRACE_OF_JIT)
         self._executions = WeakKeyDictionary[Any, Executions]()
         self._thread = threading.local()
 
@@ -163,13 +148,13 @@ class _JittedFunctions:
         traced, operands = original(fun, info, *arguments)
         # Inside another trace, JAX goes on to bind the jit primitive, which another hook sees.
         # Outside any, it calls the executable directly, so we must report the run here.
-        is_direct = core.trace_state_clean() and not any(map(is_tracer, operands))
+        is_direct = internals.is_outside_traces() and not any(map(is_tracer, operands))
         if is_direct and not _RUNNERS.isdisjoint(_callers()):
             self._listener.step(list)
             executions = self._executions.setdefault(fun, Executions())
             executions.count += 1
             self._report(traced, operands, executions)
-            self._thread.drops_shortcut = _donates(info) and is_sampled(executions.count + 1)
+            self._thread.drops_shortcut = donates(info) and is_sampled(executions.count + 1)
         return traced, operands
 
     def drops_shortcut(self, original: Any, *arguments: Any) -> bool:
@@ -180,22 +165,19 @@ class _JittedFunctions:
 
     def ran(self, jitted: Any, args: Any, kwargs: Any) -> None:
         """After a call that took the shortcut. This is the only cost of most steps."""
-        executions = self._executions.get(jitted._fun) if hasattr(jitted, "_fun") else None
-        if executions is None:
+        fun, info = internals.parts_of(jitted)
+        if fun is None or (executions := self._executions.get(fun)) is None:
             return
         executions.count += 1
-        if is_sampled(executions.count + 1) and _donates(jitted._jit_info):
-            jitted._clear_cache()
-        elif is_sampled(executions.count) and not _donates(jitted._jit_info):
-            self._report(*self._trace(jitted._fun, jitted._jit_info, args, kwargs), executions)
+        if is_sampled(executions.count + 1) and donates(info):
+            internals.drop_shortcut(jitted)
+        elif is_sampled(executions.count) and not donates(info):
+            traced, operands = self._trace(fun, info, args, kwargs)
+            self._report(traced, operands, executions)
 
     def _report(self, traced: Any, operands: Sequence[Any], executions: Executions) -> None:
         closed = traced.params["jaxpr"]
         self._listener.jaxpr(closed.jaxpr, [*closed.consts, *operands], executions, list)
-
-
-def _donates(info: Any) -> bool:
-    return bool(info.donate_argnums or info.donate_argnames)
 
 
 class _CompiledFunctions:
@@ -228,51 +210,6 @@ class _CompiledFunctions:
 
 
 @contextmanager
-def _after_each_shortcut(action: Callable[[Any, Any, Any], None]) -> Iterator[None]:
-    """Take the place of JAX's hook. JAX sets that anew when one of its two flags changes."""
-    flags, check_for_nans = (config.debug_nans, config.debug_infs), api._nan_check_posthook
-
-    def hook(jitted: Any, args: Any, kwargs: Any, results: Any) -> None:
-        action(jitted, args, kwargs)
-        if flags[0].value or flags[1].value:
-            check_for_nans(jitted, args, kwargs, results)
-
-    def in_thread(original: Any, value: Any) -> None:
-        original(value)
-        _set_post_hook(hook, in_thread=True)
-
-    def everywhere(original: Any, value: Any) -> None:
-        original(value)
-        _set_post_hook(hook, in_thread=False)
-
-    with ExitStack() as stack:
-        stack.callback(api._update_debug_special_global, None)
-        stack.callback(_reset_post_hook_in_thread, flags)
-        for flag in flags:
-            stack.enter_context(_patched(flag, "_update_thread_local_hook", in_thread))
-            stack.enter_context(_patched(flag, "_update_global_hook", everywhere))
-        for is_local in (False, True):
-            _set_post_hook(hook, in_thread=is_local)
-        yield
-
-
-def _set_post_hook(hook: Any, *, in_thread: bool) -> None:
-    if state := getattr(api, "_post_hook_state", None):
-        (state.set_local if in_thread else state.set_global)(hook)
-    else:  # JAX 0.7
-        states: Any = api.jax_jit
-        (states.thread_local_state if in_thread else states.global_state)().post_hook = hook
-
-
-def _reset_post_hook_in_thread(flags: Sequence[Any]) -> None:
-    """Unless a flag is set for this thread, the hook for all threads applies again."""
-    api._update_debug_special_thread_local(None)
-    is_local = any(isinstance(flag.get_local(), bool) for flag in flags)
-    if (state := getattr(api, "_post_hook_state", None)) and not is_local:
-        state.set_local(config.config_ext.unset)
-
-
-@contextmanager
 def substituting_tracers(values: Mapping[int, Any]) -> Iterator[None]:
     """Wherever a tracer with one of these ids is used, its value is used in its place."""
 
@@ -281,23 +218,8 @@ def substituting_tracers(values: Mapping[int, Any]) -> Iterator[None]:
 
     with ExitStack() as stack:
         if values:
-            stack.enter_context(_patched(core.Primitive, _BIND, bind))
+            stack.enter_context(patched(*internals.BIND, bind))
         yield
-
-
-@contextmanager
-def _patched(owner: Any, name: str, hook: Callable[..., Any]) -> Iterator[None]:
-    original = getattr(owner, name)
-
-    @wraps(original)
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        return hook(original, *args, **kwargs)
-
-    setattr(owner, name, patched)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
 
 
 def _callers() -> Iterator[str]:

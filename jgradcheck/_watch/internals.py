@@ -1,15 +1,15 @@
-"""What a watch needs of JAX's private code to read a tracer, and JAX's configuration."""
+"""All that a watch needs of JAX's private modules. No other module imports them."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from functools import wraps
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import jax
-import numpy as np
-from jax._src import config, core, mesh, source_info_util, traceback_util
-from jax._src.interpreters import ad
+from jax._src import api, config, core, mesh, pjit, source_info_util, traceback_util
 
 # Neither a jaxpr's source lines nor a user's traceback should lead to this folder.
 source_info_util.register_exclusion(os.path.dirname(__file__))
@@ -21,72 +21,21 @@ _CONTEXT_FLAGS += [name for name in vars(config) if "interpret_mode" in name]  #
 # These switch JAX to its hijax implementations. Some rules, such as `defremat`, need them.
 _CONTEXT_FLAGS += [x for x in ("custom_vjp3", "custom_jvp3", "remat3") if hasattr(config, x)]
 
+# What `hooks.py` patches, each as its owner and its name.
+BIND = core.Primitive, "_true_bind" if hasattr(core.Primitive, "_true_bind") else "bind"
+EVAL_JAXPR = core, "eval_jaxpr"
+TRACE_OF_JIT = pjit, "_infer_params"
+MUST_DROP_SHORTCUT = pjit, "_need_to_rebuild_with_fdo"
+HOME_OF_GRAD = api
+
 # The scope in which arrays are concrete, whatever is being traced around it.
 outside_traces = core.eval_context
-Var = core.Var
 Run = Callable[[], Any]
-
-
-def is_tracer(value: Any) -> bool:
-    return isinstance(value, core.Tracer)
-
-
-def is_array(leaf: Any) -> bool:
-    if isinstance(leaf, np.ndarray | np.generic):
-        return leaf.dtype != jax.dtypes.float0 and leaf.dtype.kind not in "OUSMm"
-    return is_tracer(leaf) or isinstance(leaf, jax.Array | jax.Ref)
 
 
 def checks_for_leaks() -> bool:
     """Whether JAX now raises an error for any tracer that is kept beyond its trace."""
     return bool(jax.config.jax_check_tracer_leaks)  # type: ignore[attr-defined]
-
-
-class Unrecordable(Exception):
-    """A value cannot be recorded. The message completes "It was called, but ..."."""
-
-
-@dataclass(frozen=True, eq=False)
-class Source:
-    """Where the value of an array comes from.
-
-    Attributes:
-        value: A concrete array, or a variable of a jaxpr that is being traced.
-        aval: The array's shape and dtype.
-        batch_axes: The axes of `value` that `vmap` or `shard_map` hides, outermost first.
-        differentiated: Whether autodiff is seen to follow it.
-    """
-
-    value: Any
-    aval: Any
-    batch_axes: tuple[int, ...]
-    differentiated: bool
-
-    @property
-    def is_staged(self) -> bool:
-        return isinstance(self.value, Var)
-
-
-def source_of(array: Any) -> Source:
-    """Unwrap the tracers around an array, down to a concrete value or a variable of a jaxpr."""
-    aval, batch_axes, differentiated = jax.typeof(array), list[int](), False
-    if not isinstance(aval, core.ShapedArray):
-        raise Unrecordable("it got a Ref or another value that is not an array")
-    while is_tracer(array):
-        kind = type(array).__name__
-        if kind in ("JVPTracer", "LinearizeTracer"):
-            differentiated |= not isinstance(array.tangent, ad.Zero)
-            array = array.primal
-        elif kind in ("BatchTracer", "ShardMapTracer"):
-            axis = array.batch_dim if kind == "BatchTracer" else 0
-            batch_axes, array = batch_axes if axis is None else [axis, *batch_axes], array.val
-        elif kind in ("DynamicJaxprTracer", "RematTracer"):
-            array = array.val.val if isinstance(array.val, core.Literal) else array.val
-        else:
-            raise Unrecordable(f"a transformation hid its arguments ({kind})")
-    is_plain = aval.sharding.mesh.empty
-    plain = aval if is_plain else core.ShapedArray(aval.shape, aval.dtype, aval.weak_type)
-    return Source(array, plain, tuple(batch_axes), differentiated)
 
 
 def in_own_files(file: str) -> bool:
@@ -124,7 +73,7 @@ def is_staging() -> bool:
 
 def primal_under_present_autodiff(leaf: Any) -> Any:
     """The value of a leaf that the innermost `jax.vjp` follows. None for any other leaf."""
-    is_followed = is_tracer(leaf) and leaf._trace is core.trace_ctx.trace
+    is_followed = isinstance(leaf, core.Tracer) and leaf._trace is core.trace_ctx.trace
     return leaf.primal if is_followed else None
 
 
@@ -160,3 +109,91 @@ def present_meshes() -> tuple[Any, Any]:
     meshes = mesh.get_concrete_mesh(), mesh.thread_resources.env.physical_mesh
     modern, legacy = (None if each is None or each.empty else each for each in meshes)
     return modern, legacy
+
+
+def donates(info: Any) -> bool:
+    """From a jitted function's settings, as `TRACE_OF_JIT` and `parts_of` give them."""
+    return bool(info.donate_argnums or info.donate_argnames)
+
+
+def parts_of(jitted: Any) -> tuple[Any, Any]:
+    """The Python function and the settings of a jitted function. None for other callables."""
+    return getattr(jitted, "_fun", None), getattr(jitted, "_jit_info", None)
+
+
+def drop_shortcut(jitted: Any) -> None:
+    """Make the next call pass through Python. It does not compile again."""
+    jitted._clear_cache()
+
+
+def rule_classes() -> list[type]:
+    """The classes whose instances may be rules that a program calls."""
+    hijax = import_module("jax._src.hijax") if find_spec("jax._src.hijax") else None
+    names = ["HiPrim" if hasattr(hijax, "HiPrim") else "VJPHiPrimitive"]
+    # Where `jax.custom_vjp` does not return objects of this class, it calls them itself.
+    names += ["custom_vjp3"] if "__new__" in vars(jax.custom_vjp) else []
+    return [
+        jax.custom_vjp,
+        jax.custom_jvp,
+        *(getattr(hijax, x) for x in names if hasattr(hijax, x)),
+    ]
+
+
+@contextmanager
+def after_each_shortcut(action: Callable[[Any, Any, Any], None]) -> Iterator[None]:
+    """Take the place of JAX's hook. JAX sets that anew when one of its two flags changes."""
+    flags, check_for_nans = (config.debug_nans, config.debug_infs), api._nan_check_posthook
+
+    def hook(jitted: Any, args: Any, kwargs: Any, results: Any) -> None:
+        action(jitted, args, kwargs)
+        if flags[0].value or flags[1].value:
+            check_for_nans(jitted, args, kwargs, results)
+
+    def in_thread(original: Any, value: Any) -> None:
+        original(value)
+        _set_post_hook(hook, in_thread=True)
+
+    def everywhere(original: Any, value: Any) -> None:
+        original(value)
+        _set_post_hook(hook, in_thread=False)
+
+    with ExitStack() as stack:
+        stack.callback(api._update_debug_special_global, None)
+        stack.callback(_reset_post_hook_in_thread, flags)
+        for flag in flags:
+            stack.enter_context(patched(flag, "_update_thread_local_hook", in_thread))
+            stack.enter_context(patched(flag, "_update_global_hook", everywhere))
+        for is_local in (False, True):
+            _set_post_hook(hook, in_thread=is_local)
+        yield
+
+
+def _set_post_hook(hook: Any, *, in_thread: bool) -> None:
+    if state := getattr(api, "_post_hook_state", None):
+        (state.set_local if in_thread else state.set_global)(hook)
+    else:  # JAX 0.7
+        states: Any = api.jax_jit
+        (states.thread_local_state if in_thread else states.global_state)().post_hook = hook
+
+
+def _reset_post_hook_in_thread(flags: Sequence[Any]) -> None:
+    """Unless a flag is set for this thread, the hook for all threads applies again."""
+    api._update_debug_special_thread_local(None)
+    is_local = any(isinstance(flag.get_local(), bool) for flag in flags)
+    if (state := getattr(api, "_post_hook_state", None)) and not is_local:
+        state.set_local(config.config_ext.unset)
+
+
+@contextmanager
+def patched(owner: Any, name: str, hook: Callable[..., Any]) -> Iterator[None]:
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return hook(original, *args, **kwargs)
+
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)

@@ -20,9 +20,10 @@ from jgradcheck._watch.executions import Executions
 from jgradcheck._watch.guard import Guard
 from jgradcheck._watch.hijax_rules import as_rule, derivative_of
 from jgradcheck._watch.identity import Identity
-from jgradcheck._watch.internals import Run, Source, Unrecordable, is_tracer, source_of
+from jgradcheck._watch.internals import Run
 from jgradcheck._watch.recording import Capture, Recording, RuleRecord
 from jgradcheck._watch.scope import Scope
+from jgradcheck._watch.sources import Source, Unrecordable, is_array, is_tracer, source_of
 from jgradcheck._watch.state import settings_among
 from jgradcheck._watch.taps import Anchored, Anchors, Call, EnclosingRun, serials
 
@@ -130,7 +131,7 @@ class Recorder:
     ) -> tuple[Call | None, int]:
         """A call for recording, or None if the rule has enough of its kind, and the call's step."""
         leaves, tree = jax.tree.flatten(args)
-        leaves = [source_of(leaf) if internals.is_array(leaf) else leaf for leaf in leaves]
+        leaves = [source_of(leaf) if is_array(leaf) else leaf for leaf in leaves]
         sources = [leaf for leaf in leaves if isinstance(leaf, Source)]
         signature = ", ".join(_type_name(x.aval.dtype, x.aval.shape) for x in sources)
         # A Python float is usually data. It counts as a setting only in `nondiff_argnums`.

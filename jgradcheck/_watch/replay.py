@@ -24,8 +24,8 @@ from jgradcheck._program.core.walk import (
 from jgradcheck._program.interpreters.tap import recorded
 from jgradcheck._program.interpreters.unsharded import NO_MESH, Unsharded
 from jgradcheck._runtime.errors import marking_own_bugs
-from jgradcheck._watch.internals import Source
 from jgradcheck._watch.recording import Capture
+from jgradcheck._watch.sources import Source
 from jgradcheck._watch.taps import Anchored, Call, EnclosingRun
 
 # We keep the first and the last element of a batch, and the first and last iteration of a loop.

@@ -16,8 +16,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jgradcheck._watch.internals import is_tracer
 from jgradcheck._watch.limits import CLOSED_OVER_BYTES, OBJECTS_SEARCHED
+from jgradcheck._watch.sources import is_tracer
 
 _UNSET = object()
 _CELL = "cell_contents"

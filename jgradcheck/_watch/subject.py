@@ -25,9 +25,9 @@ from jgradcheck._program.core.trace import Program, evaluate
 from jgradcheck._report.results import Cause, Report, Verdict, Witness
 from jgradcheck._run import decisions, report_on
 from jgradcheck._runtime.progress import Meter
-from jgradcheck._watch import internals
 from jgradcheck._watch.bound_rules import BoundRule, RootRule
 from jgradcheck._watch.replay import Sample
+from jgradcheck._watch.sources import Unrecordable
 
 # Of the arguments that `eqx.filter_custom_vjp` gives its rule, only this one has a gradient.
 _EQUINOX_ARGUMENT = "diff_array_vjp_arg"
@@ -67,7 +67,7 @@ class RuleSubject:
         try:
             split = Arguments.split(fn, args, lambda path: argument_of(path) in moving)
         except ValueError:
-            raise internals.Unrecordable("none of its operands is a float") from None
+            raise Unrecordable("none of its operands is a float") from None
         paths = {split.all_paths[k]: split.leaves[k] for k in split.chosen}
         followed = [split.all_paths[k] for k in split.chosen if k in sample.differentiated]
         return RuleSubject(sample, fn, args, paths, followed)

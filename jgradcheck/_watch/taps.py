@@ -22,7 +22,8 @@ from weakref import WeakKeyDictionary
 
 from jgradcheck._program.core.walk import bodies, opened
 from jgradcheck._watch.identity import Identity
-from jgradcheck._watch.internals import Source, context_flags
+from jgradcheck._watch.internals import context_flags
+from jgradcheck._watch.sources import Source
 from jgradcheck._watch.state import State
 
 # Beyond this many anchors, the oldest are forgotten. One trace of a model has a few hundred calls.

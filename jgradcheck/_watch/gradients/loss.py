@@ -24,8 +24,8 @@ from jgradcheck._runtime.scope import checking, no_warnings
 from jgradcheck._watch import hooks, internals, limits
 from jgradcheck._watch.callers import state_of
 from jgradcheck._watch.gradients.closure import Closure
-from jgradcheck._watch.internals import Unrecordable, is_array, is_tracer
 from jgradcheck._watch.scope import Scope
+from jgradcheck._watch.sources import Unrecordable, is_array, is_tracer
 
 
 @dataclass(frozen=True)
