@@ -263,17 +263,17 @@ class Evaluator(ABC):
     # The claimed derivative next to the point.
 
     def neighbours(self, step: float, count: int = NEIGHBOURS) -> Iterator[Point]:
-        """Points a relative `step` away in every leaf, in opposite pairs.
-
-        The first pair moves all entries the same way, which some kinks need in order to show.
-        """
-        leaves, factors = self.leaves, dict.fromkeys(range(len(self.xs)), 1.0)
+        """Points a relative `step` away in every leaf, in opposite pairs."""
         for k in range(count):
             if (k, step) not in self._neighbours:
-                draw = partial(leaves.draw, purpose=[1, k // 2], signs=POSITIVE if k < 2 else None)
-                point = leaves.at(Direction(draw, factors), -step if k % 2 else step)
+                point = self.leaves.at(self.towards_neighbours(k // 2), -step if k % 2 else step)
                 self._neighbours[k, step] = point if self.large else list(point)
             yield self._neighbours[k, step]
+
+    def towards_neighbours(self, pair: int) -> Direction:
+        """The first pair moves all entries the same way, which some kinks need in order to show."""
+        draw = partial(self.leaves.draw, purpose=[1, pair], signs=None if pair else POSITIVE)
+        return Direction(draw, dict.fromkeys(range(len(self.xs)), 1.0))
 
     @cached_property
     def gradient_scatter(self) -> list[Distance]:

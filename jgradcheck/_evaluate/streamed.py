@@ -16,10 +16,10 @@ import numpy as np
 
 from jgradcheck._evaluate import leafwise, memory
 from jgradcheck._evaluate.evaluator import NUDGE, DerivativeRun, Point
-from jgradcheck._evaluate.leaves import AT_REST, Direction
+from jgradcheck._evaluate.leaves import AT_REST, Direction, floats
 from jgradcheck._evaluate.pieces import Inputs, Memo, OnDemand, Outputs, Pieces, gathered
 from jgradcheck._evaluate.staged import BATCH, RUNS, Staged
-from jgradcheck._problem.vectors import place, to_host
+from jgradcheck._problem.vectors import place
 from jgradcheck._program.analyses.cost import has_long_kernel
 from jgradcheck._program.core.fingerprint import jit_with, kept
 from jgradcheck._program.core.trace import Program
@@ -75,19 +75,30 @@ class Streamed(Staged):
         return pieces
 
     def _outputs_along(self, direction: Direction, steps: np.ndarray) -> Iterator[list[Any]]:
-        """The outputs after each step.
+        """The outputs after each step."""
+        return self._side_by_side(self._values, self.traces.values, direction, steps.tolist())
+
+    def _side_by_side(
+        self,
+        pieces: Pieces,
+        program: Program,
+        direction: Direction,
+        steps: Sequence[float],
+        seeds: Sequence[Any] = (),
+    ) -> Iterator[list[Any]]:
+        """A program's results after each step.
 
         Several steps go through the pieces side by side. A leaf's direction is then drawn once for
         all of them, and dropped when its piece is done.
         """
-        pieces, leaves = self._values, self.leaves
+        leaves, memo = self.leaves, self._memo if program is self.traces.values else None
         recent = lru_cache(max(len(piece.inputs) for piece in pieces.pieces))
         on_device = recent(lambda leaf: leaves.as_direction(leaf, direction.array(leaf)))
         shared = replace(direction, array=on_device)
         batch = BATCH if self.outputs.size <= leafwise.LARGE else 1
         for start in range(0, len(steps), batch):
-            points = [leaves.at(shared, step) for step in steps[start : start + batch].tolist()]
-            runs = [pieces.run(self._inputs(self.traces.values, x), self._memo) for x in points]
+            points = [leaves.at(shared, step) for step in steps[start : start + batch]]
+            runs = [pieces.run(self._inputs(program, x, seeds), memo) for x in points]
             by_piece = list(zip(*runs, strict=True))
             self.meter.count(len(runs))
             yield from map(gathered, zip(*by_piece, strict=True))
@@ -184,12 +195,9 @@ class Streamed(Staged):
         except NotImplementedError:  # Some branch lies in a loop, where it cannot be read.
             return False
 
-        def taken(point: Point = ()) -> list[float]:
-            self.meter.count(1)
-            return [float(to_host(x)) for x in pieces.results(self._inputs(program, point, seeds))]
-
-        here = taken()
-        return all(taken(point) == here for point in self.neighbours(NUDGE, 2))
+        steps, around = [0.0, NUDGE, -NUDGE], self.towards_neighbours(0)
+        here, *beside = map(floats, self._side_by_side(pieces, program, around, steps, seeds))
+        return all(taken == here for taken in beside)
 
 
 def _checksums(interpreter: Widened, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:

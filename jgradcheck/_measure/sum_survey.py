@@ -22,6 +22,8 @@ from jgradcheck._numerics.weights import equalising
 # tens of roundings, so we aim for the first ratio, at which they cost no leaf any sensitivity. With
 # less than the second, the leaf has to be measured alone.
 _ALLOWED_GAP_OVER_NOISE = (256, 16)
+# An error bound adds the noise to three times a residual, which is about as large as the noise.
+_MIN_ROUNDINGS_IN_BOUND = 4
 
 
 class WeightedSum:
@@ -130,10 +132,11 @@ class SumSurvey(Survey):
     def _needs_no_finer_step(self, reading: Reading, step: float) -> bool:
         """Whether it agrees, so sharply that the rounding at a finer `step` leaves little to gain.
 
-        That step could then not even halve the smallest gap that we would notice.
+        That step would then not even halve the smallest gap that we notice.
         """
-        found, least_bound = self._comparison(reading), self._total.noise / step
-        noticed, at_best = (bound + found.negligible for bound in (found.bound, least_bound))
+        found = self._comparison(reading)
+        finer_bound = _MIN_ROUNDINGS_IN_BOUND * self._total.noise / step
+        noticed, at_best = (bound + found.negligible for bound in (found.bound, finer_bound))
         return found.gap <= noticed <= 2 * at_best and not reading.slopes.nondifferentiable[0]
 
     def _comparison(self, reading: Reading) -> Comparison:

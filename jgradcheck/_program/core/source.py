@@ -204,7 +204,7 @@ def in_jax_library(site: Site) -> bool:
 
 
 def position(site: Site) -> Hashable:
-    """A key that is equal for sites with the same `own_frames`, and is far quicker to make."""
+    """A key that is equal for sites with the same `own_frames`, down to their columns."""
     return _position(site.eqn.source_info.traceback)
 
 
@@ -212,7 +212,7 @@ def position(site: Site) -> Hashable:
 def _position(traceback: Any) -> Hashable:
     frames = zip(*traceback.raw_frames(), strict=True) if traceback else ()
     own = itertools.takewhile(lambda frame: _START_OF_TRACE not in frame[0].co_name, frames)
-    return tuple((x.co_filename, x.co_firstlineno, x.co_linetable, offset) for x, offset in own)
+    return tuple((x.co_filename, x.co_qualname, traceback.code_addr2location(x, k)) for x, k in own)
 
 
 def own_frames(site: Site) -> Iterator[Line]:
