@@ -28,7 +28,7 @@ def in_pieces(program, interpreter):
     with enable_x64(True):
         avals = [interpreter.aval(var.aval) for var in program.jaxpr.invars]
         flat = Program.trace(lambda *args: interpreter(program.jaxpr, args), avals).pruned
-        pieces = Pieces(flat, ENTRIES_PER_PIECE, jax.jit)
+        pieces = Pieces(flat, ENTRIES_PER_PIECE, brief=False, in_place=False)
         return pieces.peak_bytes, max(len(piece.inputs) for piece in pieces.pieces)
 
 

@@ -23,6 +23,7 @@ from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem, Traces
 from jgradcheck._program.analyses.dataflow import dataflows, keeps_rounded_constants
 from jgradcheck._program.core.features import has_solver
+from jgradcheck._program.core.trace import Program
 from jgradcheck._program.interpreters.interpret import Interpreter
 from jgradcheck._program.interpreters.tap import trip_limit
 from jgradcheck._program.interpreters.widen import Rounded, Widened, wide
@@ -161,6 +162,13 @@ class Evaluators:
             return None
         return evaluator
 
+    def widened_with(self, derivative: Program) -> Evaluator:
+        """The widened evaluator with another derivative, which never runs in the user's dtypes."""
+        widened = self.widened
+        assert self.traces is not None and isinstance(widened, Staged)
+        traces = replace(self.traces, derivative=derivative, flows=widened.traces.flows)
+        return self._in_float64(traces, widened.interpreter)
+
     def _widen(self, *, kernels: bool = False) -> Evaluator:
         traces = self.traces
         assert traces is not None
@@ -169,7 +177,7 @@ class Evaluators:
             traces = replace(traces, flows=flows)
         return self._in_float64(traces, Widened(self.x64, self._trip_limit, kernels))
 
-    def _in_float64(self, traces: Traces, interpreter: Widened) -> Evaluator:
+    def _in_float64(self, traces: Traces, interpreter: Interpreter) -> Evaluator:
         if (device := float64_device(self.problem.backend)) is not None:
             traces = traces.on_host(self.problem.backend)
         return self._staged(self._setting, traces, interpreter, device)

@@ -1,15 +1,16 @@
 """Run a program piece by piece, making each input only when a piece needs it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import jax
 
 from jgradcheck._evaluate import memory
 from jgradcheck._evaluate.leaves import Moved
-from jgradcheck._program.core.fingerprint import fingerprint
+from jgradcheck._program.core.fingerprint import fingerprint, jit_with
 from jgradcheck._program.core.trace import Program, evaluate
 from jgradcheck._program.transforms.split import Piece, into_pieces
 from jgradcheck._runtime.scope import interruptible
@@ -17,6 +18,9 @@ from jgradcheck._runtime.scope import interruptible
 Outputs = dict[int, jax.Array]  # By their position among the program's outputs.
 # What each piece gave at the point. A piece that no moving leaf reaches need not run again.
 Memo = dict[Piece, list[jax.Array]]
+
+# The jitted pieces of all programs, by structure. A copy with a rule taken out shares most of them.
+_in_use = WeakValueDictionary[Hashable, Any]()
 
 
 @dataclass(frozen=True)
@@ -36,14 +40,14 @@ class Pieces:
         has_run: Whether it has run to its end, so that every piece is known to compile.
     """
 
-    def __init__(self, program: Program, least: float, jit: Callable[[Any], Any]) -> None:
+    def __init__(self, program: Program, least: float, *, brief: bool, in_place: bool) -> None:
         self._consts, self.pieces = program.consts, into_pieces(program.jaxpr, least)
         self.has_run = False
-        shared: dict[Any, Any] = {}
         self._jitted: dict[Piece, Any] = {}
         for piece in self.pieces:
-            key = fingerprint(piece.jaxpr, program.x64)
-            self._jitted[piece] = shared.setdefault(key, jit(partial(evaluate, piece.jaxpr)))
+            key = fingerprint(piece.jaxpr, program.x64), brief, in_place
+            jitted = jit_with(partial(evaluate, piece.jaxpr), brief=brief, in_place=in_place)
+            self._jitted[piece] = _in_use.setdefault(key, jitted)
 
     def run(self, inputs: Inputs, memo: Memo | None = None) -> Iterator[Outputs]:
         """The outputs of each piece in turn. The next piece runs only when it is asked for.

@@ -21,7 +21,7 @@ from jgradcheck._evaluate.pieces import Inputs, Memo, OnDemand, Outputs, Pieces,
 from jgradcheck._evaluate.staged import BATCH, RUNS, Staged
 from jgradcheck._problem.vectors import place
 from jgradcheck._program.analyses.cost import has_long_kernel
-from jgradcheck._program.core.fingerprint import jit_with, kept
+from jgradcheck._program.core.fingerprint import kept
 from jgradcheck._program.core.trace import Program
 from jgradcheck._program.interpreters.branches import branches
 from jgradcheck._program.interpreters.widen import Widened
@@ -54,7 +54,7 @@ class Streamed(Staged):
             brief, in_place = self._is_brief(program, RUNS), has_long_kernel(program)
             # In the user's dtypes there is nothing to widen, and a cut might change the rounding.
             least = ENTRIES_PER_PIECE if self.widened else math.inf
-            return Pieces(traced, least, partial(jit_with, brief=brief, in_place=in_place))
+            return Pieces(traced, least, brief=brief, in_place=in_place)
 
         if role not in self._programs:
             key = self._key(("pieces", role, self.device, ENTRIES_PER_PIECE), program)

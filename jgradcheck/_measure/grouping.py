@@ -4,9 +4,9 @@ This is why a check of 400 leaves takes no more evaluations than one of 4. A lea
 settles is measured alone afterwards.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 from jgradcheck._evaluate import leafwise
 from jgradcheck._evaluate.evaluator import Evaluator
@@ -18,10 +18,12 @@ from jgradcheck._judge.groups import GroupOutcome, judge_group
 from jgradcheck._measure.coarse import CoarseScreen
 from jgradcheck._measure.group import Group
 from jgradcheck._measure.noise import relative_scatter
+from jgradcheck._measure.plain_shares import PlainShares
 from jgradcheck._measure.probe import Reading
 from jgradcheck._measure.search import WAYS_TO_SPLIT, suspect_leaves
 from jgradcheck._measure.sum_survey import SumSurvey, WeightedSum, allowed_gap, negligible_gap
 from jgradcheck._numerics.bisection import split
+from jgradcheck._numerics.comparison import Comparison
 from jgradcheck._numerics.dataflow import FLOAT64
 
 _EVALUATIONS_TO_SPLIT = 2.3  # For each leaf, where all of them differ.
@@ -36,17 +38,25 @@ class Settlement:
     Attributes:
         agreed: If not, these are the leaves that the group's gap was narrowed down to.
         reading: The group's first if it agreed, and otherwise the one with the gap.
+        plain: If set, it gave each leaf's share of that gap, in place of a difference.
     """
 
     precision: Precision
     agreed: bool
     total: WeightedSum
     reading: Reading
+    plain: PlainShares | None = None
+
+    def compare(self, leaves: Sequence[int]) -> Comparison:
+        """Some of the leaves alone, along the reading's direction."""
+        part = self.reading.probe.part(leaves)
+        return self.plain.compare(part) if self.plain else self.reading.at_one_step(part)
 
     @cached_property
-    def careful_reading(self) -> Reading:
-        probe = self.reading.probe
-        return replace(probe, group=probe.group.with_noise()).measure(probe.group.all_steps)
+    def with_care(self) -> "Settlement":
+        """The same direction at all steps, with all noise measured, and by differences alone."""
+        probe = replace(self.reading.probe, group=self.reading.probe.group.with_noise())
+        return replace(self, reading=probe.measure(probe.group.all_steps), plain=None)
 
     @cached_property
     def coarse_screens(self) -> dict[Kind, CoarseScreen]:
@@ -62,10 +72,18 @@ class Grouping:
         rtol: The user's.
         affordable: The evaluations that may be spent on failing leaves alone, which says more about
             each than a single difference does.
+        plain: Gives the widened evaluator of plain autodiff, if that may find the leaves at fault.
     """
 
-    def __init__(self, evaluators: Evaluators, rtol: float | None, affordable: int) -> None:
+    def __init__(
+        self,
+        evaluators: Evaluators,
+        rtol: float | None,
+        affordable: int,
+        plain: Callable[[], Evaluator | None],
+    ) -> None:
         self._evaluators, self._rtol, self._affordable = evaluators, rtol, affordable
+        self._plain = cache(plain)
         own = evaluators.own
         # Summing the outputs first pays off for a single leaf only if it or its outputs are large.
         self._is_large = own.large or own.outputs.size > leafwise.LARGE
@@ -132,7 +150,7 @@ class Grouping:
         probe, leaves = reading.probe, reading.probe.group.leaves
         if meter.doing == "checking":  # The progress bar falls back now, so it says why.
             meter.doing = "narrowing down"
-        meter.expect(_EVALUATIONS_TO_SPLIT * len(leaves))
+        meter.expect(to_split := _EVALUATIONS_TO_SPLIT * len(leaves))
 
         def lacks_derivative(part: Sequence[int]) -> float:
             found = probe.part(part).measure(probe.group.quick_steps)
@@ -140,11 +158,15 @@ class Grouping:
 
         def excess_gap(part: Sequence[int]) -> float:
             negligible = min(negligible_gap(probe, leaf) for leaf in part)
-            return reading.at_one_step(probe.part(part)).gap - reading.one_step_bound - negligible
+            return settlement.compare(part).gap - bound - negligible
 
         if outcome is GroupOutcome.NONDIFFERENTIABLE:
             return suspect_leaves(leaves, lacks_derivative)
         meter.later["diagnosis"] = min(self._affordable, _EVALUATIONS_TO_FAIL * len(leaves))
+        # Plain autodiff has to be compiled, which takes about as long as all that is affordable.
+        if to_split > self._affordable and (plain := self._plain()):
+            settlement = replace(settlement, plain=PlainShares.confirmed_by(reading, plain))
+        bound = settlement.plain.bound if settlement.plain else reading.one_step_bound
         suspects = suspect_leaves(leaves, excess_gap)
         if self._is_large or _EVALUATIONS_TO_FAIL * len(suspects) > self._affordable:
             self._settled |= dict.fromkeys(suspects, settlement)

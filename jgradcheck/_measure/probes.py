@@ -82,8 +82,9 @@ class ProbesInGroup(ProbesAlone):
         group, careful = self._group, Effort.MEASURED_NOISE in effort
         if self._settlement.agreed:
             return Differences({Kind.ALIGNED: self._share()}, group.tolerance, in_group=True)
-        reading = self._reading = self._settlement.careful_reading if careful else self._reading
-        found = reading.at_one_step(reading.probe.part(group.leaves))
+        settlement = self._settlement.with_care if careful else self._settlement
+        reading = self._reading = settlement.reading
+        found = settlement.compare(group.leaves)
         if careful and found.size:
             scatter = limits.NOISE_SAFETY_FACTOR * relative_scatter(group.evaluator, group.leaf)
             found = replace(found, bound=found.bound + scatter * found.size)

@@ -103,7 +103,8 @@ class Subcheck:
         """What groups showed about each leaf. Beside a sweep of every entry they save nothing."""
         if self.options.exhaustive:
             return {}
-        return Grouping(self.evaluators, self.options.rtol, self.affordable).settle()
+        rtol, plain = self.options.rtol, self._plain_in_float64
+        return Grouping(self.evaluators, rtol, self.affordable, plain).settle()
 
     @cached_property
     def observed(self) -> Evaluator | None:
@@ -172,6 +173,18 @@ class Subcheck:
     def plain(self) -> Evaluators | None:
         """The function without the rules and stops that plain autodiff can do without."""
         return self.without(self._overrides)
+
+    def _plain_in_float64(self) -> Evaluator | None:
+        """Its gradient alone. None if some rule would stay, since that may be the wrong one."""
+        program, removed = self.base.program, self._overrides
+        is_autodiff_gradient = self.mode == "rev" and self.base.claim.author is None
+        if program is None or not (removed and is_autodiff_gradient):
+            return None
+        if removed == variants.overrides(program, keep=lambda rule: False):
+            with Attempt("differentiate the function without its rules"):
+                traces = self.of_copy(variants.plain(program, removed)).problem.traces(self.mode)
+                return self.evaluators.widened_with(traces.derivative) if traces else None
+        return None
 
     @cached_property
     def without_rules(self) -> Evaluators | None:

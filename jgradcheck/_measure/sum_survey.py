@@ -97,6 +97,20 @@ def with_whole_gap(reading: Reading, slope: float, size: float) -> Comparison:
     return Comparison(slope, slope + (found.numeric - found.analytic), found.bound, size)
 
 
+def for_strictest_leaf(reading: Reading, *, claims_zero: bool = False) -> Comparison:
+    """A group's reading as the judge sees it: with the size of the leaf that is allowed least."""
+    probe, leaves = reading.probe, reading.probe.group.leaves
+    allowed = np.array([allowed_gap(probe, leaf) for leaf in leaves])
+    # Along the relative direction the strong leaves set the error bound, whatever we do.
+    reachable = norm(allowed) if probe.kind is Kind.RELATIVE else float(allowed.min())
+    size = 0.0 if claims_zero else reachable / probe.group.tolerance.relative
+    return replace(
+        with_whole_gap(reading, size, size),
+        negligible=min(negligible_gap(probe, leaf) for leaf in leaves),
+        group_size=norm(np.array([share_size(probe, leaf) for leaf in leaves])),
+    )
+
+
 class SumSurvey(Survey):
     """For some of a weighted sum's leaves, starting from one kind of direction."""
 
@@ -140,16 +154,7 @@ class SumSurvey(Survey):
         return found.gap <= noticed <= 2 * at_best and not reading.slopes.nondifferentiable[0]
 
     def _comparison(self, reading: Reading) -> Comparison:
-        probe, leaves = reading.probe, self.group.leaves
-        allowed = np.array([allowed_gap(probe, leaf) for leaf in leaves])
-        # Along the relative direction the strong leaves set the error bound, whatever we do.
-        reachable = norm(allowed) if probe.kind is Kind.RELATIVE else float(allowed.min())
-        size = 0.0 if self._claims_zero else reachable / self.group.tolerance.relative
-        return replace(
-            with_whole_gap(reading, size, size),
-            negligible=min(negligible_gap(probe, leaf) for leaf in leaves),
-            group_size=norm(np.array([share_size(probe, leaf) for leaf in leaves])),
-        )
+        return for_strictest_leaf(reading, claims_zero=self._claims_zero)
 
     def differences(self) -> Differences:
         smooth = not any(reading.slopes.nondifferentiable[0] for reading in self.readings)

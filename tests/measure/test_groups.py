@@ -121,7 +121,7 @@ def test_half_precision_constants_are_made_exact_for_all_leaves_at_once():
     assert report.evaluations <= 64
 
 
-def test_many_wrong_leaves_take_one_difference_each_and_a_few_are_explained():
+def test_many_wrong_leaves_each_get_their_error_and_a_few_are_explained():
     factors = np.r_[np.full(390, 1.1), np.ones(10)]
     report = check(sines(np.ones(400), factors), leaves(400))
     assert with_verdict(report, "fail") == list(range(390))
