@@ -28,7 +28,7 @@ os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILATION))
 def small_heap():
     """Hide what earlier modules left in JAX's caches from the passes over all of Python's objects.
 
-    The garbage collector makes such passes, and so does the end of many a check.
+    The garbage collector makes such passes, and so does a check of a function without a trace.
     """
     gc.collect()
     gc.freeze()
@@ -38,3 +38,14 @@ def small_heap():
 def keep_compiled_code(monkeypatch):
     """For watches of new functions: other tests should not have to compile theirs again."""
     monkeypatch.setattr("jax.clear_caches", lambda: None)
+
+
+@pytest.fixture
+def compilations():
+    events = []
+
+    def listen(name, *args, **kwargs):
+        events.extend([name] * name.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    return events

@@ -42,17 +42,6 @@ def runs(monkeypatch):
     return seen
 
 
-@pytest.fixture
-def compilations():
-    events = []
-
-    def listen(name, *args, **kwargs):
-        events.extend([name] * name.endswith("backend_compile_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    return events
-
-
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.0002, "fail")])
 def test_without_fast_float64_differences_run_on_the_host(factor, verdict, monkeypatch, runs):
     monkeypatch.setattr(evaluators, "FAST_FLOAT64", set())

@@ -152,3 +152,13 @@ def test_a_primitive_that_is_never_called_can_be_listed(tmp_path):
         "class NoRule(hijax.HiPrim):\n    def expand(self, x): ...\n"
     )
     assert [(each.name, each.kind) for each in definitions(str(file))] == [("Rule", "hijax")]
+
+
+@pytest.mark.parametrize("make", [with_vjp, as_primitive])
+def test_a_second_check_compiles_only_if_the_rule_or_its_function_changed(make, compilations):
+    assert check(make(1.0), X).ok
+    other = normal(3, seed=1)
+    compilations.clear()
+    assert check(make(1.0), other).ok and not compilations
+    assert check(make(1.1), X).verdict == "fail"
+    assert check(make(1.0, jnp.tanh), X).verdict == "fail"

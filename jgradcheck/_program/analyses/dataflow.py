@@ -102,7 +102,7 @@ def dataflows(
         backend: Where the user runs it, which decides how products are rounded.
         hand_written: Whether the whole derivative is, so that every leaf lies behind a rule.
     """
-    structures = tuple(program.structure for program in (*primals, derivative))
+    structures = tuple((each.structure, len(each.consts)) for each in (*primals, derivative))
     key = "dataflows", structures, count, backend, hand_written
     return kept(key, lambda: _dataflows(primals, derivative, count, backend, hand_written))
 

@@ -12,10 +12,11 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jgradcheck._program.core.hijax import hijax_object
 from jgradcheck._program.core.known import OPAQUE, belongs_to_jax, is_known
 from jgradcheck._program.core.primitives import CALLBACKS, expansion, lowered_code
 from jgradcheck._program.core.rules import primal_jaxpr, rule_kind
-from jgradcheck._program.core.walk import is_jaxpr, opened, sites
+from jgradcheck._program.core.walk import bodies, is_call, is_jaxpr, opened, sites
 from jgradcheck._runtime.scope import current_check
 
 # A check keeps up to eight executables and analyses, and about as many for each rule that it checks
@@ -64,6 +65,8 @@ def operation(eqn: core.JaxprEqn, x64: bool) -> Hashable:
     is_jax_opaque = primitive.name in OPAQUE and belongs_to_jax(primitive)
     if is_known(primitive) or is_jax_opaque:
         return primitive, eqn.ctx, _parameters(eqn, x64)
+    if (lowered := _lowering_of_hijax(eqn, x64)) is not None:
+        return primitive, eqn.ctx, rule_kind(eqn), is_call(eqn), fingerprint(lowered, x64)
     code = None if belongs_to_jax(primitive) else lowered_code(eqn, x64)
     implementation = expansion(eqn, x64) if code else None
     # Only the implementation, and not the code, says which Python function is called back.
@@ -71,6 +74,13 @@ def operation(eqn: core.JaxprEqn, x64: bool) -> Hashable:
     if code is None or ("callback" in code and all(x.name not in CALLBACKS for x in inside)):
         return primitive, eqn.ctx, _parameters(eqn, x64), current_check()
     return primitive, eqn.ctx, code, _parameter(implementation, x64)
+
+
+def _lowering_of_hijax(eqn: core.JaxprEqn, x64: bool) -> Any:
+    """The jaxpr that it runs as. None if a value of the user's own type is lowered unseen."""
+    if hijax_object(eqn) is None or any(var.aval.is_high for var in (*eqn.invars, *eqn.outvars)):
+        return None
+    return bodies(eqn)[0] if is_call(eqn) else expansion(eqn, x64)
 
 
 def _parameters(eqn: core.JaxprEqn, x64: bool) -> Hashable:
