@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import jax
@@ -91,6 +91,12 @@ def reals(array: Any) -> np.ndarray:
     """A flat vector on the host, in which a complex entry is two reals of the same precision."""
     flat = np.ascontiguousarray(to_host(array)).reshape(-1)
     return flat.view(flat.real.dtype)
+
+
+@lru_cache(maxsize=2**12)  # A large input draws each direction several times.
+def _key_and_weight(*seeds: int) -> tuple[np.uint32, float]:
+    rng = np.random.default_rng(seeds)
+    return rng.integers(2**32, dtype=np.uint32), signed(rng, 1).item()
 
 
 class Leaves:
@@ -239,11 +245,9 @@ class Leaves:
                 errors of two leaves that move together from cancelling.
             signs: Those that the entries take in place of random ones, from `leafwise.signs`.
         """
-        rng = np.random.default_rng([self._seed, *purpose, leaf])
-        key = rng.integers(2**32, dtype=np.uint32)
-        weight = signed(rng, 1).item() if weighted else 1.0
-        x, typical = self.xs[leaf], self.scale_of_zero(leaf)
-        drawn = self.apply(leafwise.drawn, x, key, typical, least, weight, signs)
+        key, weight = _key_and_weight(self._seed, *purpose, leaf)
+        x, typical, factor = self.xs[leaf], self.scale_of_zero(leaf), weight if weighted else 1.0
+        drawn = self.apply(leafwise.drawn, x, key, typical, least, factor, signs)
         return drawn if self.large else reals(drawn)
 
     def start_distance(self, leaf: int, found: Any, true: Any) -> Callable[[], Distance]:
