@@ -1,6 +1,6 @@
 """What a check of a whole model costs, in warm calls of its own `jit(grad)`.
 
-    python benchmarks/whole_model.py [--repeats 3] [--scaling]
+    python benchmarks/whole_model.py [--repeats 5] [--scaling]
 
 The model is a transformer of 15 million parameters in 65 leaves. Unless another is named, its
 activation is a tanh with a rule. Times are medians, after one check that compiles everything.
@@ -85,7 +85,7 @@ def scaling(repeats):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--scaling", action="store_true")
     flags = parser.parse_args()
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")

@@ -176,8 +176,9 @@ class Leaves:
         """Let `moved` write over these, since fresh pages cost more than its arithmetic."""
         self._spent += arrays
         limit = max(SPENT_IN_LARGEST_LEAVES * self._largest, sum(x.size for x in arrays))
-        while arrays and sum(x.size for x in self._spent) > limit:
-            del self._spent[0]
+        held = sum(x.size for x in self._spent) if arrays else 0
+        while held > limit:
+            held -= self._spent.pop(0).size
 
     def as_direction(self, leaf: int, values: Any) -> jax.Array:
         return self.placed(leaf, values, leafwise.direction_dtype(self.xs[leaf].dtype))
