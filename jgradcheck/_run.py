@@ -1,6 +1,7 @@
 """The course of a check: judge every leaf at every order and in every mode, and then explain."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -17,7 +18,7 @@ from jgradcheck._options import Options
 from jgradcheck._problem.expectation import Expectation
 from jgradcheck._problem.problem import Problem
 from jgradcheck._program.analyses.suspects import rules_of
-from jgradcheck._report.results import Report
+from jgradcheck._report.results import Report, Verdict
 from jgradcheck._runtime.progress import Meter, progress_bar
 
 # For the progress bar: about what a subcheck takes if all its leaves agree together, and what a
@@ -35,7 +36,7 @@ def report_on(fn: Callable[..., Any], problem: Problem, options: Options, kind: 
             waiting -= 1
             meter.doing, meter.later = "checking", {"subchecks": waiting * _GROUP_EVALUATIONS}
             inspector = Inspector.of(subcheck, decide)
-            leaves = _decide_all(subcheck, inspector)
+            leaves = _decide_all(subcheck, inspector, partial(report.announce_early, inspector))
             meter.doing = "diagnosing"  # The verdicts are made. What follows only explains them.
             report.add_leaves(leaves, inspector)
     return report.build(kind)
@@ -69,8 +70,15 @@ def decisions(problem: Problem, options: Options, meter: Meter) -> list[Decision
     return [leaf.decision for s in each for leaf in _decide_all(s, Inspector.of(s, decide))]
 
 
-def _decide_all(subcheck: Subcheck, inspector: Inspector) -> list[Judged]:
-    """Judge every leaf, and keep the progress bar's estimate up to date."""
+def _decide_all(
+    subcheck: Subcheck,
+    inspector: Inspector,
+    announce: Callable[[list[Judged]], None] = lambda so_far: None,
+) -> list[Judged]:
+    """Judge every leaf, and keep the progress bar's estimate up to date.
+
+    If one has failed and the rest are taking long, `announce` gets those that are judged so far.
+    """
     meter, xs = subcheck.meter, subcheck.problem.xs
     swept = [2 * x.size * subcheck.options.exhaustive for x in xs]
     meter.expect(_GROUP_EVALUATIONS + sum(swept))
@@ -79,8 +87,13 @@ def _decide_all(subcheck: Subcheck, inspector: Inspector) -> list[Judged]:
     # Where the values at the point decide everything, no leaf moves and there are no groups.
     settled = (subcheck.autodiff or subcheck).settled if leaves[first].group else {}
     alone, costs = sum(leaf not in settled for leaf in rest), [_LEAF_EVALUATIONS]
-    to_sweep = sum(swept)
+    to_sweep, has_failed, has_announced = sum(swept), False, False
+    patience = meter.evaluations + subcheck.affordable
     for previous, leaf in pairwise(order):
+        has_failed |= leaves[previous].verdict is Verdict.FAIL
+        if has_failed and not has_announced and meter.evaluations > patience:
+            announce(list(leaves.values()))
+            has_announced = True
         to_sweep -= swept[previous]
         meter.expect((alone - len(costs) + 1) * sum(costs) / len(costs) + to_sweep)
         before = meter.evaluations

@@ -83,7 +83,8 @@ def _out_of_budget(left: Sequence[Judged]) -> str:
     subcheck, leaf = left[0].subcheck, left[0].leaf
     note = (
         f"To keep diagnosis near its budget of {subcheck.affordable:,} evaluations, the worst "
-        f"entry was not sought in {count(len(left), 'leaf', 'leaves')}."
+        f"entry was not sought in {count(len(left), 'leaf', 'leaves')}. An error without an entry "
+        "was measured along a direction, and single entries may be off by far more."
     )
     is_argument = subcheck.whole and leaf < len(subcheck.base.xs)
     if not is_argument or not subcheck.base.claim.takes_options:  # Then `wrt` cannot select it.

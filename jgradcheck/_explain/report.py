@@ -40,6 +40,18 @@ class ReportBuilder:
     deliberate: list[str] = field(default_factory=list)
     precisions: list[str] = field(default_factory=list)
 
+    def announce_early(self, inspector: Inspector, so_far: Sequence[Judged]) -> None:
+        """Give the verdict, and the culprits of the leaves that are judged, ahead of the rest."""
+        wrong = next(judged for judged in so_far if judged.verdict is Verdict.FAIL)
+        name, path = defined_at(self.fn).name, wrong.subcheck.problem.paths[wrong.leaf]
+        self.meter.announce(f"`{name}` fails, in {path}. Other leaves are still being judged.")
+        if self.problem.claim.author is None:  # In a supplied gradient, it takes all the verdicts.
+            self._announce_culprits(culprits.find(so_far, inspector, [], []))
+
+    def _announce_culprits(self, found: Sequence[Culprit]) -> None:
+        for words in dict.fromkeys(f"`{x.name}` at {location(x)}" for x in found):
+            self.meter.announce(f"Culprit: {words}.")
+
     def add_leaves(self, leaves: Sequence[Judged], inspector: Inspector) -> None:
         """Explain and add the leaves of one order and mode of the whole function."""
         evaluators = leaves[0].subcheck.evaluators
@@ -47,8 +59,7 @@ class ReportBuilder:
             share = f"{wrong:,} of {count(len(leaves), 'leaf', 'leaves')}"
             self.meter.announce(f"`{defined_at(self.fn).name}` fails, in {share}.")
         found = culprits.find(leaves, inspector, self.notes, self.deliberate)
-        for words in dict.fromkeys(f"`{x.name}` at {location(x)}" for x in found):
-            self.meter.announce(f"Culprit: {words}.")
+        self._announce_culprits(found)
         self.culprits += found
         self.leaves += leaf_results(leaves, inspector, self.notes)
         self.notes += [*notes.of_evaluators(evaluators), *notes.gaps_within_tolerance(leaves)]

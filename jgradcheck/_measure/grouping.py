@@ -4,9 +4,9 @@ This is why a check of 400 leaves takes no more evaluations than one of 4. A lea
 settles is measured alone afterwards.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import cache, partial
 
 from jgradcheck._evaluate import leafwise
 from jgradcheck._evaluate.evaluator import Evaluator
@@ -15,53 +15,19 @@ from jgradcheck._judge.differences import Kind
 from jgradcheck._judge.escalation import escalate
 from jgradcheck._judge.evidence import Precision
 from jgradcheck._judge.groups import GroupOutcome, judge_group
-from jgradcheck._measure.coarse import CoarseScreen
 from jgradcheck._measure.group import Group
 from jgradcheck._measure.noise import relative_scatter
 from jgradcheck._measure.plain_shares import PlainShares
 from jgradcheck._measure.probe import Reading
 from jgradcheck._measure.search import WAYS_TO_SPLIT, suspect_leaves
-from jgradcheck._measure.sum_survey import SumSurvey, WeightedSum, allowed_gap, negligible_gap
+from jgradcheck._measure.settlement import Settlement
+from jgradcheck._measure.sum_survey import SumSurvey, WeightedSum, allowed_gap
 from jgradcheck._numerics.bisection import split
-from jgradcheck._numerics.comparison import Comparison
 from jgradcheck._numerics.dataflow import FLOAT64
 
 _EVALUATIONS_TO_SPLIT = 2.3  # For each leaf, where all of them differ.
 _EVALUATIONS_TO_FAIL = 100  # About what a leaf takes that fails alone.
 _LONGEST_USEFUL_STEP = 2.0**-8  # No error bound comes from a longer step.
-
-
-@dataclass(frozen=True)
-class Settlement:
-    """What a group showed about some leaves.
-
-    Attributes:
-        agreed: If not, these are the leaves that the group's gap was narrowed down to.
-        reading: The group's first if it agreed, and otherwise the one with the gap.
-        plain: If set, it gave each leaf's share of that gap, in place of a difference.
-    """
-
-    precision: Precision
-    agreed: bool
-    total: WeightedSum
-    reading: Reading
-    plain: PlainShares | None = None
-
-    def compare(self, leaves: Sequence[int]) -> Comparison:
-        """Some of the leaves alone, along the reading's direction."""
-        part = self.reading.probe.part(leaves)
-        return self.plain.compare(part) if self.plain else self.reading.at_one_step(part)
-
-    @cached_property
-    def with_care(self) -> "Settlement":
-        """The same direction at all steps, with all noise measured, and by differences alone."""
-        probe = replace(self.reading.probe, group=self.reading.probe.group.with_noise())
-        return replace(self, reading=probe.measure(probe.group.all_steps), plain=None)
-
-    @cached_property
-    def coarse_screens(self) -> dict[Kind, CoarseScreen]:
-        leaves, kinds = self.reading.probe.group.leaves, (Kind.RELATIVE, Kind.ABSOLUTE)
-        return {kind: CoarseScreen(self.total.probe(kind).part(leaves)) for kind in kinds}
 
 
 class Grouping:
@@ -146,8 +112,8 @@ class Grouping:
 
     def _troubled(self, outcome: GroupOutcome, settlement: Settlement) -> set[int]:
         """The leaves to take out of a group, so that the rest may agree."""
-        reading, meter = settlement.reading, self._evaluators.own.meter
-        probe, leaves = reading.probe, reading.probe.group.leaves
+        probe, meter = settlement.reading.probe, self._evaluators.own.meter
+        leaves = probe.group.leaves
         if meter.doing == "checking":  # The progress bar falls back now, so it says why.
             meter.doing = "narrowing down"
         meter.expect(to_split := _EVALUATIONS_TO_SPLIT * len(leaves))
@@ -156,30 +122,53 @@ class Grouping:
             found = probe.part(part).measure(probe.group.quick_steps)
             return 0.0 if found.slopes.nondifferentiable[0] else -1.0
 
-        def excess_gap(part: Sequence[int]) -> float:
-            negligible = min(negligible_gap(probe, leaf) for leaf in part)
-            return settlement.compare(part).gap - bound - negligible
-
         if outcome is GroupOutcome.NONDIFFERENTIABLE:
             return suspect_leaves(leaves, lacks_derivative)
         meter.later["diagnosis"] = min(self._affordable, _EVALUATIONS_TO_FAIL * len(leaves))
         # Plain autodiff has to be compiled, which takes about as long as all that is affordable.
-        if to_split > self._affordable and (plain := self._plain()):
-            settlement = replace(settlement, plain=PlainShares.confirmed_by(reading, plain))
-        bound = settlement.plain.bound if settlement.plain else reading.one_step_bound
-        suspects = suspect_leaves(leaves, excess_gap)
-        if self._is_large or _EVALUATIONS_TO_FAIL * len(suspects) > self._affordable:
+        settlement = self._with_plain(settlement) if to_split > self._affordable else settlement
+        suspects = settlement.suspects()
+        if self._is_large or self._is_too_costly_alone(suspects):
             self._settled |= dict.fromkeys(suspects, settlement)
+            if probe.is_aligned:
+                self._look_again(settlement, suspects)
         return suspects
 
+    def _is_too_costly_alone(self, leaves: Collection[int]) -> bool:
+        return _EVALUATIONS_TO_FAIL * len(leaves) > self._affordable
 
-def _survey(total: WeightedSum, leaves: Sequence[int]) -> tuple[GroupOutcome, Reading]:
+    def _with_plain(self, settlement: Settlement) -> Settlement:
+        plain = self._plain()
+        shares = PlainShares.confirmed_by(settlement.reading, plain) if plain else None
+        return replace(settlement, plain=shares)
+
+    def _look_again(self, first: Settlement, suspects: set[int]) -> None:
+        """The aligned direction averages an uneven error, and may leave it within the tolerance.
+
+        A random direction shows its full size, which saves measuring those leaves alone.
+        """
+        probe, total = first.reading.probe, first.total
+        tolerances = {leaf: probe.group.tolerances[leaf].relative for leaf in sorted(suspects)}
+        unclear = [i for i, limit in tolerances.items() if not first.compare([i]).exceeds(limit)]
+        if self._is_too_costly_alone(unclear):
+            outcome, reading = _survey(total, unclear, [Kind.ABSOLUTE])
+            if outcome is GroupOutcome.DIFFERS:
+                second = self._with_plain(Settlement(Precision.WIDENED, False, total, reading))
+                self._settled |= dict.fromkeys(second.suspects(), second)
+
+
+def _kinds_to_try(total: WeightedSum) -> list[Kind]:
+    if total.claims_zero:
+        return [Kind.ABSOLUTE]
+    # A leaf that moves little because it is strong in one output may be wrong in another.
+    return [Kind.ALIGNED, Kind.ABSOLUTE, *[Kind.RELATIVE] * (total.weights.size > 1)]
+
+
+def _survey(
+    total: WeightedSum, leaves: Sequence[int], kinds: Sequence[Kind] = ()
+) -> tuple[GroupOutcome, Reading]:
     """Try one kind of direction after another, as far as the first that does not agree."""
-    kinds = [Kind.ABSOLUTE] if total.claims_zero else [Kind.ALIGNED, Kind.ABSOLUTE]
-    if total.weights.size > 1 and not total.claims_zero:
-        # A leaf that moves little because it is strong in one output may be wrong in another.
-        kinds.append(Kind.RELATIVE)
-    surveys = [SumSurvey(total, leaves, kind) for kind in kinds]
+    surveys = [SumSurvey(total, leaves, kind) for kind in kinds or _kinds_to_try(total)]
     for survey in surveys:
         outcome = judge_group(escalate(survey.measure))
         if outcome is not GroupOutcome.AGREES:

@@ -10,11 +10,11 @@ from jgradcheck._judge.evidence import Singularity
 from jgradcheck._measure import entries, singularities
 from jgradcheck._measure.coarse import CoarseScreen, CoarseSlope
 from jgradcheck._measure.group import Group
-from jgradcheck._measure.grouping import Settlement
 from jgradcheck._measure.noise import relative_scatter
 from jgradcheck._measure.output_survey import OutputSurvey
 from jgradcheck._measure.probe import Probe
 from jgradcheck._measure.search import widest_entry
+from jgradcheck._measure.settlement import Settlement
 from jgradcheck._measure.sum_survey import share_size, with_whole_gap
 from jgradcheck._numerics.comparison import Comparison
 from jgradcheck._problem.vectors import to_vector

@@ -10,9 +10,10 @@ from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evaluate.evaluators import Evaluators
 from jgradcheck._evaluate.staged import Staged
 from jgradcheck._measure.forward import rounding_bounds
-from jgradcheck._measure.grouping import Grouping, Settlement
+from jgradcheck._measure.grouping import Grouping
 from jgradcheck._measure.hidden_rounding import with_hidden_rounding
 from jgradcheck._measure.lost_entries import LostEntries
+from jgradcheck._measure.settlement import Settlement
 from jgradcheck._measure.values import ValueChecks
 from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem

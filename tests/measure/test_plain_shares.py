@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from twins import names, normal, scaled, with_slope
 
 from jgradcheck import check
-from jgradcheck._measure import subcheck
+from jgradcheck._measure import grouping, subcheck
 
 LEAVES = 24
 
@@ -72,3 +72,26 @@ def test_a_stop_is_found_that_way_too():
 
     report = check(weighted_sum(cut), leaves())
     assert (failed(report), names(report)) == (set(range(2, LEAVES)), {"cut"})
+
+
+def unevenly(error):
+    """Each leaf's two entries are equal, and their opposite errors nearly cancel when aligned."""
+    points = [jnp.full(2, 0.5 + k / 64) for k in range(LEAVES)]
+    factors = 1 + jnp.float32([error, -error])
+    return check(weighted_sum(scaled(jnp.sin, factors)), points)
+
+
+def test_an_uneven_error_near_the_tolerance_needs_few_leaves_measured_alone(monkeypatch):
+    assert unevenly(0.0).ok
+    report = unevenly(3e-5)
+    monkeypatch.setattr(grouping.Grouping, "_look_again", lambda *args: None)
+    one_by_one = unevenly(3e-5)
+    assert failed(report) >= failed(one_by_one) and names(report) == {"suspect"}
+    assert report.evaluations < one_by_one.evaluations * 2 / 3
+
+
+def test_the_verdict_and_the_culprit_do_not_wait_for_leaves_that_are_measured_alone(caplog):
+    with caplog.at_level("INFO", "jgradcheck"):
+        check(weighted_sum(scaled(jnp.sin, 1.1)), leaves(), exhaustive=True)
+    culprit = next(k for k, line in enumerate(caplog.messages) if "Culprit: `suspect`" in line)
+    assert "fails, in xs[0]" in caplog.messages[culprit - 1] and culprit < 5
