@@ -106,6 +106,7 @@ def signs(xp: Any, gradient: Any) -> Sequence[Any]:
 
 def terms(xp: Any, gradient: Any, direction: Any) -> Sequence[Any]:
     """The sum of a gradient's terms along a direction, and the sum of their squares."""
+    gradient = gradient.astype(direction_dtype(gradient.dtype))  # Half precision cannot hold a sum.
     pairs = zip(_reals(xp.conj(gradient)), _reals(direction.astype(gradient.dtype)), strict=True)
     parts = [xp.where(v != 0, g * v, 0) for g, v in pairs]
     return _sums(xp, sum(parts), sum(part * part for part in parts))

@@ -82,6 +82,13 @@ def test_the_host_and_the_device_draw_and_sum_alike(dtype, shape):
     assert np.real(found[0][-2]) ** 2 >= 0.999 * np.real(found[0][-1]) > 0
 
 
+def test_the_terms_of_a_half_precision_gradient_are_summed_in_single_precision():
+    gradient, direction = jnp.full((64, 64), 300, jnp.float16), jnp.full((64, 64), 1 + 2.0**-12)
+    total, squares = leafwise.on_device(leafwise.terms, gradient, direction)
+    term = 300 * (1 + 2.0**-12)
+    np.testing.assert_allclose([total, squares], [64**2 * term, (64 * term) ** 2], rtol=1e-5)
+
+
 @pytest.mark.parametrize("modes", ["rev", "fwd"])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.complex64])
 def test_many_outputs_are_summed_on_the_device(dtype, modes, all_large):
