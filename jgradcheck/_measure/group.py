@@ -17,7 +17,13 @@ from jgradcheck._measure.noise import DerivativeNoise
 from jgradcheck._numerics import slopes
 from jgradcheck._numerics.arrays import masked_product, norm
 from jgradcheck._numerics.dataflow import FLOAT64, Dataflow
-from jgradcheck._numerics.slopes import Conditions, Slopes, best_estimates, both_sides
+from jgradcheck._numerics.slopes import (
+    Conditions,
+    Slopes,
+    best_estimates,
+    both_sides,
+    one_step_estimates,
+)
 from jgradcheck._problem.vectors import width
 from jgradcheck._program.core import dtypes
 
@@ -147,6 +153,8 @@ class Group:
     def slopes_of_sum(self, steps: np.ndarray, changes: np.ndarray, weights: np.ndarray) -> Slopes:
         """The slope of `weights @ outputs`, for each column of its `changes`."""
         sizes = np.full(changes.shape[1], self.size_of_sum(weights))
+        if len(steps) == 1:
+            return one_step_estimates(steps.item(), sizes + changes, sizes, self.roundoff)
         floor = np.full(sizes.size, self.size_of_sum(weights, self._floor) if self.careful else 0.0)
         return best_estimates(steps, sizes + changes, sizes, floor, self._conditions)
 

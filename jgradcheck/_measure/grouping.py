@@ -18,7 +18,6 @@ from jgradcheck._judge.groups import GroupOutcome, judge_group
 from jgradcheck._measure.group import Group
 from jgradcheck._measure.noise import relative_scatter
 from jgradcheck._measure.plain_shares import PlainShares
-from jgradcheck._measure.probe import Reading
 from jgradcheck._measure.search import WAYS_TO_SPLIT, suspect_leaves
 from jgradcheck._measure.settlement import Settlement
 from jgradcheck._measure.sum_survey import SumSurvey, WeightedSum, allowed_gap
@@ -80,9 +79,8 @@ class Grouping:
     def _settle(self, total: WeightedSum, leaves: list[int], *, split_up: bool = True) -> None:
         """Take the troubled leaves out of a group, until the rest agree."""
         while len(leaves) >= (1 if total.claims_zero else self._fewest):
-            outcome, reading = _survey(total, leaves)
-            agreed = outcome is GroupOutcome.AGREES
-            settlement = Settlement(Precision.WIDENED, agreed, total, reading)
+            outcome, settlement = _survey(Precision.WIDENED, total, leaves)
+            reading = settlement.reading
             if outcome is GroupOutcome.CONSTANTS_MAY_DIFFER:
                 settlement = self._agreement_when_retraced(leaves) or settlement
             if settlement.agreed:
@@ -106,9 +104,8 @@ class Grouping:
         total = WeightedSum(Group(evaluator, leaves, self._rtol))
         if not all(_can_resolve(total, leaf) for leaf in leaves):
             return None
-        outcome, reading = _survey(total, leaves)
-        agreed = outcome is GroupOutcome.AGREES
-        return Settlement(Precision.RETRACED, agreed, total, reading) if agreed else None
+        _, settlement = _survey(Precision.RETRACED, total, leaves)
+        return settlement if settlement.agreed else None
 
     def _troubled(self, outcome: GroupOutcome, settlement: Settlement) -> set[int]:
         """The leaves to take out of a group, so that the rest may agree."""
@@ -151,9 +148,9 @@ class Grouping:
         tolerances = {leaf: probe.group.tolerances[leaf].relative for leaf in sorted(suspects)}
         unclear = [i for i, limit in tolerances.items() if not first.compare([i]).exceeds(limit)]
         if self._is_too_costly_alone(unclear):
-            outcome, reading = _survey(total, unclear, [Kind.ABSOLUTE])
+            outcome, second = _survey(first.precision, total, unclear, [Kind.ABSOLUTE])
             if outcome is GroupOutcome.DIFFERS:
-                second = self._with_plain(Settlement(Precision.WIDENED, False, total, reading))
+                second = self._with_plain(second)
                 self._settled |= dict.fromkeys(second.suspects(), second)
 
 
@@ -165,15 +162,18 @@ def _kinds_to_try(total: WeightedSum) -> list[Kind]:
 
 
 def _survey(
-    total: WeightedSum, leaves: Sequence[int], kinds: Sequence[Kind] = ()
-) -> tuple[GroupOutcome, Reading]:
+    precision: Precision, total: WeightedSum, leaves: Sequence[int], kinds: Sequence[Kind] = ()
+) -> tuple[GroupOutcome, Settlement]:
     """Try one kind of direction after another, as far as the first that does not agree."""
     surveys = [SumSurvey(total, leaves, kind) for kind in kinds or _kinds_to_try(total)]
     for survey in surveys:
         outcome = judge_group(escalate(survey.measure))
         if outcome is not GroupOutcome.AGREES:
-            return outcome, survey.widest(survey.readings)[0]
-    return GroupOutcome.AGREES, surveys[0].readings[0]
+            reading = survey.widest(survey.readings)[0]
+            return outcome, Settlement(precision, False, total, reading, reading)
+    firsts = [survey.readings[0] for survey in surveys]
+    plotted = next(reading for reading in firsts if len(reading.steps) > 1)
+    return GroupOutcome.AGREES, Settlement(precision, True, total, firsts[0], plotted)
 
 
 def _in_float64(evaluator: Evaluator) -> list[int]:

@@ -108,7 +108,10 @@ class Probe:
         return (up - down) / (2 * step), abs(up + down) / step
 
     def measure(self, steps: np.ndarray) -> "Reading":
-        """Sum the outputs first, and then find the best steps for that sum."""
+        """Sum the outputs first, and then find the best steps for that sum.
+
+        With a single step, the error bound allows for rounding alone, and not for truncation.
+        """
         changes = self.changes(steps)
         slopes = self.group.slopes_of_sum(steps, changes[:, None], self.weights)
         return Reading(self, steps, changes, slopes, self.compare(slopes, np.ones(1)))

@@ -12,7 +12,7 @@ from jgradcheck._measure.coarse import CoarseScreen, CoarseSlope
 from jgradcheck._measure.group import Group
 from jgradcheck._measure.noise import relative_scatter
 from jgradcheck._measure.output_survey import OutputSurvey
-from jgradcheck._measure.probe import Probe
+from jgradcheck._measure.probe import Probe, Reading
 from jgradcheck._measure.search import widest_entry
 from jgradcheck._measure.settlement import Settlement
 from jgradcheck._measure.sum_survey import share_size, with_whole_gap
@@ -76,38 +76,39 @@ class ProbesInGroup(ProbesAlone):
 
     def __init__(self, group: Group, settlement: Settlement) -> None:
         super().__init__(group)
-        self._group, self._settlement, self._reading = group, settlement, settlement.reading
+        self._group, self._settlement = group, settlement
 
     def differences(self, effort: Effort) -> Differences:
-        group, careful = self._group, Effort.MEASURED_NOISE in effort
-        if self._settlement.agreed:
-            return Differences({Kind.ALIGNED: self._share()}, group.tolerance, in_group=True)
-        settlement = self._settlement.with_care if careful else self._settlement
-        reading = self._reading = settlement.reading
+        group, settlement, careful = self._group, self._settlement, Effort.MEASURED_NOISE in effort
+        if settlement.agreed:
+            share = self._share(settlement.reading)
+            return Differences({Kind.ALIGNED: share}, group.tolerance, in_group=True)
+        settlement = self._settlement = settlement.with_care if careful else settlement
         found = settlement.compare(group.leaves)
         if careful and found.size:
             scatter = limits.NOISE_SAFETY_FACTOR * relative_scatter(group.evaluator, group.leaf)
             found = replace(found, bound=found.bound + scatter * found.size)
         # The step is no good without a derivative, nor if coarse and fine steps give two answers.
-        slopes = reading.slopes
+        slopes = settlement.reading.slopes
         unusable = bool(slopes.nondifferentiable[0] or slopes.coarse_slope[0] != slopes.slope[0])
         found_so_far = Differences({Kind.ALIGNED: found}, group.tolerance, effort, in_group=True)
         return replace(found_so_far, nondifferentiable=unusable)
 
-    def _share(self) -> Comparison:
-        probe, leaf = self._reading.probe, self._group.leaf
-        return with_whole_gap(self._reading, probe.claimed(leaf).slope, share_size(probe, leaf))
+    def _share(self, reading: Reading) -> Comparison:
+        probe, leaf = reading.probe, self._group.leaf
+        return with_whole_gap(reading, probe.claimed(leaf).slope, share_size(probe, leaf))
 
     def claims_zero(self) -> bool:
         return self._settlement.total.claims_zero
 
     def location(self) -> Location:
-        probe, leaf = self._reading.probe, self._group.leaf
+        probe, leaf = self._settlement.reading.probe, self._group.leaf
         size = share_size(probe, leaf) / probe.direction.factors[leaf]
         return Location(probe.direction.vector(leaf), probe.weights, size=size)
 
     def error_by_step(self) -> tuple[tuple[float, float], ...]:
-        return self._reading.error_by_step(self._share().scale)
+        reading = self._settlement.plotted
+        return reading.error_by_step(self._share(reading).scale)
 
     def coarse_steps(self, kind: Kind) -> CoarseSlope | None:
         return self._settlement.coarse_screens[kind].of(self._group.leaf)

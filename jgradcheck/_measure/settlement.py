@@ -21,6 +21,7 @@ class Settlement:
     Attributes:
         agreed: If not, these are the leaves that the group's gap was narrowed down to.
         reading: The group's first if it agreed, and otherwise the one with the gap.
+        plotted: The one whose steps a report shows. It is `reading`, unless that took only one.
         plain: If set, it gave each leaf's share of that gap, in place of a difference.
     """
 
@@ -28,6 +29,7 @@ class Settlement:
     agreed: bool
     total: WeightedSum
     reading: Reading
+    plotted: Reading
     plain: PlainShares | None = None
 
     def compare(self, leaves: Sequence[int]) -> Comparison:
@@ -50,7 +52,8 @@ class Settlement:
     def with_care(self) -> "Settlement":
         """The same direction at all steps, with all noise measured, and by differences alone."""
         probe = replace(self.reading.probe, group=self.reading.probe.group.with_noise())
-        return replace(self, reading=probe.measure(probe.group.all_steps), plain=None)
+        reading = probe.measure(probe.group.all_steps)
+        return replace(self, reading=reading, plotted=reading, plain=None)
 
     @cached_property
     def coarse_screens(self) -> dict[Kind, CoarseScreen]:

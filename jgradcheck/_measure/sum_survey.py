@@ -134,16 +134,25 @@ class SumSurvey(Survey):
             quick = between_kinks(quick, self.group.evaluator.kink_count)
         direction = replace(probe.direction, factors=factors)
         probe = replace(probe, group=self.group, direction=direction)
-        if self.group.evaluator.large and not self.effort:  # A small input's steps run as a batch.
-            reading = probe.measure(quick[:-1])
-            if self._needs_no_finer_step(reading, quick[-1]):
+        for fewer in self._fewer_steps(kind, quick):
+            if self._needs_no_more_steps(reading := probe.measure(fewer), quick[-1]):
                 return reading
         reading = probe.measure(self._steps(quick))
         if Effort.CLOSE_STEPS in self.effort:
             return probe.measure(reading.best_steps[0] / 2.0 ** np.arange(MIN_STEPS))
         return reading
 
-    def _needs_no_finer_step(self, reading: Reading, step: float) -> bool:
+    def _fewer_steps(self, kind: Kind, quick: np.ndarray) -> list[np.ndarray]:
+        """What a large input tries first, since it pays for each step. A small one runs a batch.
+
+        Three steps are needed to show a kink or noise. The absolute direction, which follows the
+        aligned one and moves no entry on a smaller scale, does that for both.
+        """
+        if self.effort or not self.group.evaluator.large:
+            return []
+        return [quick[2:3], quick[:3]] if kind is Kind.ALIGNED else [quick[:3]]
+
+    def _needs_no_more_steps(self, reading: Reading, step: float) -> bool:
         """Whether it agrees, so sharply that the rounding at a finer `step` leaves little to gain.
 
         That step would then not even halve the smallest gap that we notice.

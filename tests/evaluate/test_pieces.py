@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from twins import names, normal, scaled, tampered
+from twins import names, normal, scaled, tampered, with_slope
 
 from jgradcheck import Cause, check
 from jgradcheck._evaluate.pieces import Pieces
@@ -151,7 +151,7 @@ def test_many_kinks_take_no_more_evaluations_than_none(factor, verdict):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_finest_step_is_skipped_only_where_one_wrong_entry_would_still_show(seed, all_large):
+def test_steps_are_skipped_only_where_one_wrong_entry_would_still_show(seed, all_large):
     x = normal(64, 64, seed=seed)
 
     def off_by(error):
@@ -159,8 +159,15 @@ def test_a_finest_step_is_skipped_only_where_one_wrong_entry_would_still_show(se
         return check(lambda x: wrong(x).sum(), x, seed=seed)
 
     sound, broken = off_by(0.0), off_by(1e-3)
-    assert sound.ok and sound.evaluations < 19  # That many would be all four steps.
+    assert sound.ok and sound.evaluations < 15 and len(sound.leaves[0].error_by_step) >= 3
     assert (broken.verdict, broken.leaves[0].index) == ("fail", (seed, 7))
+
+
+@pytest.mark.parametrize(("entry", "cause"), [(0.5, None), (0.0, Cause.KINK)])
+def test_a_kink_that_one_central_difference_averages_is_still_found(entry, cause, all_large):
+    rounded_off = with_slope(jnp.abs, lambda x: jnp.tanh(1e6 * x))  # Its slope has no branch.
+    report = check(lambda x: rounded_off(x).sum(), normal(64).at[7].set(entry))
+    assert (report.ok, report.leaves[0].cause) == (cause is None, cause)
 
 
 @given(st.integers(0, 2**40))
