@@ -8,6 +8,7 @@ those traces differs from an earlier check's.
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -20,7 +21,7 @@ from jgradcheck._program.core.known import is_known
 from jgradcheck._program.core.rules import rule_kind
 from jgradcheck._program.core.source import position
 from jgradcheck._program.core.trace import Program, differentiate, evaluate
-from jgradcheck._program.core.walk import Site, is_float, propagate, sites
+from jgradcheck._program.core.walk import Site, is_float, sites
 from jgradcheck._runtime.errors import Attempt
 
 # With fewer equations outside the rules, tracing the rules takes about as long as it can save.
@@ -36,7 +37,8 @@ def reused(primal: Program, mode: str, trace: Callable[[], Program | None]) -> P
     repeats = tuple(positions[id(value)] for value in consts)
     key = "derivative", mode, len(primal.consts), _identity(primal), _identity(rules), repeats
     earlier = kept((key, _settings_of_jax()), list[tuple[Program, list[int]]])
-    for derivative, sources in earlier:
+    if earlier:
+        derivative, sources = earlier[0]
         return derivative.with_consts([consts[k] for k in sources])
 
     found = trace()
@@ -98,7 +100,6 @@ def _depends_on_itself_alone(site: Site) -> bool:
 
 def _moving(primal: Program, variables: Sequence[core.Var]) -> list[core.Var]:
     """Those of some variables that are floats, and depend on the program's arguments."""
-    masks = [int(k >= len(primal.consts)) for k in range(len(primal.jaxpr.invars))]
     jaxpr = of_equations(primal.jaxpr.invars, variables, primal.jaxpr.eqns, primal.jaxpr.effects)
-    pairs = zip(variables, propagate(jaxpr, masks, lambda site, operands: None), strict=True)
+    pairs = zip(variables, replace(primal, jaxpr=jaxpr).dependencies, strict=True)
     return [var for var, mask in pairs if mask and is_float(var.aval)]
