@@ -109,7 +109,8 @@ def _subject(report: ReportData) -> str:
 
 def right_leaves(report: ReportData) -> str:
     """Where a supplied gradient is right, which narrows down the code that made it wrong."""
-    right = _paths(x for x in report.leaves if x.supplied_by and x.verdict is Verdict.PASS)
+    troubled = {x.path for x in report.leaves if x.verdict is not Verdict.PASS}
+    right = _paths(x for x in report.leaves if x.supplied_by and x.path not in troubled)
     return f"It is right in {_listing(right, _RIGHT_LISTED)}." if right and not report.ok else ""
 
 

@@ -107,3 +107,10 @@ def test_printed_sensitivity_never_flatters(value):
 @given(any_report)
 def test_any_report_prints(report):
     assert str(report).endswith(f"seed={report.seed}.")
+
+
+def test_a_supplied_gradient_is_called_right_only_in_leaves_that_pass_every_check():
+    sound, wrong = (replace(leaf, supplied_by="backward") for leaf in (SOUND, WRONG))
+    passes_at_second_order = replace(sound, path=wrong.path, order=2)
+    text = str(report_of(sound, wrong, passes_at_second_order))
+    assert f"It is right in {sound.path}." in text
