@@ -10,7 +10,7 @@ from jgradcheck._explain.expectation import report_of
 from jgradcheck._explain.report import ReportBuilder
 from jgradcheck._judge.findings import Decision
 from jgradcheck._measure.judged import Judged, shown
-from jgradcheck._measure.leaf import decide
+from jgradcheck._measure.leaf import judge_leaf
 from jgradcheck._measure.rounds import play_rounds
 from jgradcheck._measure.rules import Inspector
 from jgradcheck._measure.subcheck import Subcheck, subchecks
@@ -35,8 +35,8 @@ def report_on(fn: Callable[..., Any], problem: Problem, options: Options, kind: 
         for subcheck in subchecks(problem, options, meter, whole=True):
             waiting -= 1
             meter.doing, meter.later = "checking", {"subchecks": waiting * _GROUP_EVALUATIONS}
-            inspector = Inspector.of(subcheck, decide)
-            leaves = _decide_all(subcheck, inspector, partial(report.announce_early, inspector))
+            inspector = Inspector.of(subcheck, judge_leaf)
+            leaves = _judge_all(subcheck, inspector, partial(report.announce_early, inspector))
             meter.doing = "diagnosing"  # The verdicts are made. What follows only explains them.
             report.add_leaves(leaves, inspector)
     return report.build(kind)
@@ -49,7 +49,7 @@ def report_on_rules(fn: Callable[..., Any], problem: Problem, options: Options) 
         "or on each rule."
     )
     report = ReportBuilder(fn, problem, options, meter := Meter())
-    inspector = Inspector(problem, options, meter, decide, tries_real_cotangents=True)
+    inspector = Inspector(problem, options, meter, judge_leaf, tries_real_cotangents=True)
     report.add_audit(inspector.inspect(rules_of(program, of_every_kind=True)), inspector)
     return report.build("audit")
 
@@ -67,10 +67,10 @@ def report_on_expectation(fn: Callable[..., Any], problem: Expectation, options:
 def decisions(problem: Problem, options: Options, meter: Meter) -> list[Decision]:
     """Every verdict on the function as a whole, with nothing explained."""
     each = subchecks(problem, options, meter, whole=True)
-    return [leaf.decision for s in each for leaf in _decide_all(s, Inspector.of(s, decide))]
+    return [leaf.decision for s in each for leaf in _judge_all(s, Inspector.of(s, judge_leaf))]
 
 
-def _decide_all(
+def _judge_all(
     subcheck: Subcheck,
     inspector: Inspector,
     announce: Callable[[list[Judged]], None] = lambda so_far: None,
@@ -83,10 +83,11 @@ def _decide_all(
     swept = [2 * x.size * subcheck.options.exhaustive for x in xs]
     meter.expect(_GROUP_EVALUATIONS + sum(swept))
     first, *rest = order = subcheck.in_order(range(len(xs)))
-    leaves = {first: decide(subcheck, first, inspector)}
+    leaves = {first: judge_leaf(subcheck, first, inspector)}
     # Where the values at the point decide everything, no leaf moves and there are no groups.
-    settled = (subcheck.autodiff or subcheck).settled if leaves[first].group else {}
-    alone, costs = sum(leaf not in settled for leaf in rest), [_LEAF_EVALUATIONS]
+    in_groups = (subcheck.autodiff or subcheck).in_groups if leaves[first].group else {}
+    left_alone = sum(leaf not in in_groups for leaf in rest)
+    costs = [_LEAF_EVALUATIONS]  # Of the leaves that were measured alone, after a first guess.
     to_sweep, has_failed, has_announced = sum(swept), False, False
     patience = meter.evaluations + subcheck.affordable
     for previous, leaf in pairwise(order):
@@ -95,9 +96,10 @@ def _decide_all(
             announce(list(leaves.values()))
             has_announced = True
         to_sweep -= swept[previous]
-        meter.expect((alone - len(costs) + 1) * sum(costs) / len(costs) + to_sweep)
+        meter.expect(left_alone * sum(costs) / len(costs) + to_sweep)
         before = meter.evaluations
-        leaves[leaf] = decide(subcheck, leaf, inspector)
-        if leaf not in settled:
+        leaves[leaf] = judge_leaf(subcheck, leaf, inspector)
+        if leaf not in in_groups:
+            left_alone -= 1
             costs.append(max(meter.evaluations - before - swept[leaf], 0))
     return shown([leaves[leaf] for leaf in range(len(xs))])

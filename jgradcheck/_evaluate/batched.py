@@ -52,19 +52,14 @@ class Batched(Staged):
             batches = (self.rows(*batch) for batch in self._batches(direction, steps))
             return np.concatenate([self.weighted_changes(rows, weights) for rows in batches])
 
-    def _call(self) -> Sequence[Any]:
-        return self._interpret("values", self.traces.primal, self.leaves.point)
-
-    def _differentiate_widened(self, point: Point, seeds: Sequence[Any]) -> Sequence[Any]:
-        args = [*(point or self.leaves.point), *seeds]
-        return self._interpret("derivative", self.traces.derivative, args)
-
-    def _interpret(self, role: str, program: Program, args: Sequence[Any]) -> Sequence[Any]:
+    def _interpret(
+        self, role: str, program: Program, point: Point, seeds: Sequence[Any]
+    ) -> Sequence[Any]:
         if role not in self._programs:
             run, brief = partial(self.interpreter, program.jaxpr), self._is_brief(program, RUNS)
             key, in_place = self._key(role, program), has_long_kernel(program)
             self._programs[role] = jit_once(key, run, brief=brief, in_place=in_place)
-        return self._programs[role]([*self.consts(program), *args])
+        return self._programs[role]([*self.consts(program), *(point or self.leaves.point), *seeds])
 
 
 def _stepped(interpreter: Interpreter, jaxpr: Any, shared: Any, row: Any) -> list[Any]:

@@ -57,8 +57,9 @@ class Eager(Evaluator):
         return self._fn(*self.leaves.point)
 
     def _differentiate(self, point: Point, seeds: Sequence[Any]) -> Sequence[Any]:
-        is_at_point, point = not point, point or self.leaves.point
-        with Attempt("take the derivative beside the point", unless=(Exception,) * is_at_point):
+        if not point:
+            return self._derivative(*self.leaves.point, *seeds)
+        with Attempt("take the derivative beside the point"):
             return self._derivative(*point, *seeds)
         likes = [*self.outputs.arrays, *(self.xs if self.reverse else self.outputs.arrays)]
         return [np.full(like.shape, np.nan, like.dtype) for like in likes]  # It left the domain.

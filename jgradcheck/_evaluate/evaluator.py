@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jgradcheck._evaluate.leafwise import HUGE, POSITIVE
-from jgradcheck._evaluate.leaves import AT_REST, Direction, Leaves
+from jgradcheck._evaluate.leaves import AT_REST, Direction, Leaves, Stream
 from jgradcheck._judge.thresholds import MAX_CHANGE_OF_SMOOTH_GRADIENT
 from jgradcheck._numerics.arrays import changes, masked_product, median, norm
 from jgradcheck._numerics.comparison import Distance
@@ -36,7 +36,7 @@ class Setting:
     """What all the evaluators of one function, at one point and in one mode, have in common."""
 
     problem: Problem
-    mode: str
+    mode: str  # As `differentiate` takes it. In mode "values" there is no derivative.
     options: Options
     meter: Meter
     weights: np.ndarray  # The default cotangent: random, such as a user's program might give.
@@ -119,7 +119,7 @@ class Evaluator(ABC):
 
     @cached_property
     def base(self) -> np.ndarray:
-        """The values at the point, rounded exactly as those near it are."""
+        """The values at the point, which differences start from. They round as those near it do."""
         return self.along(AT_REST, np.zeros(1))[0]
 
     def weighted_changes(self, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -135,11 +135,11 @@ class Evaluator(ABC):
         """The unit roundoff of the values that depend on a leaf."""
         return self.flows[leaf].opaque if self.widened else self.flows[leaf].working
 
-    def noise_floor(self, leaf: int) -> np.ndarray:
+    def noise_floor(self, roundoff: float) -> np.ndarray:
         """The least noise in each output. A small one may be a difference of typical ones."""
         floor = np.zeros(self.outputs.size)
         for span in self.outputs.spans:
-            floor[span] = self.value_roundoff(leaf) * median(np.abs(self.base[span]), default=0.0)
+            floor[span] = roundoff * median(np.abs(self.base[span]), default=0.0)
         return floor
 
     def independent_outputs(self, leaves: Sequence[int]) -> list[slice]:
@@ -207,7 +207,7 @@ class Evaluator(ABC):
 
     def default_tangent(self, leaf: int, draw: int = 0) -> Any:
         """It is to forward mode what `weights` is to reverse mode. Each `draw` gives another."""
-        return self.leaves.draw(leaf, [5, draw] if draw else [0])
+        return self.leaves.draw(leaf, [Stream.OTHER_TANGENT, draw] if draw else [Stream.TANGENT])
 
     def run(self, point: Point = ()) -> DerivativeRun:
         """The derivative for the default cotangent, or the default tangents of all leaves."""
@@ -222,13 +222,13 @@ class Evaluator(ABC):
         return self.run()
 
     @property
-    def values(self) -> np.ndarray:
-        """The outputs at the point, as they come with the derivative."""
+    def values_with_derivative(self) -> np.ndarray:
+        """The outputs at the point as the derivative computes them. `base` may differ."""
         return self.outputs.pack(self.at_point.outputs)
 
     @cached_property
     def finite(self) -> np.ndarray:
-        return np.isfinite(self.values)
+        return np.isfinite(self.values_with_derivative)
 
     def derivative(self, leaf: int, point: Point = (), draw: int = 0) -> np.ndarray:
         """One leaf's gradient for the default cotangent, or the outputs' tangent for its own."""
@@ -272,7 +272,8 @@ class Evaluator(ABC):
 
     def towards_neighbours(self, pair: int) -> Direction:
         """The first pair moves all entries the same way, which some kinks need in order to show."""
-        draw = partial(self.leaves.draw, purpose=[1, pair], signs=None if pair else POSITIVE)
+        signs = None if pair else POSITIVE
+        draw = partial(self.leaves.draw, purpose=[Stream.NEIGHBOUR, pair], signs=signs)
         return Direction(draw, dict.fromkeys(range(len(self.xs)), 1.0))
 
     @cached_property

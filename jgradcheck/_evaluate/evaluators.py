@@ -216,7 +216,8 @@ class Evaluators:
 
 def has_same_values(evaluator: Evaluator, own: Evaluator) -> bool:
     """Whether an evaluator computes what the user's function does, to within ordinary rounding."""
-    theirs, ours, rtol = evaluator.values, own.values, same_function_rtol(own.working_roundoff)
+    theirs, ours = evaluator.values_with_derivative, own.values_with_derivative
+    rtol = same_function_rtol(own.working_roundoff)
     return all(close(theirs[span], ours[span], rtol) for span in own.outputs.spans)
 
 

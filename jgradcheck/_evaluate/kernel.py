@@ -1,4 +1,7 @@
-"""The vmapped kernel: a program's outputs at many points near one point."""
+"""The vmapped kernel: a program's outputs at many points near one point.
+
+This kernel is ours, and is plain JAX. One that the user wrote is called a Pallas kernel here.
+"""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field

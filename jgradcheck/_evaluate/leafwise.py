@@ -121,7 +121,7 @@ def distances(xp: Any, found: Any, true: Any, x: Any, typical: float) -> Sequenc
 
 def count_lost(
     xp: Any, found: Any, true: Any, x: Any, typical: float, share: float, least: Sequence[float]
-) -> Sequence[Any]:
+) -> Any:
     """The count of entries whose gap is over a `share` of their own size, and over `least`.
 
     Those are two bounds, of which either will do: on the gap, and on the gap times the scale.
@@ -129,7 +129,7 @@ def count_lost(
     gap, size = xp.abs(found.astype(true.dtype) - true), xp.abs(true)
     effect = gap * scale(xp, x, typical, 0.0).astype(gap.dtype)
     counted = (gap > share * size) & ((gap > least[0]) | (effect > least[1]))
-    return _sums(xp, counted.astype(gap.dtype))
+    return _sums(xp, counted.astype(gap.dtype))[0]
 
 
 def stands_out(xp: Any, gap: Any, allowed: Any, scales: Any) -> Any:
@@ -167,16 +167,16 @@ def lost_beyond_spread(
     return spread.astype(jnp.bfloat16 if x.dtype.itemsize <= 2 else scales.dtype), counted.sum()
 
 
-def weighted_change(xp: Any, value: Any, base: Any, cotangent: Any) -> Sequence[Any]:
+def weighted_change(xp: Any, value: Any, base: Any, cotangent: Any) -> Any:
     """What one output adds to the change of the weighted sum. An infinity may stay as it is."""
     change = xp.where((value == base) | (cotangent == 0), 0, value - base)
-    return _sums(xp, (change * cotangent).real)
+    return _sums(xp, (change * cotangent).real)[0]
 
 
-def checksum(xp: Any, x: Any) -> Sequence[Any]:
+def checksum(xp: Any, x: Any) -> Any:
     """A number that changes whenever a whole number among the entries does."""
     weights = _signed(xp, x, np.uint32(0), 0).astype(np.float64)
-    return _sums(xp, x.real.astype(np.float64) * weights)
+    return _sums(xp, x.real.astype(np.float64) * weights)[0]
 
 
 def _signed(xp: Any, x: Any, key: Any, part: int) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import cache, cached_property, lru_cache
 from typing import Any
 
@@ -19,6 +20,16 @@ from jgradcheck._runtime.x64 import enable_x64, x64_enabled
 
 # How much memory is kept for reuse. It holds one leaf of each shape in a usual layer.
 SPENT_IN_LARGEST_LEAVES = 4
+
+
+class Stream(IntEnum):
+    """What a random direction is for. Each use has its own stream of random numbers."""
+
+    TANGENT = 0
+    NEIGHBOUR = 1
+    PROBE = 2
+    OPERAND_MOTION = 4
+    OTHER_TANGENT = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,10 +150,6 @@ class Leaves:
                 return leafwise.on_host(fn, *args)
             return leafwise.on_device(fn, *map(here, args))
 
-    def sums(self, fn: Callable[..., Any], *args: Any) -> list[float]:
-        """The same for a function that gives scalars."""
-        return floats(self.apply(fn, *args))
-
     @property
     def point(self) -> list[jax.Array]:
         return [self.unmoved(leaf) for leaf in range(len(self.xs))]
@@ -240,7 +247,7 @@ class Leaves:
 
         Args:
             leaf: Each entry moves on the scale of its own size, so that no step crosses zero.
-            purpose: Together with the check's seed, these numbers fix the draw.
+            purpose: A `Stream`, and any further numbers. With the check's seed, they fix the draw.
             least: No entry has a smaller scale.
             weighted: Whether the leaf gets a random factor and sign of its own. That keeps the
                 errors of two leaves that move together from cancelling.
@@ -268,4 +275,4 @@ class Leaves:
         least = [floor * size / x.size**0.5 for size in (distance.size, distance.scaled_size)]
         if distance.rules_out_entry(floor, x.size):
             return False
-        return self.sums(leafwise.count_lost, *gradients, x, typical, share, least)[0] > 0
+        return bool(to_host(self.apply(leafwise.count_lost, *gradients, x, typical, share, least)))

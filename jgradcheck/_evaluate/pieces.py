@@ -85,10 +85,6 @@ class Pieces:
             self.has_run |= piece is self.pieces[-1]
             yield dict(zip(piece.outputs, results[len(piece.writes) :], strict=True))
 
-    def results(self, inputs: Inputs) -> list[jax.Array]:
-        """All the outputs at once."""
-        return gathered(self.run(inputs))
-
     @cached_property
     def peak_bytes(self) -> int:
         """The most that one run needs at once, by the compiler's account.

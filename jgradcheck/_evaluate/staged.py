@@ -88,7 +88,16 @@ class Staged(Evaluator):
             in_place=has_long_kernel(program),
         )
 
+    @abstractmethod
+    def _interpret(
+        self, role: str, program: Program, point: Point, seeds: Sequence[Any]
+    ) -> Sequence[Any]:
+        """One run of a trace. What is compiled for it is kept under the name of its `role`."""
+
     # The values.
+
+    def _call(self) -> Sequence[Any]:
+        return self._interpret("values", self.traces.primal, (), ())
 
     def rows(self, count: int, outputs: Sequence[Any]) -> np.ndarray:
         """The first `count` rows of a kernel's batch, on the host."""
@@ -99,15 +108,16 @@ class Staged(Evaluator):
         pairs = zip(self.outputs.spans, self.traces.values.dependencies, strict=True)
         return [span for span, mask in pairs if not mask & moving]
 
-    def noise_floor(self, leaf: int) -> np.ndarray:
-        measured = self._intermediate_noise if self.value_roundoff(leaf) <= FLOAT64 else None
-        return super().noise_floor(leaf) if measured is None else measured
+    def noise_floor(self, roundoff: float) -> np.ndarray:
+        measured = self._intermediate_noise if roundoff <= FLOAT64 else None
+        return super().noise_floor(roundoff) if measured is None else measured
 
     @cached_property
     def _intermediate_noise(self) -> np.ndarray | None:
         """How far each output moves when every intermediate result is off by a rounding."""
         if (perturbed := self.perturbed) is None:
             return None
+        # Every result is perturbed, whichever leaf moves. Moving one only draws other errors.
         direction = Direction(self.default_tangent, {0: 1.0})
         with Attempt("perturb the intermediate results") as attempt:
             noisy = perturbed.along(direction, _NOISE_STEPS)
@@ -126,13 +136,9 @@ class Staged(Evaluator):
 
     # The claimed derivative.
 
-    @abstractmethod
-    def _differentiate_widened(self, point: Point, seeds: Sequence[Any]) -> Sequence[Any]:
-        """As `_differentiate`, in float64."""
-
     def _differentiate(self, point: Point, seeds: Sequence[Any]) -> Sequence[Any]:
         if self.widened:
-            return self._differentiate_widened(point, seeds)
+            return self._interpret("derivative", self.traces.derivative, point, seeds)
         consts = self.consts(self.traces.derivative)
         return self._users_derivative([*consts, *(point or self.leaves.point), *seeds])
 

@@ -25,6 +25,7 @@ from jgradcheck._program.core.fingerprint import kept
 from jgradcheck._program.core.trace import Program
 from jgradcheck._program.interpreters.branches import branches
 from jgradcheck._program.interpreters.widen import Widened
+from jgradcheck._runtime.errors import Attempt
 
 # A piece takes at least this many entries of leaves. That repays its dispatch, and in float64 it
 # still fits in a processor's cache.
@@ -63,6 +64,11 @@ class Streamed(Staged):
 
     def _inputs(self, program: Program, point: Point = (), seeds: Sequence[Any] = ()) -> Inputs:
         return Inputs(self.consts(program), point or self.leaves.at(AT_REST, 0), seeds, self.scope)
+
+    def _interpret(
+        self, role: str, program: Program, point: Point, seeds: Sequence[Any]
+    ) -> Sequence[Any]:
+        return gathered(self.pieces(role, program, seeds).run(self._inputs(program, point, seeds)))
 
     # The values.
 
@@ -117,7 +123,7 @@ class Streamed(Staged):
             if not self.widened or weights.size == 1:
                 return self.weighted_changes(self.outputs.pack(outputs)[None], weights).item()
             triples = zip(outputs, self._device_base, self._device_cotangents(weights), strict=True)
-            return sum(self.leaves.sums(leafwise.weighted_change, *each)[0] for each in triples)
+            return sum(floats([self.leaves.apply(leafwise.weighted_change, *x) for x in triples]))
 
         return np.array(list(map(summed, self._outputs_along(direction, steps))))
 
@@ -133,19 +139,11 @@ class Streamed(Staged):
                 self._device_weights = weights, [place(c, like) for c, like in pairs]
         return self._device_weights[1]
 
-    def _call(self) -> Sequence[Any]:
-        primal = self.traces.primal
-        return self.pieces("values", primal).results(self._inputs(primal))
-
     # The claimed derivative.
 
     def tangent_dtype(self, dtype: Any) -> Any:
         """The pieces widen a tangent where they use it, as they do any other input."""
         return leafwise.direction_dtype(dtype) if self.widened else dtype
-
-    def _differentiate_widened(self, point: Point, seeds: Sequence[Any]) -> Sequence[Any]:
-        pieces = self.pieces("derivative", self.traces.derivative, seeds)
-        return pieces.results(self._inputs(self.traces.derivative, point, seeds))
 
     @property
     def _streams_gradient(self) -> bool:
@@ -190,15 +188,14 @@ class Streamed(Staged):
         if self.traces.has_opaque or not isinstance(interpreter, Widened):
             return False
         seeds = self.cotangents(self.weights)
-        try:
+        with Attempt("record the branches") as attempt:  # One inside a loop cannot be read.
             pieces = self.pieces("branches", program, seeds, partial(_checksums, interpreter))
-        except NotImplementedError:  # Some branch lies in a loop, where it cannot be read.
+        if attempt.error:
             return False
-
         steps, around = [0.0, NUDGE, -NUDGE], self.towards_neighbours(0)
         here, *beside = map(floats, self._side_by_side(pieces, program, around, steps, seeds))
         return all(taken == here for taken in beside)
 
 
 def _checksums(interpreter: Widened, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
-    return [leafwise.checksum(jnp, choice)[0] for choice in branches(interpreter, jaxpr, inputs)]
+    return [leafwise.checksum(jnp, choice) for choice in branches(interpreter, jaxpr, inputs)]

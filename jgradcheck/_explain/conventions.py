@@ -64,5 +64,5 @@ def _passes_on_reals(judged: Judged, inspector: Inspector) -> bool:
 
     real = replace(base, fn=on_reals, xs=[x.real for x in base.xs])
     alone = Subcheck(real, real, subcheck.mode, subcheck.options, subcheck.meter, whole=False)
-    decision = inspector.decide(alone, judged.leaf).decision
+    decision = inspector.judge_leaf(alone, judged.leaf).decision
     return decision.verdict is Verdict.PASS and decision.finding.sensitivity < 1

@@ -131,9 +131,9 @@ class _CulpritSearch:
         self._alone = RuleSearch(inspector)
         # For losses, rounding is judged too. The usual inspector judges formulas only.
         options = replace(inspector.options, max_rounding=subcheck.options.max_rounding)
-        self._strict = Inspector(inspector.problem, options, inspector.meter, inspector.decide)
+        self._strict = Inspector(inspector.problem, options, inspector.meter, inspector.judge_leaf)
         self._with_rounding = RuleSearch(self._strict)
-        self._experiments = Experiments(subcheck, inspector.decide)
+        self._experiments = Experiments(subcheck, inspector.judge_leaf)
 
     @property
     def out_of_budget(self) -> bool:

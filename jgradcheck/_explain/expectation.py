@@ -10,7 +10,7 @@ from jgradcheck._explain import bias
 from jgradcheck._judge import thresholds as limits
 from jgradcheck._judge.expectation import useful_sensitivity
 from jgradcheck._judge.findings import Doubt, Fault
-from jgradcheck._judge.verdict import decision_on, overall
+from jgradcheck._judge.verdict import overall
 from jgradcheck._measure.rounds import LeafRounds
 from jgradcheck._program.core.source import defined_at
 from jgradcheck._report.figures import bound, count
@@ -78,7 +78,7 @@ def _result(rounds: LeafRounds, has_failed: bool) -> LeafResult:
         path=problem.paths[leaf],
         order=1,
         mode="rev",
-        verdict=decision_on(finding).verdict,
+        verdict=rounds.verdict,
         error=float(finding.error),
         sensitivity=float(finding.sensitivity),
         shape=tuple(problem.xs[leaf].shape),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from jgradcheck._measure.rules import Decide
+from jgradcheck._measure.rules import JudgeLeaf
 from jgradcheck._measure.subcheck import Subcheck
 from jgradcheck._program.analyses.cost import evaluations_for_culprit
 from jgradcheck._program.core.trace import Flat
@@ -25,8 +25,8 @@ class Experiments:
         out_of_budget: Whether a copy was left unchecked because the budget was spent.
     """
 
-    def __init__(self, subcheck: Subcheck, decide: Decide) -> None:
-        self._subcheck, self._decide = subcheck, decide
+    def __init__(self, subcheck: Subcheck, judge_leaf: JudgeLeaf) -> None:
+        self._subcheck, self._judge_leaf = subcheck, judge_leaf
         budget = evaluations_for_culprit(subcheck.affordable)
         self._last_evaluation = subcheck.meter.evaluations + budget
         self.out_of_budget = False
@@ -66,6 +66,8 @@ class Experiments:
         # The rule or stop that was taken out may have hidden something that has no derivative.
         with Attempt("check an edited copy of the function"):
             copy = subcheck.of_copy(variant, options)
-            verdicts = {leaf: self._decide(copy, leaf).verdict for leaf in copy.in_order(leaves)}
+            verdicts = {
+                leaf: self._judge_leaf(copy, leaf).verdict for leaf in copy.in_order(leaves)
+            }
             return [leaf for leaf in leaves if verdicts[leaf] is Verdict.PASS]
         return []

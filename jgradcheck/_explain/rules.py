@@ -125,7 +125,7 @@ def _rules_of_derivative(found: Inspection, inspector: Inspector) -> list[Inspec
     if subcheck.options.order == 1:
         return []
     options = replace(inspector.options, order=1)
-    inside = Inspector(subcheck.problem, options, inspector.meter, inspector.decide)
+    inside = Inspector(subcheck.problem, options, inspector.meter, inspector.judge_leaf)
     others = [s for s in inside.rules if s.definition != found.suspect.definition]
     return innermost(inside.inspect(others))
 

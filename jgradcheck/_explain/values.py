@@ -50,7 +50,7 @@ def _in_own_dtypes(
                 with own.scope():
                     found, expected = called, own.outputs.pack(base.reference(*base.xs))[position]
             else:
-                found, expected = own.values[position], called
+                found, expected = own.values_with_derivative[position], called
             if 2 * abs(found - expected) > abs(mismatch.found - mismatch.expected):
                 return float(found), float(expected)
     return mismatch.found, mismatch.expected

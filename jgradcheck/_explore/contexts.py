@@ -27,7 +27,7 @@ from jgradcheck._problem.problem import Problem, Traces
 from jgradcheck._problem.vectors import to_vector
 from jgradcheck._program.core.features import draws_with_rbg, expanded_sites, has_short_range
 from jgradcheck._program.core.fingerprint import jit_briefly
-from jgradcheck._program.core.trace import differentiate
+from jgradcheck._program.core.trace import differentiate, seeded
 from jgradcheck._runtime.errors import Attempt, call_user, marking_own_bugs
 
 # The usual loss scale in mixed precision. Its inverse is about the cotangent that a mean over the
@@ -325,7 +325,7 @@ def _eager(screen: Screen, plain: Trial) -> Trial | None:
 
 
 def _with_seeds(problem: Problem, mode: str) -> list[Any]:
-    rng, seeds = np.random.default_rng(0), problem.outputs.arrays if mode == "rev" else problem.xs
+    rng, seeds = np.random.default_rng(0), seeded(mode, problem.xs, problem.outputs.arrays)
     return [*problem.xs, *(jax.device_put(random_like(seed, rng)) for seed in seeds)]
 
 

@@ -12,7 +12,7 @@ from jgradcheck._explore.trial import Find, Trial
 from jgradcheck._problem.problem import Problem
 from jgradcheck._problem.vectors import to_vector
 from jgradcheck._program.core.fingerprint import jit_briefly
-from jgradcheck._program.core.trace import differentiate
+from jgradcheck._program.core.trace import differentiate, seeded
 from jgradcheck._program.interpreters.interpret import Interpreter
 from jgradcheck._report.results import Cause, Culprit, LeafResult, Verdict
 from jgradcheck._runtime.errors import Attempt, origin
@@ -51,7 +51,7 @@ def _error_of_derivative(problem: Problem, mode: str) -> Exception | None:
     """This runs outside `jit`, where a rule may also look at its values."""
     derivative = differentiate(problem.fn, mode, len(problem.xs))
     with Attempt("differentiate the function", unless=(MemoryError,)) as attempt:
-        likes = problem.outputs.arrays if mode == "rev" else problem.xs
+        likes = seeded(mode, problem.xs, problem.outputs.arrays)
         seeds = [jax.device_put(np.ones(like.shape, like.dtype)) for like in likes]
         jax.block_until_ready(derivative(*problem.xs, *seeds))
     return attempt.error

@@ -25,6 +25,7 @@ from jgradcheck._problem.vectors import to_vector, width
 from jgradcheck._program.analyses.suspects import rules_of
 from jgradcheck._program.core import primitives, source
 from jgradcheck._program.core.features import expanded_sites
+from jgradcheck._program.core.trace import seeded
 from jgradcheck._program.core.walk import Site
 from jgradcheck._program.interpreters.interpret import Interpreter
 from jgradcheck._report.figures import ratio
@@ -73,7 +74,7 @@ def repeated_find(
             return [to_vector(y) for y in compiled([*program.consts, *problem.xs, *seeds])]
 
     rng, split = np.random.default_rng([trial.options.seed, 14]), len(traces.primal.outputs)
-    seeds = [random_like(x, rng) for x in (traces.primal.outputs if mode == "rev" else problem.xs)]
+    seeds = [random_like(x, rng) for x in seeded(mode, problem.xs, traces.primal.outputs)]
     usual = [
         np.median(runs, axis=0) for runs in zip(*(run(seeds) for _ in range(_SAMPLE)), strict=True)
     ]

@@ -19,7 +19,7 @@ from jgradcheck._problem.sides import Claim
 from jgradcheck._problem.vectors import from_vector, width
 from jgradcheck._program.analyses.dataflow import dataflows
 from jgradcheck._program.core.features import has_loop
-from jgradcheck._program.core.trace import Flat, Program, differentiate
+from jgradcheck._program.core.trace import Flat, Program, differentiate, seeded
 from jgradcheck._program.interpreters.tap import most_trips
 from jgradcheck._runtime.errors import Attempt
 
@@ -127,7 +127,7 @@ class SearchSubject:
         args = self._types
         with Attempt("trace the derivative for a search") as attempt:
             target = primal if self.target is self.fn else Program.trace(self.target, args)
-            seeds = primal.outputs if self.mode == "rev" else args[: self.count]
+            seeds = seeded(self.mode, args[: self.count], primal.outputs)
             seeds = [jax.ShapeDtypeStruct(seed.shape, seed.dtype) for seed in seeds]
             derivative = Program.trace(self.derivative(primal), [*args, *seeds])
         if attempt.error is not None:
@@ -155,7 +155,7 @@ def _with_derivatives(fn: Flat, modes: Sequence[str], entropy: list[int]) -> Fla
         rng, results = np.random.default_rng(entropy), list(fn(*xs))
         count = len(results)
         for mode in modes:
-            seeds = [random_like(y, rng) for y in (results[:count] if mode == "rev" else xs)]
+            seeds = [random_like(y, rng) for y in seeded(mode, xs, results[:count])]
             results += differentiate(fn, mode, len(xs))(*xs, *seeds)[count:]
         return results
 

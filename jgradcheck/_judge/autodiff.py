@@ -14,14 +14,14 @@ from jgradcheck._judge.precision import matches_user
 def judge_by_autodiff(evidence: Evidence) -> SlopeFinding | None:
     if (against := evidence.autodiff()) is None:
         return None
-    evaluation, autodiff = against
-    finding = unclassified(evaluation, autodiff, autodiff.differences(Effort.QUICK))
+    at_precision, autodiff = against
+    finding = unclassified(at_precision, autodiff, autodiff.differences(Effort.QUICK))
     if autodiff.claims_zero():
         return finding.as_zero_gradient()
     if not autodiff.has_outlier():
         agrees = finding.differences.is_negligible and finding.differences.is_resolved
         return finding.because(Agreement.MEASURED) if agrees else None
-    if not (finding.differences.is_finite and matches_user(evaluation)):
+    if not (finding.differences.is_finite and matches_user(at_precision)):
         return None
     if autodiff.differences(Effort.CAREFUL).is_plainly_wrong:
         return finding.because(Fault.DISAGREES)

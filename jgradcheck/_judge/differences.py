@@ -13,7 +13,10 @@ from jgradcheck._numerics.comparison import Comparison
 
 
 class Kind(Enum):
-    """A kind of random direction. Each entry moves by between 1/2 and 1 times its scale."""
+    """A kind of random direction. Each entry moves by between 1/2 and 1 times its scale.
+
+    In a group, a leaf's moves also get a random factor, and those of a strong leaf are shortened.
+    """
 
     RELATIVE = auto()  # Random signs, scale |x|. It shows a few wrong entries, whatever the units.
     ABSOLUTE = auto()  # The same with a floor under the scale, so that tiny entries move too.
@@ -24,7 +27,7 @@ class Kind(Enum):
 class Effort(Flag):
     """The work that goes into differences, beyond a few directions at a few steps."""
 
-    QUICK = 0
+    QUICK = 0  # No further work. As the empty set of flags, it is `in` every effort.
     ALL_STEPS = auto()
     COARSE_STEPS = auto()  # The quick steps, and all the longer ones.
     CLOSE_STEPS = auto()  # Steps that halve from the best one, where the usual ones divide by 8.
@@ -130,7 +133,7 @@ class Differences:
     @property
     def error(self) -> float:
         """The aligned direction measures a uniform error exactly, but averages an uneven one."""
-        aligned = self.comparisons[Kind.ALIGNED]
+        aligned = self.comparisons.get(Kind.ALIGNED, self.widest)
         real_gaps = [c.gap / c.scale for c in self.comparisons.values() if c.gap > c.bound]
         largest = max(real_gaps, default=0.0)
         is_uniform = limits.NOISE_SAFETY_FACTOR * aligned.gap / (aligned.scale or 1.0) >= largest

@@ -16,12 +16,12 @@ def judge_rounding(evidence: Evidence, options: Options, finding: SlopeFinding) 
     limit = options.max_rounding
     # A relative error means nothing where the true gradient is zero.
     has_scale = finding.reason not in (Agreement.ZERO_GRADIENT, Agreement.STATIONARY_POINT)
-    if finding.evaluation.precision is Precision.OWN:
+    if finding.at_precision.precision is Precision.OWN:
         # Differences were compared with the real gradient itself, so they bound its rounding.
         unknown = has_scale and limit is not None and finding.sensitivity > limit
         return finding.because(Doubt.ROUNDING_UNKNOWN) if unknown else finding
 
-    rounding = finding.evaluation.rounding()
+    rounding = finding.at_precision.rounding()
     finding = replace(finding, rounding=rounding.error if has_scale else math.nan)
     if limit == math.inf:
         return finding
@@ -48,10 +48,11 @@ def mark_cancellation(evidence: Evidence, finding: SlopeFinding) -> SlopeFinding
     The gradient of `(1 - cos(x)) / x**2` at 1e-7 is such a case. It fails all the same. Finding out
     compiles the derivative again, which we spare a rule that is checked alone and a large model.
     """
-    if evidence.facts.single_rule or finding.differences.in_group:
+    if evidence.facts.judged_as_one_rule or finding.differences.in_group:
         return finding
-    noise = finding.evaluation.cancellation(finding.locate())
-    return replace(finding, by_cancellation=finding.gap.gap <= limits.NOISE_SAFETY_FACTOR * noise)
+    noise = finding.at_precision.cancellation(finding.locate())
+    is_noise = finding.comparison.gap <= limits.NOISE_SAFETY_FACTOR * noise
+    return replace(finding, by_cancellation=is_noise)
 
 
 def _judge_lost_entries(rounding: RoundingEvidence) -> Objection:

@@ -74,6 +74,6 @@ def is_within_float32_constants(found: Differences) -> bool:
     # Along the relative direction the strong leaves dominate, and their constants could excuse an
     # error that is large for a weak one.
     relative = found.comparisons.get(Kind.RELATIVE)
-    slack = limits.MAX_SMALL_GAP_IN_TOLERANCES
+    slack = limits.MAX_RELATIVE_GAP_IN_NEGLIGIBLE_GAPS
     may_hide_error = relative and relative.gap > relative.bound + slack * relative.negligible
     return explained and not may_hide_error and not found.is_beyond_tolerance

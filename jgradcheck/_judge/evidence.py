@@ -15,13 +15,13 @@ from jgradcheck._report.results import Cause, Verdict
 
 
 class Precision(Enum):
-    """A way to evaluate the function and its derivative."""
+    """A way to evaluate the function and its derivative. The last two are variants of `WIDENED`."""
 
     OWN = auto()  # In the user's dtypes. This derivative is the one that the user gets.
     WIDENED = auto()  # The user's trace, with every float as float64.
     RETRACED = auto()  # Called anew with float64 inputs, so that its constants are exact too.
     AMPLIFIED = auto()  # Widened, with a leaf's tiny term scaled up where it joins a larger sum.
-    OBSERVED = auto()  # Allowing for the narrower dtype that foreign code was seen to use inside.
+    OBSERVED = auto()  # Allowing for hidden rounding: a narrower dtype inside foreign code.
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Facts:
     overflowed: bool = False  # An argument became infinite when JAX cast it from float64.
     # The derivative is judged as one rule, with no rules inside it to check alone. That holds for a
     # rule that is itself being checked alone, an edited copy, and a derivative that was supplied.
-    single_rule: bool = False
+    judged_as_one_rule: bool = False
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class CoarseEvidence(Protocol):
         """How abruptly the gap appears as the step grows. Infinite if rounding hides that."""
 
 
-class Probes(Protocol):
+class SlopeEvidence(Protocol):
     """Random directions through the leaf. The other methods follow up the last `differences`."""
 
     def differences(self, effort: Effort) -> Differences:
@@ -177,8 +177,8 @@ class RoundingEvidence(Protocol):
         """The worst entry."""
 
 
-class Evaluation(Protocol):
-    """The leaf at one precision."""
+class PrecisionEvidence(Protocol):
+    """The leaf at one `Precision`."""
 
     precision: Precision
     roundoffs: Roundoffs
@@ -189,7 +189,7 @@ class Evaluation(Protocol):
     def same_derivative(self) -> bool:
         """Whether it gives the user's derivative, to within its rounding."""
 
-    def probes(self, *, long_steps: bool = False) -> Probes:
+    def slopes(self, *, long_steps: bool = False) -> SlopeEvidence:
         """For the leaf alone. With `long_steps`, entries smaller than 1 move as if they were 1."""
 
     def is_constant(self) -> bool:
@@ -227,7 +227,7 @@ class RuleEvidence(Protocol):
         """The function with its irreplaceable rules cut out."""
 
 
-class AutodiffEvidence(Probes, Protocol):
+class AutodiffEvidence(SlopeEvidence, Protocol):
     """A supplied gradient against autodiff that has passed, entry by entry in float64.
 
     Its `differences` take no step. Only `dominant_entry`, the worst outlier, is measured anew.
@@ -241,8 +241,8 @@ class AutodiffEvidence(Probes, Protocol):
 class GroupResult:
     """What moving the leaf together with others showed."""
 
-    evaluation: Evaluation
-    probes: Probes
+    at_precision: PrecisionEvidence
+    slopes: SlopeEvidence
     agreed: bool  # If not, the group's gap was narrowed down to this leaf, and perhaps to others.
 
 
@@ -253,8 +253,8 @@ class Evidence:
     facts: Facts
     values: ValueEvidence
     rules: RuleEvidence
-    at: Callable[[Precision], Evaluation | None]  # None if the function cannot run that way.
-    own: Evaluation  # The one at `Precision.OWN`, which always runs.
+    at: Callable[[Precision], PrecisionEvidence | None]  # None if the function cannot run that way.
+    own: PrecisionEvidence  # The one at `Precision.OWN`, which always runs.
     group: Callable[[], GroupResult | None]  # None if the leaf has to be measured alone.
     # None unless the gradient was supplied, and autodiff of the function is right for this leaf.
-    autodiff: Callable[[], tuple[Evaluation, AutodiffEvidence] | None]
+    autodiff: Callable[[], tuple[PrecisionEvidence, AutodiffEvidence] | None]

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import Self
 
 from jgradcheck._judge.differences import Differences, Location
-from jgradcheck._judge.evidence import Evaluation, Probes
+from jgradcheck._judge.evidence import PrecisionEvidence, SlopeEvidence
 from jgradcheck._numerics.comparison import Comparison
 from jgradcheck._report.results import Verdict
 
@@ -96,14 +96,14 @@ class Finding:
 class SlopeFinding(Finding):
     """A finding from finite differences, with the measurements that later stages follow up."""
 
-    evaluation: Evaluation
-    probes: Probes
+    at_precision: PrecisionEvidence
+    slopes: SlopeEvidence
     differences: Differences
-    gap: Comparison  # The worst comparison: along a direction, or for a single entry.
+    comparison: Comparison  # The worst one: along a direction, or for a single entry.
     location: Location | None = None  # Set where a single entry shows the trouble.
 
     def locate(self) -> Location:
-        return self.location or self.probes.location()
+        return self.location or self.slopes.location()
 
     def as_zero_gradient(self) -> Self:
         return replace(self, reason=Agreement.ZERO_GRADIENT, error=0.0, sensitivity=math.inf)

@@ -43,15 +43,15 @@ def judge_in_group(evidence: Evidence) -> SlopeFinding | None:
     if group is None or evidence.values.finite_share == 0:
         return None
     # As for a leaf alone, only an agreement of the widened trace needs no match with the user's.
-    needs_match = not group.agreed or group.evaluation.precision is Precision.RETRACED
-    if needs_match and not matches_user(group.evaluation):
+    needs_match = not group.agreed or group.at_precision.precision is Precision.RETRACED
+    if needs_match and not matches_user(group.at_precision):
         return None
     finding = _measured(group, Effort.QUICK)
     if not group.agreed:
         return _judge_suspect(evidence, group, finding)
     if finding.differences.is_resolved:
         return finding.because(Agreement.MEASURED)
-    return finding.as_zero_gradient() if group.probes.claims_zero() else None
+    return finding.as_zero_gradient() if group.slopes.claims_zero() else None
 
 
 def _judge_suspect(
@@ -72,4 +72,4 @@ def _judge_suspect(
 
 
 def _measured(group: GroupResult, effort: Effort) -> SlopeFinding:
-    return unclassified(group.evaluation, group.probes, group.probes.differences(effort))
+    return unclassified(group.at_precision, group.slopes, group.slopes.differences(effort))

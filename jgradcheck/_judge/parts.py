@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from jgradcheck._judge import thresholds as limits
 from jgradcheck._judge.evidence import Evidence, PartResult
 from jgradcheck._judge.findings import Agreement, Decision, Doubt, Fault, SlopeFinding
 from jgradcheck._judge.tolerance import allowance
@@ -13,7 +14,7 @@ from jgradcheck._report.results import Verdict
 
 def judge_in_parts(evidence: Evidence, finding: SlopeFinding) -> SlopeFinding:
     """Through a whole model, a half-precision kernel's noise hides errors that show in it alone."""
-    flow, roundoffs = evidence.facts.flow, finding.evaluation.roundoffs
+    flow, roundoffs = evidence.facts.flow, finding.at_precision.roundoffs
     has_opaque_rule = evidence.facts.traced and flow.rule and flow.opaque_in_derivative > FLOAT64
     unresolved = finding.reason is Doubt.UNRESOLVED
     may_hide_errors = unresolved or roundoffs.values > FLOAT32
@@ -39,7 +40,7 @@ def judge_in_parts(evidence: Evidence, finding: SlopeFinding) -> SlopeFinding:
 
 def can_blame_rules(evidence: Evidence) -> bool:
     """Whether a rule that fails alone counts against the leaf. With a surrogate it may be meant."""
-    return not evidence.facts.single_rule and not evidence.facts.surrogate
+    return not evidence.facts.judged_as_one_rule and not evidence.facts.surrogate
 
 
 def has_wrong_rule(evidence: Evidence) -> bool:
@@ -56,7 +57,8 @@ def all_pass(parts: Sequence[PartResult | Decision]) -> bool:
 
 def is_cleared(tied: Sequence[Decision], rtol: float) -> bool:
     """Whether a rule's fault is gone when its operands move together, as the program moves them."""
-    return all_pass(tied) and all(decision.finding.sensitivity <= 2 * rtol for decision in tied)
+    sharp = limits.MAX_SENSITIVITY_IN_RTOLS_TO_CLEAR * rtol
+    return all_pass(tied) and all(decision.finding.sensitivity <= sharp for decision in tied)
 
 
 def cancels_in_use(as_used: Sequence[Decision], scrambled: Sequence[Decision]) -> bool:

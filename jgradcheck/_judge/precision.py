@@ -4,8 +4,9 @@ Float64 resolves far more than the user's dtype, but it changes code that rounds
 wide evaluation may pass a leaf, but fails one only if it also gives the user's own results.
 """
 
+from jgradcheck._judge import thresholds as limits
 from jgradcheck._judge.classification import classify, has_notable_gap
-from jgradcheck._judge.evidence import Evaluation, Evidence, Precision
+from jgradcheck._judge.evidence import Evidence, Precision, PrecisionEvidence
 from jgradcheck._judge.findings import Agreement, Doubt, Fault, SlopeFinding
 from jgradcheck._numerics.dataflow import FLOAT64
 
@@ -30,12 +31,12 @@ def judge_at_best_precision(evidence: Evidence) -> SlopeFinding:
     return _judge_widened(evidence, widened)
 
 
-def matches_user(at: Evaluation) -> bool:
+def matches_user(at: PrecisionEvidence) -> bool:
     """Whether an evaluation gives the user's values and derivative, to within their rounding."""
     return at.same_values() and at.same_derivative()
 
 
-def _judge_widened(evidence: Evidence, widened: Evaluation) -> SlopeFinding:
+def _judge_widened(evidence: Evidence, widened: PrecisionEvidence) -> SlopeFinding:
     """The usual case: the whole trace runs in float64."""
     finding = classify(evidence, widened)
     retraced = evidence.at(Precision.RETRACED) if _may_be_constants(evidence, finding) else None
@@ -55,19 +56,19 @@ def _may_be_constants(evidence: Evidence, finding: SlopeFinding) -> bool:
 
 def _reconciled(widened: SlopeFinding, own: SlopeFinding) -> SlopeFinding:
     """Choose between two findings, where widening may have changed what the function computes."""
-    same_values = widened.evaluation.same_values()
+    same_values = widened.at_precision.same_values()
     if widened.reason not in _DISAGREEMENTS:
         return own if own.reason is Agreement.MEASURED and not same_values else widened
     if own.reason is Agreement.MEASURED:
-        would_have_seen_the_gap = 2 * own.sensitivity < widened.error
-        return own if would_have_seen_the_gap else widened
+        sure_to_be_seen = limits.MIN_SENSITIVITIES_OF_REFUTED_GAP * own.sensitivity
+        return own if widened.error > sure_to_be_seen else widened
     # At a pole that only rounding keeps finite, as for the inverse of a singular matrix, each
     # precision has a derivative of its own, and none of them means anything.
     is_same_smooth_function = same_values and not widened.differences.nondifferentiable
     return widened if is_same_smooth_function or own.reason in _DISAGREEMENTS else own
 
 
-def _judge_partly_narrow(evidence: Evidence, widened: Evaluation | None) -> SlopeFinding:
+def _judge_partly_narrow(evidence: Evidence, widened: PrecisionEvidence | None) -> SlopeFinding:
     """An opaque operation keeps its dtype in the widened trace, or widening failed altogether."""
     flow = evidence.facts.flow
     # A kernel that accepts any dtype is wider in a new trace. We do not try that with foreign code,

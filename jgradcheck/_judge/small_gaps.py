@@ -17,12 +17,13 @@ from jgradcheck._report.results import Verdict
 
 
 def judge_small_gap(evidence: Evidence, finding: SlopeFinding) -> SlopeFinding:
-    facts, roundoffs = evidence.facts, finding.evaluation.roundoffs
+    facts, roundoffs = evidence.facts, finding.at_precision.roundoffs
     if _is_stationary(finding):
         return replace(finding, reason=Agreement.STATIONARY_POINT, sensitivity=math.inf)
     # Even a float64 program may hold an approximation that was fitted for float32.
     narrowest = max(roundoffs.constants, roundoffs.derivative, FLOAT32)
-    too_large = finding.gap.exceeds(limits.MAX_SMALL_GAP_IN_TOLERANCES * allowance(narrowest))
+    of_constants = limits.MAX_SMALL_GAP_IN_TOLERANCES * allowance(narrowest)
+    too_large = finding.comparison.exceeds(of_constants)
     has_no_excuse = (too_large or facts.surrogate) and not facts.flow.solver
     if has_no_excuse or finding.differences.tolerance.is_rtol:
         return _slightly_off(evidence, finding)
@@ -41,10 +42,10 @@ def judge_small_gap(evidence: Evidence, finding: SlopeFinding) -> SlopeFinding:
 
 def _is_stationary(finding: SlopeFinding) -> bool:
     """Whether two roundings of a constant could bring the slope to zero, along every direction."""
-    reach, gap = finding.differences.tolerance.of_curvature, finding.gap
+    reach, worst = finding.differences.tolerance.of_curvature, finding.comparison
     comparisons = finding.differences.comparisons.values()
     everywhere = all(c.scale <= c.bound + reach * c.curvature for c in comparisons)
-    return everywhere and gap.scale <= reach * gap.curvature
+    return everywhere and worst.scale <= reach * worst.curvature
 
 
 def _verdict_on_rules(evidence: Evidence, finding: SlopeFinding) -> Verdict:
@@ -59,7 +60,7 @@ def _verdict_on_rules(evidence: Evidence, finding: SlopeFinding) -> Verdict:
         return Verdict.FAIL
     if plain.complete:
         return Verdict.PASS
-    if facts.single_rule:  # It is itself an irreplaceable rule, so only a solver can excuse it.
+    if facts.judged_as_one_rule:  # It is itself irreplaceable, so only a solver can excuse it.
         return Verdict.INCONCLUSIVE if facts.flow.solver else Verdict.FAIL
     rules = evidence.rules.checked_alone(irreplaceable=True)
     if any_fails(rules):
@@ -71,6 +72,6 @@ def _verdict_on_rules(evidence: Evidence, finding: SlopeFinding) -> Verdict:
 def _slightly_off(evidence: Evidence, finding: SlopeFinding) -> SlopeFinding:
     """A fault. But where the curvature is large enough to excuse it, a rule must fail alone."""
     tolerance = finding.differences.tolerance
-    beyond_curvature = finding.gap.exceeds(tolerance.relative, tolerance.of_curvature)
+    beyond_curvature = finding.comparison.exceeds(tolerance.relative, tolerance.of_curvature)
     certain = beyond_curvature or has_wrong_rule(evidence)
     return finding.because(Fault.SLIGHTLY_OFF if certain else Doubt.SMALL_GAP)

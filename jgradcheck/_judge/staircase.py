@@ -39,7 +39,7 @@ def _with_steady_gap(finding: SlopeFinding, kind: Kind) -> CoarseEvidence | None
     Curvature changes the gap's sign from one side to the other, and a single jump doubles the gap
     each time that the step is halved.
     """
-    if (coarse := finding.probes.coarse_steps(kind)) is None:
+    if (coarse := finding.slopes.coarse_steps(kind)) is None:
         return None
     mean = _mean_gap(coarse)
     max_spread = limits.MAX_SPREAD_OF_STEADY_GAP * abs(mean)
@@ -71,7 +71,7 @@ def _judge_feature(
 def _judge_steps(evidence: Evidence, finding: SlopeFinding, coarse: CoarseEvidence) -> SlopeFinding:
     # A wave that is far shorter than the steps leaves a steady gap too. But then the claimed slope
     # varies widely along the step, and its mean may well be the slope that we measured.
-    variation = finding.evaluation.slope_variation() * coarse.gaps[0].size
+    variation = finding.at_precision.slope_variation() * coarse.gaps[0].size
     if variation > limits.MAX_SPREAD_OF_STEADY_GAP * abs(_mean_gap(coarse)):
         return finding.because(Doubt.UNRESOLVED)
     return replace(finding, reason=_fault_or(Doubt.STAIRCASE, evidence), error=coarse.gaps[0].error)
@@ -82,5 +82,5 @@ def _fault_or(doubt: Doubt, evidence: Evidence) -> Fault | Doubt:
     facts = evidence.facts
     if facts.flow.quantised:
         return doubt
-    is_meant_to_be_smooth = facts.flow.solver or facts.single_rule or has_wrong_rule(evidence)
-    return Fault.MISSES_SLOPE if is_meant_to_be_smooth else doubt
+    stands_for_smooth = facts.flow.solver or facts.judged_as_one_rule or has_wrong_rule(evidence)
+    return Fault.MISSES_SLOPE if stands_for_smooth else doubt

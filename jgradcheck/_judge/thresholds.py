@@ -6,12 +6,22 @@ MAX_SENSITIVITY_FOR_PASS = 1 / 16
 # the three may reach it, so a pass is also given at a sensitivity of this many times `rtol`.
 MAX_SENSITIVITY_IN_RTOLS = 3
 
+# The tolerance, in unit roundoffs of the narrowest constants. The function and its rule may each
+# have one that is off by a roundoff, and bfloat16 has no digits to spare for more. Wider dtypes
+# also get room for approximations that were fitted to them: a polynomial that is accurate to a
+# roundoff has a slope that is accurate to some hundred.
+TOLERANCE_IN_BFLOAT16_ROUNDOFFS = 2
+TOLERANCE_IN_FLOAT16_ROUNDOFFS = 4
+TOLERANCE_IN_WIDER_ROUNDOFFS = 128
 # Several rounded constants can add up to this many tolerances. A gap between one tolerance and this
 # is a "small gap": it fails only after constants have been ruled out as its cause.
 MAX_SMALL_GAP_IN_TOLERANCES = 8
 # A gap under this share of the tolerance is unlikely to be a real error that one random direction
 # happened to miss most of, so it needs no further directions.
 MAX_NEGLIGIBLE_GAP_IN_TOLERANCES = 1 / 64
+# Along the relative direction, constants may explain a group's gap of up to this many negligible
+# ones. That is at most an eighth of the weakest leaf's tolerance.
+MAX_RELATIVE_GAP_IN_NEGLIGIBLE_GAPS = 8
 # A real gap above this share of the tolerance passes, but the report mentions it.
 MIN_NOTED_GAP_IN_TOLERANCES = 1 / 16
 # A loop that stops at a tolerance is differentiated as if it had converged. Usual tolerances are
@@ -51,6 +61,12 @@ STAIRCASE_STEPS = (2.0**-8, 2.0**-9, 2.0**-10)
 MAX_SPREAD_OF_STEADY_GAP = 1 / 4
 # At the edge of a guard's band, at least this share of the gap appears at once.
 MIN_JUMP_OF_GUARD = 1 / 64
+# Agreement overrules an earlier gap only if that gap is this many times its sensitivity, since the
+# size of the gap is itself known only along a few directions.
+MIN_SENSITIVITIES_OF_REFUTED_GAP = 2
+# A rule is cleared only at a sensitivity of this many times the `rtol` that it was given. That is
+# sharper than a pass needs, because the rule has already failed once.
+MAX_SENSITIVITY_IN_RTOLS_TO_CLEAR = 2
 # A real fault seldom shrinks by more than this factor when sound operands move along with it.
 MAX_FAULT_DILUTION = 64
 

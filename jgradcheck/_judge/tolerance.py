@@ -33,17 +33,12 @@ class Tolerance:
 
 
 def allowance(u: float) -> float:
-    """The relative error allowed to a gradient whose constants have unit roundoff `u`.
-
-    A constant is off by at most u, and the function and its rule may each have one. Half precision
-    has no digits to spare for more. Wider dtypes also get room for approximations that were fitted
-    to them: a polynomial that is accurate to u has a slope that is accurate to some hundred u.
-    """
+    """The relative error allowed to a gradient whose constants have unit roundoff `u`."""
     if u >= BFLOAT16:  # Even in 8 bits, the tolerance must leave a pass possible.
-        return min(2 * u, limits.MAX_SENSITIVITY_FOR_PASS / 2)
+        return min(limits.TOLERANCE_IN_BFLOAT16_ROUNDOFFS * u, limits.MAX_SENSITIVITY_FOR_PASS / 2)
     if u >= FLOAT16:
-        return 4 * u
-    return max(128 * u, limits.MIN_TOLERANCE)
+        return limits.TOLERANCE_IN_FLOAT16_ROUNDOFFS * u
+    return max(limits.TOLERANCE_IN_WIDER_ROUNDOFFS * u, limits.MIN_TOLERANCE)
 
 
 def tolerance_for(

@@ -63,7 +63,7 @@ def _judge_formula(evidence: Evidence) -> SlopeFinding:
 def _judge_every_entry(evidence: Evidence, finding: SlopeFinding) -> SlopeFinding:
     """The sweep of `exhaustive=True`. It can overturn an agreement, or turn a doubt to a fault."""
     agrees = isinstance(finding.reason, Agreement)
-    entry = finding.probes.worst_entry() if agrees or finding.reason in _DOUBTS_TO_SWEEP else None
+    entry = finding.slopes.worst_entry() if agrees or finding.reason in _DOUBTS_TO_SWEEP else None
     if entry is None:
         return finding
     at_entry = classification.at_entry(finding, entry)

@@ -10,14 +10,14 @@ from jgradcheck._judge import thresholds as limits
 from jgradcheck._judge.differences import Differences, Effort, EntryGap, Kind, Location
 from jgradcheck._measure.group import Group
 from jgradcheck._measure.judged import Judged
-from jgradcheck._measure.probes import ProbesAlone
+from jgradcheck._measure.leaf_slopes import SlopesAlone
 from jgradcheck._measure.search import entry_alone
 from jgradcheck._measure.sum_survey import WeightedSum
 from jgradcheck._numerics.arrays import finite_sizes, norm
 from jgradcheck._numerics.comparison import Comparison
 
 
-class AgainstAutodiff(ProbesAlone):
+class AgainstAutodiff(SlopesAlone):
     """Implements `AutodiffEvidence`.
 
     Args:
@@ -45,6 +45,7 @@ class AgainstAutodiff(ProbesAlone):
         size = true or gap
         bound = self._accuracy * size + (norm(self._noise()) if effort else 0.0)
         unnoted = limits.MIN_NOTED_GAP_IN_TOLERANCES * tolerance.relative * size
+        # The norms stand for slopes. As along an aligned direction, no errors cancel in them.
         found = Comparison(true + gap, true, bound, size, negligible=unnoted)
         return Differences({Kind.ALIGNED: found}, tolerance)
 

@@ -11,7 +11,7 @@ from jgradcheck._judge import thresholds as limits
 from jgradcheck._measure.probe import Probe
 from jgradcheck._measure.search import suspect_leaves
 from jgradcheck._numerics.comparison import Comparison
-from jgradcheck._numerics.slopes import both_sides
+from jgradcheck._numerics.steps import both_sides
 
 _STEPS = np.array(limits.STAIRCASE_STEPS)
 _EDGE_SHARE = 1 / 8  # A feature ends at the step where this share of the coarse gap has appeared.

@@ -14,7 +14,7 @@ from jgradcheck._measure.group import Group
 from jgradcheck._measure.probe import Probe
 from jgradcheck._measure.search import entry_alone
 from jgradcheck._numerics.arrays import changes, only, rms
-from jgradcheck._numerics.slopes import MIN_STEPS
+from jgradcheck._numerics.steps import MIN_STEPS
 
 # We measure this many suspects at a time, worst first, so that a wrong leaf is not measured whole.
 _SUSPECTS_AT_ONCE = 256
@@ -42,7 +42,7 @@ class _EntrySlopes:
         self._used = slice(None) if weights.all() else weights != 0
         # An absolute step may overshoot a tiny entry, which then gets a relative one.
         self._tiny = group.scale(Kind.RELATIVE) < group.scale(Kind.ABSOLUTE)
-        kinds = [Kind.ABSOLUTE, Kind.RELATIVE][: 1 + self._tiny.any()]
+        kinds = [Kind.ABSOLUTE, Kind.RELATIVE] if self._tiny.any() else [Kind.ABSOLUTE]
         # Random directions give the entries steps of many sizes, which do not all round alike.
         self._vectors = [group.draw(kind, 0, weights).vector(group.leaf) for kind in kinds]
         self._positions = np.flatnonzero(self._vectors[0])

@@ -9,21 +9,15 @@ import numpy as np
 
 from jgradcheck._evaluate import leafwise
 from jgradcheck._evaluate.evaluator import Evaluator
-from jgradcheck._evaluate.leaves import Direction
+from jgradcheck._evaluate.leaves import Direction, Stream
 from jgradcheck._judge.differences import Kind
 from jgradcheck._judge.thresholds import MIN_BOUNDS_OF_REAL_DIFFERENCE
 from jgradcheck._judge.tolerance import Tolerance, tolerance_for
 from jgradcheck._measure.noise import DerivativeNoise
-from jgradcheck._numerics import slopes
 from jgradcheck._numerics.arrays import masked_product, norm
 from jgradcheck._numerics.dataflow import FLOAT64, Dataflow
-from jgradcheck._numerics.slopes import (
-    Conditions,
-    Slopes,
-    best_estimates,
-    both_sides,
-    one_step_estimates,
-)
+from jgradcheck._numerics.slopes import Conditions, Slopes, best_estimates, one_step_estimates
+from jgradcheck._numerics.steps import all_steps, both_sides, quick_steps
 from jgradcheck._problem.vectors import width
 from jgradcheck._program.core import dtypes
 
@@ -97,13 +91,13 @@ class Group:
 
     @property
     def all_steps(self) -> np.ndarray:
-        return slopes.all_steps(self.roundoff)
+        return all_steps(self.roundoff)
 
     @cached_property
     def quick_steps(self) -> np.ndarray:
         """A generous `rtol` is no reason to measure less well, so it does not lengthen them."""
         by_default = min(self._tolerance(leaf, None).relative for leaf in self.leaves)
-        return slopes.quick_steps(self.roundoff, min(by_default, self.tolerance.relative))
+        return quick_steps(self.roundoff, min(by_default, self.tolerance.relative))
 
     def least_scale(self, leaf: int, kind: Kind) -> float:
         """No entry moves on a smaller scale than this, along a direction of that kind."""
@@ -129,7 +123,7 @@ class Group:
 
         def array(leaf: int) -> Any:
             signs = signs_of(leaf) if kind is Kind.ALIGNED and evaluator.reverse else None
-            purpose, least = [2, kind.value, index], self.least_scale(leaf, kind)
+            purpose, least = [Stream.PROBE, kind.value, index], self.least_scale(leaf, kind)
             return evaluator.leaves.draw(leaf, purpose, least=least, weighted=weighted, signs=signs)
 
         xs, factors = [evaluator.xs[leaf] for leaf in self.leaves], dict.fromkeys(self.leaves, 1.0)
@@ -168,7 +162,7 @@ class Group:
     @cached_property
     def _floor(self) -> np.ndarray:
         if self.careful:
-            return self.evaluator.noise_floor(self.leaves[0])
+            return self.evaluator.noise_floor(self.roundoff)
         return np.broadcast_to(0.0, self.evaluator.outputs.size)
 
     @cached_property

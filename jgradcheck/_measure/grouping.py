@@ -1,7 +1,7 @@
 """Move all the leaves together, and split the group only where it shows trouble.
 
-This is why a check of 400 leaves takes no more evaluations than one of 4. A leaf that no group
-settles is measured alone afterwards.
+This is why a check of 400 leaves takes no more evaluations than one of 4. A leaf that ends up in
+no group is measured alone afterwards.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -16,10 +16,10 @@ from jgradcheck._judge.escalation import escalate
 from jgradcheck._judge.evidence import Precision
 from jgradcheck._judge.groups import GroupOutcome, judge_group
 from jgradcheck._measure.group import Group
+from jgradcheck._measure.group_measurement import GroupMeasurement
 from jgradcheck._measure.noise import relative_scatter
 from jgradcheck._measure.plain_shares import PlainShares
 from jgradcheck._measure.search import WAYS_TO_SPLIT, suspect_leaves
-from jgradcheck._measure.settlement import Settlement
 from jgradcheck._measure.sum_survey import SumSurvey, WeightedSum, allowed_gap
 from jgradcheck._numerics.bisection import split
 from jgradcheck._numerics.dataflow import FLOAT64
@@ -30,7 +30,7 @@ _LONGEST_USEFUL_STEP = 2.0**-8  # No error bound comes from a longer step.
 
 
 class Grouping:
-    """Settles as many leaves as it can.
+    """Measures as many leaves as it can in groups.
 
     Args:
         evaluators: Those of the problem.
@@ -53,63 +53,67 @@ class Grouping:
         # Summing the outputs first pays off for a single leaf only if it or its outputs are large.
         self._is_large = own.large or own.outputs.size > leafwise.LARGE
         self._fewest = 1 if self._is_large else 2
-        self._settled: dict[int, Settlement] = {}
+        self._by_leaf: dict[int, GroupMeasurement] = {}
 
-    def settle(self) -> dict[int, Settlement]:
+    def measure(self) -> dict[int, GroupMeasurement]:
+        """For each leaf that a group cleared or found to hold its gap: that group's measurement."""
         evaluator = self._evaluators.widened
         if evaluator is None or len(leaves := _in_float64(evaluator)) < self._fewest:
             return {}
         kinked = _at_kinks(evaluator)
         if len(smooth := [leaf for leaf in leaves if leaf not in kinked]) < self._fewest:
             return {}
-        total = WeightedSum(Group(evaluator, smooth, self._rtol))
+        weighted_sum = WeightedSum(Group(evaluator, smooth, self._rtol))
         # A large input's gradient comes a few leaves at a time, so we take all we need of each.
         for leaf in evaluator.in_order(smooth):
             for kind in (Kind.ALIGNED, Kind.ABSOLUTE):
-                total.probe(kind).start_share(leaf)
-            if total.weights is evaluator.weights:
+                weighted_sum.probe(kind).start_share(leaf)
+            if weighted_sum.weights is evaluator.weights:
                 evaluator.start_distance(leaf, self._evaluators.own)  # The judge will ask for it.
-        strong = {leaf for leaf in smooth if _can_resolve(total, leaf)}
-        zeros = [leaf for leaf in smooth if leaf not in strong and _claims_zero(total, leaf)]
-        self._settle(total, sorted(strong))
+        strong = {leaf for leaf in smooth if _can_resolve(weighted_sum, leaf)}
+        zeros = [leaf for leaf in smooth if leaf not in strong and _claims_zero(weighted_sum, leaf)]
+        self._narrow_down(weighted_sum, sorted(strong))
         if zeros:
-            self._settle(WeightedSum(Group(evaluator, zeros, self._rtol), claims_zero=True), zeros)
-        return self._settled
+            of_zeros = WeightedSum(Group(evaluator, zeros, self._rtol), claims_zero=True)
+            self._narrow_down(of_zeros, zeros)
+        return self._by_leaf
 
-    def _settle(self, total: WeightedSum, leaves: list[int], *, split_up: bool = True) -> None:
+    def _narrow_down(
+        self, weighted_sum: WeightedSum, leaves: list[int], *, split_up: bool = True
+    ) -> None:
         """Take the troubled leaves out of a group, until the rest agree."""
-        while len(leaves) >= (1 if total.claims_zero else self._fewest):
-            outcome, settlement = _survey(Precision.WIDENED, total, leaves)
-            reading = settlement.reading
+        while len(leaves) >= (1 if weighted_sum.claims_zero else self._fewest):
+            outcome, measurement = _survey(Precision.WIDENED, weighted_sum, leaves)
             if outcome is GroupOutcome.CONSTANTS_MAY_DIFFER:
-                settlement = self._agreement_when_retraced(leaves) or settlement
-            if settlement.agreed:
-                self._settled |= dict.fromkeys(leaves, settlement)
+                measurement = self._agreement_when_retraced(leaves) or measurement
+            if measurement.agreed:
+                self._by_leaf |= dict.fromkeys(leaves, measurement)
                 return
             if outcome is GroupOutcome.UNRESOLVED:
                 # Fewer leaves cross fewer kinks, and strong ones are not held back by weak ones.
-                ranked = sorted(leaves, key=partial(allowed_gap, total.probe(reading.probe.kind)))
+                kind = measurement.reading.probe.kind
+                ranked = sorted(leaves, key=partial(allowed_gap, weighted_sum.probe(kind)))
                 parts = split(range(len(leaves)), WAYS_TO_SPLIT)
                 for part in parts if split_up and len(parts) > 1 else ():
-                    self._settle(total, ranked[part.start : part.stop], split_up=False)
+                    self._narrow_down(weighted_sum, ranked[part.start : part.stop], split_up=False)
                 return
-            if not (troubled := self._troubled(outcome, settlement)):
+            if not (troubled := self._troubled(outcome, measurement)):
                 return
             leaves = [leaf for leaf in leaves if leaf not in troubled]
 
-    def _agreement_when_retraced(self, leaves: Sequence[int]) -> Settlement | None:
+    def _agreement_when_retraced(self, leaves: Sequence[int]) -> GroupMeasurement | None:
         evaluator = self._evaluators.retraced
         if evaluator is None or not set(leaves) <= set(_in_float64(evaluator)):
             return None
-        total = WeightedSum(Group(evaluator, leaves, self._rtol))
-        if not all(_can_resolve(total, leaf) for leaf in leaves):
+        weighted_sum = WeightedSum(Group(evaluator, leaves, self._rtol))
+        if not all(_can_resolve(weighted_sum, leaf) for leaf in leaves):
             return None
-        _, settlement = _survey(Precision.RETRACED, total, leaves)
-        return settlement if settlement.agreed else None
+        _, measurement = _survey(Precision.RETRACED, weighted_sum, leaves)
+        return measurement if measurement.agreed else None
 
-    def _troubled(self, outcome: GroupOutcome, settlement: Settlement) -> set[int]:
+    def _troubled(self, outcome: GroupOutcome, measurement: GroupMeasurement) -> set[int]:
         """The leaves to take out of a group, so that the rest may agree."""
-        probe, meter = settlement.reading.probe, self._evaluators.own.meter
+        probe, meter = measurement.reading.probe, self._evaluators.own.meter
         leaves = probe.group.leaves
         if meter.doing == "checking":  # The progress bar falls back now, so it says why.
             meter.doing = "narrowing down"
@@ -123,57 +127,63 @@ class Grouping:
             return suspect_leaves(leaves, lacks_derivative)
         meter.later["diagnosis"] = min(self._affordable, _EVALUATIONS_TO_FAIL * len(leaves))
         # Plain autodiff has to be compiled, which takes about as long as all that is affordable.
-        settlement = self._with_plain(settlement) if to_split > self._affordable else settlement
-        suspects = settlement.suspects()
+        measurement = self._with_plain(measurement) if to_split > self._affordable else measurement
+        suspects = measurement.suspects()
         if self._is_large or self._is_too_costly_alone(suspects):
-            self._settled |= dict.fromkeys(suspects, settlement)
+            self._by_leaf |= dict.fromkeys(suspects, measurement)
             if probe.is_aligned:
-                self._look_again(settlement, suspects)
+                self._look_again(measurement, suspects)
         return suspects
 
     def _is_too_costly_alone(self, leaves: Collection[int]) -> bool:
         return _EVALUATIONS_TO_FAIL * len(leaves) > self._affordable
 
-    def _with_plain(self, settlement: Settlement) -> Settlement:
+    def _with_plain(self, measurement: GroupMeasurement) -> GroupMeasurement:
         plain = self._plain()
-        shares = PlainShares.confirmed_by(settlement.reading, plain) if plain else None
-        return replace(settlement, plain=shares)
+        shares = PlainShares.confirmed_by(measurement.reading, plain) if plain else None
+        return replace(measurement, plain=shares)
 
-    def _look_again(self, first: Settlement, suspects: set[int]) -> None:
+    def _look_again(self, first: GroupMeasurement, suspects: set[int]) -> None:
         """The aligned direction averages an uneven error, and may leave it within the tolerance.
 
         A random direction shows its full size, which saves measuring those leaves alone.
         """
-        probe, total = first.reading.probe, first.total
+        probe, weighted_sum = first.reading.probe, first.weighted_sum
         tolerances = {leaf: probe.group.tolerances[leaf].relative for leaf in sorted(suspects)}
         unclear = [i for i, limit in tolerances.items() if not first.compare([i]).exceeds(limit)]
         if self._is_too_costly_alone(unclear):
-            outcome, second = _survey(first.precision, total, unclear, [Kind.ABSOLUTE])
+            outcome, second = _survey(first.precision, weighted_sum, unclear, [Kind.ABSOLUTE])
             if outcome is GroupOutcome.DIFFERS:
                 second = self._with_plain(second)
-                self._settled |= dict.fromkeys(second.suspects(), second)
+                self._by_leaf |= dict.fromkeys(second.suspects(), second)
 
 
-def _kinds_to_try(total: WeightedSum) -> list[Kind]:
-    if total.claims_zero:
+def _kinds_to_try(weighted_sum: WeightedSum) -> list[Kind]:
+    if weighted_sum.claims_zero:
         return [Kind.ABSOLUTE]
+    if weighted_sum.weights.size == 1:
+        return [Kind.ALIGNED, Kind.ABSOLUTE]
     # A leaf that moves little because it is strong in one output may be wrong in another.
-    return [Kind.ALIGNED, Kind.ABSOLUTE, *[Kind.RELATIVE] * (total.weights.size > 1)]
+    return [Kind.ALIGNED, Kind.ABSOLUTE, Kind.RELATIVE]
 
 
 def _survey(
-    precision: Precision, total: WeightedSum, leaves: Sequence[int], kinds: Sequence[Kind] = ()
-) -> tuple[GroupOutcome, Settlement]:
+    precision: Precision,
+    weighted_sum: WeightedSum,
+    leaves: Sequence[int],
+    kinds: Sequence[Kind] = (),
+) -> tuple[GroupOutcome, GroupMeasurement]:
     """Try one kind of direction after another, as far as the first that does not agree."""
-    surveys = [SumSurvey(total, leaves, kind) for kind in kinds or _kinds_to_try(total)]
+    kinds = kinds or _kinds_to_try(weighted_sum)
+    surveys = [SumSurvey(weighted_sum, leaves, kind) for kind in kinds]
     for survey in surveys:
         outcome = judge_group(escalate(survey.measure))
         if outcome is not GroupOutcome.AGREES:
             reading = survey.widest(survey.readings)[0]
-            return outcome, Settlement(precision, False, total, reading, reading)
+            return outcome, GroupMeasurement(precision, False, weighted_sum, reading, reading)
     firsts = [survey.readings[0] for survey in surveys]
     plotted = next(reading for reading in firsts if len(reading.steps) > 1)
-    return GroupOutcome.AGREES, Settlement(precision, True, total, firsts[0], plotted)
+    return GroupOutcome.AGREES, GroupMeasurement(precision, True, weighted_sum, firsts[0], plotted)
 
 
 def _in_float64(evaluator: Evaluator) -> list[int]:
@@ -192,16 +202,16 @@ def _at_kinks(evaluator: Evaluator) -> set[int]:
     return {i for i, jump in jumps.items() if not jump <= FLOAT64 * size / _LONGEST_USEFUL_STEP}
 
 
-def _can_resolve(total: WeightedSum, leaf: int) -> bool:
+def _can_resolve(weighted_sum: WeightedSum, leaf: int) -> bool:
     """Whether a leaf's slope is large enough to be judged beside the noise of the whole sum."""
-    gaps = (allowed_gap(total.probe(kind), leaf) for kind in (Kind.ALIGNED, Kind.ABSOLUTE))
-    return all(gap > 0 and total.steps_to_resolve(gap) is not None for gap in gaps)
+    gaps = (allowed_gap(weighted_sum.probe(kind), leaf) for kind in (Kind.ALIGNED, Kind.ABSOLUTE))
+    return all(gap > 0 and weighted_sum.steps_to_resolve(gap) is not None for gap in gaps)
 
 
-def _claims_zero(total: WeightedSum, leaf: int) -> bool:
+def _claims_zero(weighted_sum: WeightedSum, leaf: int) -> bool:
     """Whether a leaf's gradient is zero, or nothing but rounding."""
-    aligned, group = total.probe(Kind.ALIGNED).claimed(leaf), total.group
+    aligned, group = weighted_sum.probe(Kind.ALIGNED).claimed(leaf), weighted_sum.group
     if aligned.slope == 0:
-        return total.probe(Kind.ABSOLUTE).claimed(leaf).size == 0
-    too_small_to_see = aligned.norm <= total.noise / group.all_steps[0]
+        return weighted_sum.probe(Kind.ABSOLUTE).claimed(leaf).size == 0
+    too_small_to_see = aligned.norm <= weighted_sum.noise / group.all_steps[0]
     return too_small_to_see and 2 * relative_scatter(group.evaluator, leaf) >= 1

@@ -18,7 +18,7 @@ from jgradcheck._measure.autodiff import AgainstAutodiff
 from jgradcheck._measure.group import Group
 from jgradcheck._measure.judged import Judged
 from jgradcheck._measure.leaf_rules import LeafRules
-from jgradcheck._measure.probes import ProbesAlone, ProbesInGroup
+from jgradcheck._measure.leaf_slopes import SlopesAlone, SlopesInGroup
 from jgradcheck._measure.rounding import Rounding
 from jgradcheck._measure.rules import Inspector
 from jgradcheck._measure.subcheck import Subcheck
@@ -27,10 +27,10 @@ from jgradcheck._numerics.dataflow import FLOAT64
 from jgradcheck._runtime.errors import Attempt, log
 
 
-def decide(subcheck: Subcheck, leaf: int, inspector: Inspector | None = None) -> Judged:
+def judge_leaf(subcheck: Subcheck, leaf: int, inspector: Inspector | None = None) -> Judged:
     """`inspector` remembers the rules that were checked alone, so that leaves can share them."""
     evaluators, problem = subcheck.evaluators, subcheck.problem
-    rules = LeafRules(subcheck, leaf, inspector or Inspector.of(subcheck, decide))
+    rules = LeafRules(subcheck, leaf, inspector or Inspector.of(subcheck, judge_leaf))
     ways: dict[Precision, Callable[[], Evaluator | None]] = {
         Precision.OWN: lambda: evaluators.own,
         Precision.WIDENED: lambda: evaluators.widened,
@@ -39,18 +39,18 @@ def decide(subcheck: Subcheck, leaf: int, inspector: Inspector | None = None) ->
         Precision.AMPLIFIED: cache(lambda: subcheck.amplified(leaf)),
     }
 
-    def at(precision: Precision) -> LeafEvaluation | None:
+    def at(precision: Precision) -> LeafAtPrecision | None:
         evaluator = ways[precision]()
-        return LeafEvaluation(subcheck, rules, precision, evaluator) if evaluator else None
+        return LeafAtPrecision(subcheck, rules, precision, evaluator) if evaluator else None
 
     def group() -> GroupResult | None:
-        settlement = subcheck.settled.get(leaf)
-        if settlement is None or (evaluation := at(settlement.precision)) is None:
+        measurement = subcheck.in_groups.get(leaf)
+        if measurement is None or (at_precision := at(measurement.precision)) is None:
             return None
-        probes = ProbesInGroup(evaluation.group, settlement)
-        return GroupResult(evaluation, probes, settlement.agreed)
+        slopes = SlopesInGroup(at_precision.group, measurement)
+        return GroupResult(at_precision, slopes, measurement.agreed)
 
-    def autodiff() -> tuple[LeafEvaluation, AgainstAutodiff] | None:
+    def autodiff() -> tuple[LeafAtPrecision, AgainstAutodiff] | None:
         passed = of_autodiff(subcheck, leaf) if subcheck.mode == "rev" else None
         if passed is None or not _can_stand_for_truth(passed):
             return None
@@ -60,20 +60,20 @@ def decide(subcheck: Subcheck, leaf: int, inspector: Inspector | None = None) ->
             return None
         return exact, AgainstAutodiff(exact.group, evaluators.own, passed)
 
-    own = LeafEvaluation(subcheck, rules, Precision.OWN, evaluators.own)
+    own = LeafAtPrecision(subcheck, rules, Precision.OWN, evaluators.own)
     facts = Facts(
         evaluators.own.flows[leaf],
         empty=problem.xs[leaf].size == 0 or problem.outputs.size == 0,
         traced=evaluators.traces is not None,
         surrogate=problem.values.is_surrogate,
         overflowed=problem.overflowed,
-        single_rule=not subcheck.whole or subcheck.base.claim.author is not None,
+        judged_as_one_rule=not subcheck.whole or subcheck.base.claim.author is not None,
     )
     evidence = Evidence(facts, subcheck.values, rules, at, own, group, autodiff)
     decision = judge(evidence, subcheck.options)
     finding = decision.finding
     judged = Judged(subcheck, leaf, replace(decision, finding=finding.without_measurements()))
-    precision = finding.evaluation.precision if isinstance(finding, SlopeFinding) else Precision.OWN
+    precision = (finding.at_precision if isinstance(finding, SlopeFinding) else own).precision
     name = problem.paths[leaf] if subcheck.whole else f"{problem.paths[leaf]} of a rule or a copy"
     level = logging.INFO if subcheck.whole else logging.DEBUG
     log.log(level, "%s: %s, at %s precision", name, finding.reason, precision.name.lower())
@@ -81,14 +81,14 @@ def decide(subcheck: Subcheck, leaf: int, inspector: Inspector | None = None) ->
         return judged
 
     found = finding.differences
-    assert isinstance(finding.evaluation, LeafEvaluation)
+    assert isinstance(finding.at_precision, LeafAtPrecision)
     careful = Effort.MEASURED_NOISE in found.effort
-    judged = replace(judged, group=replace(finding.evaluation.group, careful=careful))
-    by_autodiff = isinstance(finding.probes, AgainstAutodiff)
-    judged = replace(judged, error_by_step=finding.probes.error_by_step(), by_autodiff=by_autodiff)
+    judged = replace(judged, group=replace(finding.at_precision.group, careful=careful))
+    by_autodiff = isinstance(finding.slopes, AgainstAutodiff)
+    judged = replace(judged, error_by_step=finding.slopes.error_by_step(), by_autodiff=by_autodiff)
     if found.in_group and not finding.location:
         # Only the few leaves of a large input that get explained are ever brought to the host.
-        return replace(judged, locate=finding.probes.location)
+        return replace(judged, locate=finding.slopes.location)
     location = finding.locate() if finding.reason in GAPS else finding.location
     return replace(judged, locate=lambda: location) if location else judged
 
@@ -97,7 +97,7 @@ def of_autodiff(subcheck: Subcheck, leaf: int) -> Judged | None:
     """For a supplied derivative: the decision on autodiff of the same function, if that can run."""
     if subcheck.autodiff is not None and leaf not in subcheck.judged:
         with Attempt("check autodiff of the function"):
-            subcheck.judged[leaf] = decide(subcheck.autodiff, leaf)
+            subcheck.judged[leaf] = judge_leaf(subcheck.autodiff, leaf)
     return subcheck.judged.get(leaf)
 
 
@@ -110,8 +110,8 @@ def _can_stand_for_truth(autodiff: Judged) -> bool:
     return is_exact and finding.reason in (Agreement.MEASURED, Agreement.ZERO_GRADIENT)
 
 
-class LeafEvaluation:
-    """Implements `Evaluation`."""
+class LeafAtPrecision:
+    """Implements `PrecisionEvidence`."""
 
     def __init__(
         self, subcheck: Subcheck, rules: LeafRules, precision: Precision, evaluator: Evaluator
@@ -135,8 +135,8 @@ class LeafEvaluation:
             return found.is_within(rtol)
         return close(evaluator.derivative(leaf), original.derivative(leaf), rtol)
 
-    def probes(self, *, long_steps: bool = False) -> ProbesAlone:
-        return ProbesAlone(replace(self.group, long_steps=long_steps))
+    def slopes(self, *, long_steps: bool = False) -> SlopesAlone:
+        return SlopesAlone(replace(self.group, long_steps=long_steps))
 
     def is_constant(self) -> bool:
         group = replace(self.group, long_steps=True)
@@ -163,8 +163,8 @@ class LeafEvaluation:
         if evaluator.reverse or np.isfinite(evaluator.push({}).tangent()).all():
             return False
         others = ([i] for i, x in enumerate(evaluator.xs) if i != self._leaf and x.size)
-        each = (ProbesAlone(replace(self.group, leaves=leaves)) for leaves in others)
-        return any(probes.differences(Effort.ALL_STEPS).nondifferentiable for probes in each)
+        each = (SlopesAlone(replace(self.group, leaves=leaves)) for leaves in others)
+        return any(slopes.differences(Effort.ALL_STEPS).nondifferentiable for slopes in each)
 
     def cancellation(self, at: Location) -> float:
         vector = at.direction if at.entry is None else only(at.direction, at.entry)

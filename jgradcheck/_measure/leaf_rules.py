@@ -43,7 +43,7 @@ class LeafRules:
         return [rule for rule in self._rules if rule.irreplaceable]
 
     def plain_slope(self, at: Location) -> PlainSlope | None:
-        claimed, plain = self._subcheck.evaluators.widened, self._subcheck.plain
+        claimed, plain = self._subcheck.evaluators.widened, self._subcheck.without_rules_or_stops
         if plain is None and self._subcheck.base.claim.author:
             # Autodiff cannot replace what the caller supplied, so it is an irreplaceable rule.
             return PlainSlope(0.0, at.size, complete=False)
@@ -78,7 +78,8 @@ class LeafRules:
         options = replace(subcheck.options, max_rounding=math.inf)
         with Attempt("cut the rules out"):  # That fails inside a linear solve, for example.
             fn = variants.around(base.program, base.xs, [rule.site for rule in self._irreplaceable])
-            return part_result([self._inspector.decide(subcheck.of_copy(fn, options), self.leaf)])
+            copy = subcheck.of_copy(fn, options)
+            return part_result([self._inspector.judge_leaf(copy, self.leaf)])
         return part_result([])
 
     def _narrower_pass(self, plain: Evaluators) -> object:

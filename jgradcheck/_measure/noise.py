@@ -90,7 +90,8 @@ class DerivativeNoise:
         """How far each term of the claimed slope ranges over neighbours a relative `step` away."""
         evaluator, leaf = self._evaluator, self._leaf
         # A gradient does not depend on the vector, so the last one for these weights is reused.
-        if not evaluator.reverse or self._ranges.get(step, [None])[0] is not weights:
+        is_known = step in self._ranges and self._ranges[step][0] is weights
+        if not (evaluator.reverse and is_known):
             # At a tie we take twice the neighbours, because a failure may rest on their agreeing.
             count = NEIGHBOURS * (2 if leaf in evaluator.discontinuous else 1)
             low, high = np.inf, -np.inf

@@ -78,7 +78,9 @@ class OutputSurvey(Survey):
         values = self.group.values(direction, steps)
         found = self.group.slopes(steps, values)
         if self._overshoots(kind):
-            ignored = ~found.converged  # Such steps say nothing about whether there is a kink.
+            # Such steps say nothing about whether there is a kink. The function only varies on a
+            # scale below them, which `differences` reports as an incomplete measurement.
+            ignored = ~found.converged
             slope, bound = (np.where(ignored, 0.0, x) for x in (found.slope, found.bound))
             found = replace(found, slope=slope, bound=bound, too_fast=ignored)
             found = replace(found, coarse_slope=slope, coarse_bound=bound)

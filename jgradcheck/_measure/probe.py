@@ -14,7 +14,8 @@ from jgradcheck._judge.thresholds import NOISE_SAFETY_FACTOR
 from jgradcheck._measure.group import Group
 from jgradcheck._numerics.arrays import MAX_SQUARABLE, MIN_SQUARABLE, norm
 from jgradcheck._numerics.comparison import Comparison
-from jgradcheck._numerics.slopes import Slopes, both_sides
+from jgradcheck._numerics.slopes import Slopes
+from jgradcheck._numerics.steps import both_sides
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,11 @@ class Probe:
     _claims: dict[int, tuple[float, float]] = field(default_factory=dict)
     _started: dict[int, Sequence[Any]] = field(default_factory=dict)
     _changes: dict[tuple, dict[float, float]] = field(default_factory=dict)
+
+    @staticmethod
+    def of(group: Group, kind: Kind, index: int, weights: np.ndarray) -> "Probe":
+        """Along the random direction of that kind and index."""
+        return Probe(group, group.draw(kind, index, weights), weights, kind)
 
     @staticmethod
     def along(group: Group, vector: np.ndarray, weights: np.ndarray) -> "Probe":

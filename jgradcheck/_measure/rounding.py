@@ -19,7 +19,7 @@ from jgradcheck._judge.thresholds import (
 from jgradcheck._measure.lost_entries import SAMPLES, sample_step
 from jgradcheck._measure.subcheck import Subcheck
 from jgradcheck._numerics.arrays import changes, finite_sizes, norm, rms
-from jgradcheck._numerics.slopes import both_sides
+from jgradcheck._numerics.steps import both_sides
 from jgradcheck._problem.vectors import to_vector
 
 # From a step that bfloat16 resolves well to one that float32 does, on any ordinary function.
@@ -140,10 +140,8 @@ class Rounding:
         if own.reverse:
             vector, weights = self._scale * signs.astype(np.float32), own.weights
         else:
-            vector, weights = (
-                reals(own.default_tangent(leaf, self._draw)),
-                signs * np.abs(own.weights),
-            )
+            vector = reals(own.default_tangent(leaf, self._draw))
+            weights = signs * np.abs(own.weights)
         direction = Direction.of(leaf, vector)
         real, true = (side.sum_along(direction, steps, weights) for side in (own, self._exact))
         errors = np.nan_to_num(np.abs(real / true - 1), nan=np.inf)

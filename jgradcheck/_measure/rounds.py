@@ -11,12 +11,14 @@ from jgradcheck._judge import expectation as stages
 from jgradcheck._judge.expectation import BiasBounds, Confirmation, SlopeSample
 from jgradcheck._judge.findings import Agreement, Doubt, Fault, Finding
 from jgradcheck._judge.thresholds import MAX_ROUNDINGS_OF_SAME_FUNCTION
+from jgradcheck._judge.verdict import decision_on
 from jgradcheck._measure.segments import SHORTEST_STEP, AtPoint, Segments, jumps_by_branch, scale_of
 from jgradcheck._numerics.arrays import norm
 from jgradcheck._numerics.dataflow import FLOAT32
 from jgradcheck._options import Options
 from jgradcheck._program.core.dtypes import narrowest
 from jgradcheck._program.core.walk import sites
+from jgradcheck._report.results import Verdict
 
 _FIRST_ROUND = 4096  # Enough for the 128 largest values to be the tail.
 _FIRST_ROUNDS_IN_BUDGET = 8
@@ -58,6 +60,10 @@ class LeafRounds:
     looks: int = 0
     draws: int = 0
     is_done: bool = False
+
+    @property
+    def verdict(self) -> Verdict:
+        return decision_on(self.finding).verdict
 
     @property
     def cost(self) -> int:
@@ -119,14 +125,14 @@ class LeafRounds:
 
     def _parts(self) -> list[int]:
         """The first round is drawn in doubling parts, so that a plot has a course to show."""
-        eighth = self.size // 8
-        can_split = not self.history and eighth % self.segments.sampler.batch == 0 < eighth
+        eighth, batch = self.size // 8, self.segments.sampler.batch
+        can_split = not self.history and eighth > 0 and eighth % batch == 0
         return [eighth, eighth, 2 * eighth, 4 * eighth] if can_split else [self.size]
 
     def _note(self, sample: SlopeSample, length: float) -> None:
         claimed, true = sample.claimed, sample.true
-        figures = (x / length for x in (claimed.mean, claimed.error, true.mean, true.error))
-        self.history.append((claimed.count, *figures))  # type: ignore[arg-type]
+        of_claimed = claimed.mean / length, claimed.error / length
+        self.history.append((claimed.count, *of_claimed, true.mean / length, true.error / length))
 
     def _suspect(self, direction: np.ndarray, longer: SlopeSample) -> None:
         self.suspicion = Suspicion(direction, longer, SlopeSample(longer.step / _SHORTENING))

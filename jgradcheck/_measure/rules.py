@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from jgradcheck._evaluate.leaves import Leaves
+from jgradcheck._evaluate.leaves import Leaves, Stream
 from jgradcheck._judge.evidence import PartResult
 from jgradcheck._judge.findings import GAPS, Decision, Doubt, Fault
 from jgradcheck._judge.parts import any_fails, as_doubted, cancels_in_use, is_cleared
@@ -23,7 +23,7 @@ from jgradcheck._report.results import Verdict
 from jgradcheck._runtime.errors import Attempt
 from jgradcheck._runtime.progress import Meter
 
-Decide = Callable[[Subcheck, int], Judged]
+JudgeLeaf = Callable[[Subcheck, int], Judged]
 
 _MOTION_ACCURACY = 1e-3  # Of the operands' motions in `in_context`, which are float32 differences.
 
@@ -92,7 +92,7 @@ class Inspector:
     """Checks the suspects of one program, and remembers what it found in `done`.
 
     Attributes:
-        decide: Judges one leaf of a rule. It is `leaf.decide`, which in turn uses an inspector.
+        judge_leaf: The function in `leaf.py`. It is passed in, because it uses an inspector too.
         tries_real_cotangents: Whether to see if a rule's fault cancels in the cotangents that it
             really gets. That compiles the gradient again.
     """
@@ -100,18 +100,18 @@ class Inspector:
     problem: Problem
     options: Options
     meter: Meter
-    decide: Decide
+    judge_leaf: JudgeLeaf
     tries_real_cotangents: bool = False
     done: dict[Suspect, Inspection] = field(default_factory=dict, init=False)
     _calls: dict[Suspect, tuple[list[list], Callable]] = field(default_factory=dict, init=False)
 
     @staticmethod
-    def of(subcheck: Subcheck, decide: Decide) -> "Inspector":
+    def of(subcheck: Subcheck, judge_leaf: JudgeLeaf) -> "Inspector":
         """It judges the rules' formulas only. Their rounding is judged in the whole function."""
         options = replace(subcheck.options, max_rounding=math.inf)
         # In a large model, trying the real cotangents would double the time of a failing check.
         is_affordable = subcheck.whole and not subcheck.evaluators.own.large
-        return Inspector(subcheck.base, options, Meter(), decide, is_affordable)
+        return Inspector(subcheck.base, options, Meter(), judge_leaf, is_affordable)
 
     @cached_property
     def rules(self) -> list[Suspect]:
@@ -138,7 +138,8 @@ class Inspector:
         for suspect in suspects:
             if suspect.moving and suspect not in self.done and suspect not in self._calls:
                 self._record([suspect, *watched])
-            if self._calls.get(suspect, [None])[0]:
+            has_run = suspect in self._calls and bool(self._calls[suspect][0])
+            if has_run:
                 found = self._worst_call(suspect, *self._calls.pop(suspect))
                 self.done[suspect] = self._unless_it_cancels(found)
             if suspect in self.done:
@@ -183,7 +184,7 @@ class Inspector:
         return [
             judged
             for each in subchecks(problem, replace(options, modes=modes), self.meter, whole=False)
-            for judged in shown([self.decide(each, i) for i in range(len(each.problem.xs))])
+            for judged in shown([self.judge_leaf(each, i) for i in range(len(each.problem.xs))])
         ]
 
     def _unless_tied(self, found: Inspection, operands_at: Callable) -> Inspection:
@@ -195,7 +196,7 @@ class Inspector:
         point = Leaves(self.problem.xs, self.options.seed, widened=False, device=None)
 
         def moved(leaf: int, k: int, step: float) -> object:
-            return point.moved(leaf, point.draw(leaf, [4, k]), step)
+            return point.moved(leaf, point.draw(leaf, [Stream.OPERAND_MOTION, k]), step)
 
         motions = operand_motions(self.problem, leaves, operands_at, moved)
         in_motion = [{i for i, speed in motion.items() if speed.any()} for motion in motions]

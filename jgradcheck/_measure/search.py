@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from jgradcheck._judge import thresholds as limits
 from jgradcheck._judge.differences import EntryGap, Location
 from jgradcheck._measure.group import Group
 from jgradcheck._measure.probe import Probe
@@ -16,6 +15,8 @@ from jgradcheck._numerics.slopes import richardson
 # A group is split into this many parts. Where all leaves differ, that takes a seventh more
 # differences than there are leaves. Where one does among 512, it takes 25.
 WAYS_TO_SPLIT = 8
+# To tell the parts of a direction apart, an error must be this far below the gap that they share.
+_MIN_GAP_OVER_ERROR = 64
 
 
 def suspect_leaves(leaves: Sequence[int], score: Callable[[Sequence[int]], float]) -> set[int]:
@@ -38,14 +39,14 @@ class EntrySearch:
         self.group, self.direction, self.weights = group, at.direction, at.weights
         probe = Probe.along(group, at.direction, at.weights)
         self._reading = probe.measure(group.quick_steps)
-        sharp = limits.MAX_NEGLIGIBLE_GAP_IN_TOLERANCES * self._reading.comparison.gap
+        sharp = self._reading.comparison.gap / _MIN_GAP_OVER_ERROR
         if not (self._reading.comparison.bound < sharp and self._reading.slopes.converged[0]):
             self._reading = probe.measure(group.all_steps)
         self.whole, entries = self._reading.comparison, probe.direction.entries
         self.typical = probe.total.norm / entries**0.5
         # One difference is enough for a part if its error is far below an average entry's gap.
         error = max(entries * self._reading.one_step_bound, probe.central(self._reading.step)[1])
-        self._one_step = group.in_float64 and limits.MAX_FAULT_DILUTION * error < self.whole.gap
+        self._one_step = group.in_float64 and _MIN_GAP_OVER_ERROR * error < self.whole.gap
 
     def widest_gap(self, least: float = 0.0) -> int | None:
         """The position that holds most of the gap, if that is more than `least`."""

@@ -10,10 +10,10 @@ from jgradcheck._evaluate.evaluator import Evaluator
 from jgradcheck._evaluate.evaluators import Evaluators
 from jgradcheck._evaluate.staged import Staged
 from jgradcheck._measure.forward import rounding_bounds
+from jgradcheck._measure.group_measurement import GroupMeasurement
 from jgradcheck._measure.grouping import Grouping
 from jgradcheck._measure.hidden_rounding import with_hidden_rounding
 from jgradcheck._measure.lost_entries import LostEntries
-from jgradcheck._measure.settlement import Settlement
 from jgradcheck._measure.values import ValueChecks
 from jgradcheck._options import Options
 from jgradcheck._problem.problem import Problem
@@ -100,12 +100,12 @@ class Subcheck:
         return forensics.severity_watcher(self.evaluators.traces.derivative)
 
     @cached_property
-    def settled(self) -> dict[int, Settlement]:
+    def in_groups(self) -> dict[int, GroupMeasurement]:
         """What groups showed about each leaf. Beside a sweep of every entry they save nothing."""
         if self.options.exhaustive:
             return {}
         rtol, plain = self.options.rtol, self._plain_in_float64
-        return Grouping(self.evaluators, rtol, self.affordable, plain).settle()
+        return Grouping(self.evaluators, rtol, self.affordable, plain).measure()
 
     @cached_property
     def observed(self) -> Evaluator | None:
@@ -118,7 +118,9 @@ class Subcheck:
             return None
         with Attempt("differentiate the reference"):
             evaluators = self._evaluators_of(self.of_copy(self.base.reference).problem)
-            return evaluators if evaluators.traces and evaluators.own else None
+            if evaluators.traces:
+                _ = evaluators.own  # Its first run may fail too.
+                return evaluators
         return None
 
     @cached_property
@@ -129,7 +131,9 @@ class Subcheck:
         base, options = self.base.with_autodiff(), replace(self.options, max_rounding=math.inf)
         other = replace(self, base=base, problem=base, options=options, whole=False)
         with Attempt("differentiate the function by autodiff"):
-            return other if other.evaluators.traces and other.evaluators.own else None
+            if other.evaluators.traces:
+                _ = other.evaluators.own  # Its first run may fail too.
+                return other
         return None
 
     # Edited copies of the function. JAX may refuse to run one, though the user's own has run.
@@ -171,8 +175,8 @@ class Subcheck:
         return [site for site in self._overrides if rule_kind(site)]
 
     @cached_property
-    def plain(self) -> Evaluators | None:
-        """The function without the rules and stops that plain autodiff can do without."""
+    def without_rules_or_stops(self) -> Evaluators | None:
+        """Plain autodiff. Only the rules that it cannot replace, as around a kernel, are left."""
         return self.without(self._overrides)
 
     def _plain_in_float64(self) -> Evaluator | None:

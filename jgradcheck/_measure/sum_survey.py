@@ -15,7 +15,8 @@ from jgradcheck._measure.probe import Probe, Reading
 from jgradcheck._measure.survey import Survey
 from jgradcheck._numerics.arrays import finite_sizes, norm
 from jgradcheck._numerics.comparison import Comparison
-from jgradcheck._numerics.slopes import MIN_STEPS, Slopes, between_kinks, one_step_estimates
+from jgradcheck._numerics.slopes import Slopes, one_step_estimates
+from jgradcheck._numerics.steps import MIN_STEPS, between_kinks
 from jgradcheck._numerics.weights import equalising
 
 # The weakest leaf's allowed gap, over what one rounding of the sum does to a slope. A long sum has
@@ -35,7 +36,7 @@ class WeightedSum:
     def __init__(self, group: Group, *, claims_zero: bool = False) -> None:
         self.group, self.claims_zero, evaluator = group, claims_zero, group.evaluator
         self.weights = evaluator.weights
-        self._shares_pushes = can_share_pushes(group)
+        self._probe_type = ForwardProbe if can_share_pushes(group) else Probe
         self._probes: dict[tuple[Kind, int], Probe] = {}
         if self.weights.size > 1:
             pilots = map(self._pilot, (Kind.RELATIVE, Kind.ABSOLUTE))
@@ -49,13 +50,8 @@ class WeightedSum:
 
     def probe(self, kind: Kind, index: int = 0) -> Probe:
         """With every leaf moving as far as it would alone."""
-        if (kind, index) in self._probes:
-            return self._probes[kind, index]
-        if self._shares_pushes:
-            self._probes[kind, index] = ForwardProbe.of(self.group, kind, index, self.weights)
-        else:
-            direction = self.group.draw(kind, index, self.weights)
-            self._probes[kind, index] = Probe(self.group, direction, self.weights, kind)
+        if (kind, index) not in self._probes:
+            self._probes[kind, index] = self._probe_type.of(self.group, kind, index, self.weights)
         return self._probes[kind, index]
 
     @cached_property
@@ -114,13 +110,13 @@ def for_strictest_leaf(reading: Reading, *, claims_zero: bool = False) -> Compar
 class SumSurvey(Survey):
     """For some of a weighted sum's leaves, starting from one kind of direction."""
 
-    def __init__(self, total: WeightedSum, leaves: Sequence[int], kind: Kind) -> None:
-        super().__init__(replace(total.group, leaves=leaves), [kind])
-        self._total, self._claims_zero = total, total.claims_zero
+    def __init__(self, weighted_sum: WeightedSum, leaves: Sequence[int], kind: Kind) -> None:
+        super().__init__(replace(weighted_sum.group, leaves=leaves), [kind])
+        self._weighted_sum, self._claims_zero = weighted_sum, weighted_sum.claims_zero
         self.repeated_kinds = [Kind.ABSOLUTE if kind is Kind.ALIGNED else kind]
 
     def _read(self, kind: Kind, index: int) -> Reading:
-        probe, quick = self._total.probe(kind, index), self.group.quick_steps
+        probe, quick = self._weighted_sum.probe(kind, index), self.group.quick_steps
         factors = dict.fromkeys(self.group.leaves, 1.0)
         if kind is not Kind.RELATIVE and not self._claims_zero:
             # The weakest leaf moves as it would alone. The others move less, so that their share of
@@ -128,7 +124,7 @@ class SumSurvey(Survey):
             allowed = np.array([allowed_gap(probe, leaf) for leaf in factors])
             powers = np.nan_to_num(2.0 ** np.ceil(np.log2(allowed.min() / allowed)), nan=1.0)
             factors = dict(zip(factors, powers.tolist(), strict=True))
-            longer = self._total.steps_to_resolve(allowed.min())
+            longer = self._weighted_sum.steps_to_resolve(allowed.min())
             quick = quick if longer is None else longer
         if not self._claims_zero:
             quick = between_kinks(quick, self.group.evaluator.kink_count)
@@ -158,7 +154,7 @@ class SumSurvey(Survey):
         That step would then not even halve the smallest gap that we notice.
         """
         found = self._comparison(reading)
-        finer_bound = _MIN_ROUNDINGS_IN_BOUND * self._total.noise / step
+        finer_bound = _MIN_ROUNDINGS_IN_BOUND * self._weighted_sum.noise / step
         noticed, at_best = (bound + found.negligible for bound in (found.bound, finer_bound))
         return found.gap <= noticed <= 2 * at_best and not reading.slopes.nondifferentiable[0]
 

@@ -66,11 +66,11 @@ class ValueChecks:
     def forward_mismatch(self) -> Mismatch | None:
         own, evaluator = self._own, self._evaluators.widened or self._own
         called = evaluator.called_values() if self._problem.values.is_surrogate else evaluator.base
-        found = _mismatch(evaluator, evaluator.values, called, self._rtol)
+        found = _mismatch(evaluator, evaluator.values_with_derivative, called, self._rtol)
         if found and evaluator is not own and any(f.opaque > FLOAT64 for f in evaluator.flows):
             # Widening around an opaque operation can change the function's meaning, so the mismatch
             # has to show in the user's dtypes too.
-            return _mismatch(own, own.values, own.called_values(), None) and found
+            return _mismatch(own, own.values_with_derivative, own.called_values(), None) and found
         return found
 
     @cached_property
@@ -88,9 +88,9 @@ class ValueChecks:
     def same_values(self, evaluator: Evaluator) -> bool:
         """Close to the user's in norm or, if they cancel, no further than rounding moves them."""
         if evaluator not in self._same_values:
-            same = has_same_values(evaluator, self._own)
-            same = same or not _mismatch(evaluator, self._own.values, evaluator.values, None)
-            self._same_values[evaluator] = same
+            ours, theirs = self._own.values_with_derivative, evaluator.values_with_derivative
+            is_close = has_same_values(evaluator, self._own)
+            self._same_values[evaluator] = is_close or not _mismatch(evaluator, ours, theirs, None)
         return self._same_values[evaluator]
 
 
@@ -103,7 +103,9 @@ def _mismatch(
         return None
     # An output that cancels has no size to go by, so we see how far it moves when the inputs are
     # rounded. In a flat tail it does not move, but it is as noisy as its intermediate results.
-    noise, here = NOISE_SAFETY_FACTOR * evaluator.noise_floor(0), evaluator.values
+    roundoff = max(map(evaluator.value_roundoff, range(len(evaluator.xs))))
+    noise = NOISE_SAFETY_FACTOR * evaluator.noise_floor(roundoff)
+    here = evaluator.values_with_derivative
     for point in evaluator.neighbours(2 * evaluator.working_roundoff):
         noise = np.maximum(noise, finite_sizes(evaluator.run(point).values() - here))
     excess = gap / (relative * size + _typical(noise, layout) + np.finfo(float).tiny)

@@ -27,7 +27,8 @@ def size_of(terms: np.ndarray) -> float:
 
 def median(values: np.ndarray, default: float = 1.0) -> float:
     """The median of those `values` that are positive and finite."""
-    sample = values[:: values.size // _MEDIAN_SAMPLE | 1]
+    stride = (values.size // _MEDIAN_SAMPLE) | 1  # An even one could pick a single column.
+    sample = values[::stride]
     sample = sample[(sample > 0) & (sample < np.inf)]
     return float(np.median(sample)) if sample.size else default
 

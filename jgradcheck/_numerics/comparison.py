@@ -43,10 +43,15 @@ class Distance:
 class Comparison:
     """Two values for the slope of a weighted sum of the outputs.
 
+    One that sums up several directions or several leaves has no single slope. Its `analytic` is
+    then a typical size, and its `numeric` lies the gap away from that.
+
     Attributes:
         analytic: As the derivative under test claims it.
         numeric: By finite differences.
-        bound: The error bound: the largest gap that noise and truncation can explain.
+        bound: The error bound: the largest gap that noise and truncation can explain. It is the
+            norm of the outputs' `Slopes.bound`, plus the sum of their `Slopes.truncation`, plus the
+            rounding of the derivative itself. `Probe.compare` adds those up.
         size: How large the slope is expected to be. A sum of terms with random signs can be small
             by chance, so this is at least their norm. Tolerances are relative to it.
         curvature: The size of the second derivative.
@@ -70,6 +75,7 @@ class Comparison:
 
     @property
     def scale(self) -> float:
+        """The size of the claimed slope or of the measured one, whichever is larger."""
         return max(self.size, abs(self.numeric))
 
     @property

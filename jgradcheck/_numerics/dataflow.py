@@ -13,7 +13,10 @@ BFLOAT16 = 2.0**-8
 class Dataflow:
     """The operations that depend on one leaf. The first four fields are unit roundoffs.
 
-    An opaque operation is one that we cannot rewrite in float64, such as a callback or an FFI call.
+    An opaque operation is one that we cannot rewrite in float64, so it keeps its dtype in a widened
+    trace. There are two kinds. Foreign code, such as a callback or an FFI call, has no jaxpr to
+    read. A Pallas kernel has one, and some kernels can be widened after all. Where a leaf meets
+    none, the two `opaque` roundoffs are `FLOAT64`.
     """
 
     working: float  # of the narrowest arithmetic, as the user runs it

@@ -9,11 +9,13 @@ Throughout, `u` is the unit roundoff of the arithmetic that gave the values.
 """
 
 from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 import numpy as np
 
 from jgradcheck._numerics.arrays import changes, finite_sizes
 from jgradcheck._numerics.dataflow import FLOAT64
+from jgradcheck._numerics.steps import MIN_STEPS
 
 # The difference of two estimates is only one sample of their error, so a bound is this multiple.
 # `Probe.compare` adds it once more, as truncation that adds up over the outputs.
@@ -22,46 +24,13 @@ _BOUND_PER_RESIDUAL = 2.0
 _MAX_PLATEAU_ERROR = 2.0**-10
 # An estimate whose bound is under this share of it has at least found the slope's size and sign.
 _MAX_CONVERGED_ERROR = 1 / 8
-# The quick sequence ends where rounding costs this share of the tolerance. That leaves room for
-# outputs that are thousands of times larger than their change.
-_MAX_ROUNDING_SHARE = 2.0**-12
-_MIN_QUICK_STEP = 2.0**-27  # A finer step would be absorbed by ordinary cancellation.
-MIN_STEPS = 4  # The fewest that give two estimates with error bounds.
+# Across a jump, the change stays the same at all fine steps, to within this share of it.
+_MAX_SPREAD_OF_JUMP = 1 / 8
+# At a cusp such as that of sqrt(|x|), the change shrinks by the same factor from each step to the
+# next, to within the first share. Noise is not so regular. That factor is under the second share
+# of the factor between the steps, by which a smooth function's change would shrink.
+_MAX_SPREAD_OF_POWER_LAW, _MAX_RATE_OF_CUSP = 1 / 64, 3 / 4
 _OUTPUTS_AT_ONCE = 2**12  # So that the temporary arrays stay in the cache.
-
-
-def all_steps(u: float) -> np.ndarray:
-    """Relative steps from a sizeable share of the input down to a few units in its last place.
-
-    In float64 those are 2^-3, 2^-6, ..., 2^-48. Narrower arithmetic has them closer together.
-    """
-    bits = round(-np.log2(u))
-    stride = 3 if u <= FLOAT64 else 2 if bits > 16 else 1
-    return 2.0 ** -np.arange(stride, max(bits - stride, stride * MIN_STEPS + 1), stride)
-
-
-def quick_steps(u: float, tolerance: float) -> np.ndarray:
-    """The few steps that settle an ordinary function in float64. Narrower arithmetic needs all."""
-    steps = all_steps(u)
-    if u > FLOAT64:
-        return steps
-    finest = max(u / (tolerance * _MAX_ROUNDING_SHARE), _MIN_QUICK_STEP)
-    return steps[: max(np.count_nonzero(steps >= finest), MIN_STEPS)][-MIN_STEPS:]
-
-
-def between_kinks(quick: np.ndarray, kinks: int) -> np.ndarray:
-    """The quick steps, or shorter ones if the function has so many kinks that those cross some.
-
-    A relative step h crosses about h times as many as there are. The steps that cross none are
-    close to the noise, so they only halve from one to the next.
-    """
-    longest = 2.0 ** -np.ceil(np.log2(2 * kinks)) if kinks else np.inf
-    return quick if quick[1] <= longest else longest / 2.0 ** np.arange(MIN_STEPS)
-
-
-def both_sides(steps: np.ndarray) -> np.ndarray:
-    """The order of the rows of values in this module: each step, then each step back."""
-    return np.concatenate([steps, -steps])
 
 
 @dataclass(frozen=True)
@@ -146,60 +115,83 @@ def best_estimates(
 def _best_estimates(
     steps: np.ndarray, values: np.ndarray, base: np.ndarray, floor: np.ndarray, known: Conditions
 ) -> Slopes:
-    # Below, rows are steps and columns are outputs. Row k of `slopes` uses steps k and k + 1, and
-    # row k of `bounds` compares it with row k + 1, so an estimate rests on three steps.
-    u, scale, size = known.roundoff, known.scale, finite_sizes(base)
-    h, ratio = steps[:, None], steps[0] / steps[1]
+    """In the arrays of two dimensions here and below, rows are steps and columns are outputs."""
+    h, size = steps[:, None], finite_sizes(base)
     up, down = np.split(changes(values, base), 2)
     moved = np.maximum(np.abs(up), np.abs(down))
+    each = _estimates(steps, up, down, _rounding(moved, size, floor, known))
+
+    # Choose the smallest bound among the estimates that no finer step contradicts.
+    reach = known.significance * each.bound
+    refuted = _refuted(each.slope, reach) | _refuted(each.bend / 2, reach)
+    best = np.argmin(np.where(refuted, np.inf, each.bound), axis=0)
+    chosen = _Estimates(*(np.take_along_axis(rows, best[None], axis=0)[0] for rows in each))
+    slope, bound = chosen.slope, chosen.bound + np.abs(chosen.bend) / 2
+
+    # A fast oscillation has a huge curvature at fine steps, which does not build up over the size
+    # of the input. So the change at the longest step limits the curvature that we quote.
+    curvature = np.clip(chosen.curvature - chosen.bound / steps[best], 0.0, None)
+    curvature = np.fmin(curvature, 2 * moved[0] / steps[0] ** 2)
+
+    # Find the outputs that have no derivative. A change in the last quarter of the digits may be
+    # rounding, and anything larger is real.
+    u, above_floor = known.roundoff, known.significance * floor
+    of_terms = np.maximum(size, known.scale)
+    undefined = ~np.isfinite(chosen.bound)
+    smooth_bend = max(u**0.5, known.max_smooth_bend) * np.abs(slope)
+    kink = np.abs(chosen.bend) / 2 > known.significance * chosen.bound + smooth_bend
+    kink |= _cusps(moved, h) & (moved[-1] > np.maximum(u**0.75 * size, above_floor))
+    jump = _jumps(up, down, np.maximum(u**0.75 * of_terms, above_floor))
+    too_fast = _is_erratic(chosen, moved, np.maximum(u**0.5 * of_terms, above_floor))
+
+    coarse_slope, coarse_bound = slope, bound
+    if (known.solver or not known.quantised) and refuted.any():
+        coarse_slope, coarse_bound, bound = _coarse_plateau(each, refuted, slope, bound, known)
+    numbers = (slope, bound, chosen.truncation, chosen.bend, curvature, coarse_slope, coarse_bound)
+    defined = [np.where(undefined, 0.0, x) for x in numbers]
+    return Slopes(*[*defined, best.astype(np.int8), kink, jump, undefined, too_fast])
+
+
+class _Estimates(NamedTuple):
+    """Row k rests on the steps k, k + 1 and k + 2. The fields are as in `Slopes`."""
+
+    slope: np.ndarray
+    bound: np.ndarray
+    truncation: np.ndarray
+    bend: np.ndarray
+    curvature: np.ndarray
+    value_noise: np.ndarray  # The noise in one value of the function.
+
+
+def _estimates(
+    steps: np.ndarray, up: np.ndarray, down: np.ndarray, rounding: np.ndarray
+) -> _Estimates:
+    """Each estimate is extrapolated from two steps, and compared with the next one.
+
+    Its bound is twice the residual of that comparison, plus the noise in a value over the step.
+    """
+    h, ratio = steps[:, None], steps[0] / steps[1]
     # The odd part of the change gives the slope. The even part, over h, tends to the bend.
     slopes, even = richardson((up - down) / (2 * h), steps), (up + down) / h
     bends = (ratio * even[1:] - even[:-1]) / (ratio - 1)
     truncations = slopes[:-1] - slopes[1:]
     residuals = np.maximum(np.abs(truncations), np.abs(bends[:-1] - bends[1:]) / 2)
-
-    # If the fine steps leave an output unchanged, they may have been rounded away in a larger term.
-    responds = moved[-max(3, len(steps) // 3) :].any(axis=0)
-    rounding = np.maximum(floor, u * (size + np.where(responds, 0.0, scale)))
-    value_noises = np.maximum(_observed_noise(residuals * h[2:]), rounding + u * moved[1:-1])
+    value_noises = np.maximum(_observed_noise(residuals * h[2:]), rounding[1:-1])
     # Noise at the finest of a residual's three steps can hide that much truncation error from it.
     bounds = _BOUND_PER_RESIDUAL * residuals + value_noises / h[2:]
     bounds[np.isnan(bounds)] = np.inf
-    slopes, bends = slopes[:-1], bends[:-1]
+    curvatures = np.abs(even[:-2]) / h[:-2]
+    return _Estimates(slopes[:-1], bounds, truncations, bends[:-1], curvatures, value_noises)
 
-    reach = known.significance * bounds
-    refuted = _refuted(slopes, reach) | _refuted(bends / 2, reach)
-    best = np.argmin(np.where(refuted, np.inf, bounds), axis=0)[None]
-    slope, bound, truncation, bend, curvature, value_noise = (
-        np.take_along_axis(rows, best, axis=0)[0]
-        for rows in (slopes, bounds, truncations, bends, np.abs(even[:-2]) / h[:-2], value_noises)
-    )
-    # A fast oscillation has a huge curvature at fine steps, which does not build up over the size
-    # of the input. So the change at the longest step limits the curvature that we quote.
-    curvature = np.clip(curvature - bound / steps[best[0]], 0.0, None)
-    curvature = np.fmin(curvature, 2 * moved[0] / steps[0] ** 2)
 
-    # A change in the last quarter of the digits may be rounding. Anything larger is real.
-    above_floor, rounding_limit = known.significance * floor, u**0.75
-    undefined = ~np.isfinite(bound)
-    smooth_bend = max(u**0.5, known.max_smooth_bend) * np.abs(slope)
-    kink = np.abs(bend) / 2 > known.significance * bound + smooth_bend
-    kink |= _cusps(moved, h) & (moved[-1] > np.maximum(rounding_limit * size, above_floor))
-    jump = _jumps(up, down, np.maximum(rounding_limit * np.maximum(size, scale), above_floor))
-    # Noise that is as large as the change itself and reaches half the digits is not rounding.
-    half_the_digits = u**0.5 * np.maximum(size, scale)
-    erratic = np.maximum(half_the_digits, _MAX_CONVERGED_ERROR * np.fmax.reduce(moved))
-    too_fast = value_noise > np.maximum(erratic, above_floor)
-    too_fast &= bound > _MAX_CONVERGED_ERROR * np.abs(slope)
-    bound = bound + np.abs(bend) / 2
-
-    coarse_slope, coarse_bound = slope, bound
-    if (known.solver or not known.quantised) and refuted.any():
-        estimates = slopes, bounds + np.abs(bends), refuted
-        coarse_slope, coarse_bound, bound = _coarse_plateau(*estimates, slope, bound, known)
-    numbers = (slope, bound, truncation, bend, curvature, coarse_slope, coarse_bound)
-    defined = [np.where(undefined, 0.0, x) for x in numbers]
-    return Slopes(*[*defined, best[0].astype(np.int8), kink, jump, undefined, too_fast])
+def _rounding(
+    moved: np.ndarray, size: np.ndarray, floor: np.ndarray, known: Conditions
+) -> np.ndarray:
+    """For each step, the rounding error to expect in a value, from its size and its change."""
+    # If the fine steps leave an output unchanged, they may have been rounded away in a larger term.
+    responds = moved[-max(3, len(moved) // 3) :].any(axis=0)
+    at_point = np.maximum(floor, known.roundoff * (size + np.where(responds, 0.0, known.scale)))
+    return at_point + known.roundoff * moved
 
 
 def _observed_noise(residuals: np.ndarray) -> np.ndarray:
@@ -231,25 +223,31 @@ def _jumps(up: np.ndarray, down: np.ndarray, least: np.ndarray) -> np.ndarray:
     found = np.zeros(least.shape, bool)
     for side in (up, down):
         fine, change = side[-max(3, len(side) // 2) :], np.abs(side[-1])
-        found |= (change > least) & (np.ptp(fine, axis=0) < _MAX_CONVERGED_ERROR * change)
+        found |= (change > least) & (np.ptp(fine, axis=0) < _MAX_SPREAD_OF_JUMP * change)
     return found
+
+
+def _is_erratic(chosen: _Estimates, moved: np.ndarray, least: np.ndarray) -> np.ndarray:
+    """The outputs whose noise is over `least`, and so near their change that it hides the slope.
+
+    Rounding does not do that if `least` is half of the digits.
+    """
+    of_change = _MAX_CONVERGED_ERROR * np.fmax.reduce(moved)
+    hides_slope = chosen.bound > _MAX_CONVERGED_ERROR * np.abs(chosen.slope)
+    return (chosen.value_noise > np.maximum(least, of_change)) & hides_slope
 
 
 def _cusps(moved: np.ndarray, h: np.ndarray) -> np.ndarray:
     """The outputs with an infinite slope: their change falls steadily, but more slowly than h."""
     fine = moved[-max(MIN_STEPS, len(h) // 2) :]
-    shrink, slack = fine[:-1] / fine[1:], _MAX_CONVERGED_ERROR
-    steady = np.ptp(shrink, axis=0) < slack**2 * shrink[-1]
-    return steady & (shrink[-1] > 1 + slack) & (shrink[-1] < h[0] / h[1] * (1 - 2 * slack))
+    shrink = fine[:-1] / fine[1:]
+    is_power_law = np.ptp(shrink, axis=0) < _MAX_SPREAD_OF_POWER_LAW * shrink[-1]
+    falls = shrink[-1] > 1 + _MAX_SPREAD_OF_JUMP
+    return is_power_law & falls & (shrink[-1] < _MAX_RATE_OF_CUSP * h[0] / h[1])
 
 
 def _coarse_plateau(
-    slopes: np.ndarray,
-    bounds: np.ndarray,
-    refuted: np.ndarray,
-    slope: np.ndarray,
-    bound: np.ndarray,
-    known: Conditions,
+    each: _Estimates, refuted: np.ndarray, slope: np.ndarray, bound: np.ndarray, known: Conditions
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The slope that coarse steps agree on, its bound, and a revised bound for the fine `slope`.
 
@@ -262,6 +260,7 @@ def _coarse_plateau(
     such as bisection, and then loose agreement is enough. In a function that rounds on purpose, the
     rounding may be the cause, so no agreement counts as sharp.
     """
+    slopes, bounds = each.slope, each.bound + np.abs(each.bend)
     best = np.argmin(np.where(refuted, bounds, np.inf), axis=0)[None]
     other, error, exists = (np.take_along_axis(x, best, 0)[0] for x in (slopes, bounds, refuted))
     distance, is_flat = np.abs(other - slope), (known.roundoff <= FLOAT64) & (slope == 0)

@@ -14,7 +14,7 @@ from jgradcheck._options import Options
 from jgradcheck._problem.sides import Claim, Values
 from jgradcheck._problem.vectors import Layout, from_vector, place, width
 from jgradcheck._program.analyses.dataflow import dataflows
-from jgradcheck._program.core.trace import Flat, Program
+from jgradcheck._program.core.trace import Flat, Program, seeded
 from jgradcheck._program.transforms.hosted import hosted
 from jgradcheck._program.transforms.reused import reused
 from jgradcheck._program.transforms.shared import with_shared_equations
@@ -140,7 +140,7 @@ class Problem:
     def _derivative(self, primal: Program, mode: str, xs: Sequence[Any]) -> Program | None:
         """The claim gets the trace and not `fn`, so randomness on the host is drawn only once."""
         cotangents = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in primal.outputs]
-        args = [*xs, *{"rev": cotangents, "values": []}.get(mode, xs)]
+        args = [*xs, *seeded(mode, xs, cotangents)]
 
         def traced(program: Program) -> Program | None:
             return _traced("the derivative", self.claim.derivative(program, mode, len(xs)), args)

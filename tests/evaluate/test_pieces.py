@@ -10,7 +10,7 @@ from twins import names, normal, scaled, tampered, with_slope
 
 from jgradcheck import Cause, check
 from jgradcheck._evaluate.pieces import Pieces
-from jgradcheck._numerics.slopes import between_kinks
+from jgradcheck._numerics.steps import between_kinks
 from jgradcheck._program.core.trace import Program, evaluate
 from jgradcheck._program.transforms.split import into_pieces
 

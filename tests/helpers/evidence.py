@@ -54,7 +54,7 @@ SOUND = {
     "slope_variation": 0.0,
     "has_infinite_slope_elsewhere": False,
     "cancellation": 1e-16,
-    # The probes. Comparisons are given by kind of direction, or as one for the aligned direction.
+    # The slopes. Comparisons are given by kind of direction, or as one for the aligned direction.
     "differences": slope(),
     "long_step_differences": None,  # By default, long steps show what the usual ones do.
     "nondifferentiable": False,
@@ -135,20 +135,20 @@ class FakeLeaf:
         return result(argument) if callable(result) else result
 
     def _at(self, precision):
-        return FakeEvaluation(self, precision) if precision in self.results["roundoffs"] else None
+        return FakeAtPrecision(self, precision) if precision in self.results["roundoffs"] else None
 
     def _autodiff(self):
         if self.results["autodiff_differences"] is None:
             return None
         at = self._at(Precision.WIDENED)
-        return at, FakeProbes(self, at, "autodiff_differences")
+        return at, FakeSlopes(self, at, "autodiff_differences")
 
     def _group(self):
         if self.results["group_differences"] is None:
             return None
         at = self._at(self.read("group_precision"))
-        probes = FakeProbes(self, at, "group_differences")
-        return GroupResult(at, probes, self.read("group_agreed"))
+        slopes = FakeSlopes(self, at, "group_differences")
+        return GroupResult(at, slopes, self.read("group_agreed"))
 
 
 class _Fake:
@@ -184,7 +184,7 @@ class FakeRules(_Fake):
         return self._read("checked_alone", irreplaceable)
 
 
-class FakeEvaluation(_Fake):
+class FakeAtPrecision(_Fake):
     roundoffs = property(_method("roundoffs"))
     same_values = _method("same_values")
     same_derivative = _method("same_derivative")
@@ -193,9 +193,9 @@ class FakeEvaluation(_Fake):
     slope_variation = _method("slope_variation")
     has_infinite_slope_elsewhere = _method("has_infinite_slope_elsewhere")
 
-    def probes(self, *, long_steps=False):
+    def slopes(self, *, long_steps=False):
         differs = long_steps and self._leaf.results["long_step_differences"] is not None
-        return FakeProbes(self._leaf, self, "long_step_differences" if differs else "differences")
+        return FakeSlopes(self._leaf, self, "long_step_differences" if differs else "differences")
 
     def cancellation(self, at):
         assert isinstance(at, Location)
@@ -205,17 +205,17 @@ class FakeEvaluation(_Fake):
         return FakeRounding(self._leaf, self.precision)
 
 
-class FakeProbes(_Fake):
+class FakeSlopes(_Fake):
     claims_zero = _method("claims_zero")
     dominant_entry = _method("dominant_entry")
     worst_entry = _method("worst_entry")
     singularity = _method("singularity")
     has_outlier = _method("has_outlier")
 
-    def __init__(self, leaf, evaluation, measurement):
-        super().__init__(leaf, evaluation.precision)
+    def __init__(self, leaf, at_precision, measurement):
+        super().__init__(leaf, at_precision.precision)
         self._measurement, self._efforts = measurement, []
-        self._in_float64 = evaluation.roundoffs.values <= FLOAT64
+        self._in_float64 = at_precision.roundoffs.values <= FLOAT64
 
     def differences(self, effort):
         # This also ends the loop of a mutant that would escalate for ever.

@@ -15,7 +15,7 @@ from jgradcheck._numerics.dataflow import BFLOAT16, FLOAT32
 
 _VERDICTS = {Agreement: "pass", Fault: "fail", Doubt: "inconclusive"}
 _PATHS = {
-    "precision": "evaluation.precision",
+    "precision": "at_precision.precision",
     "effort": "differences.effort",
     "in_group": "differences.in_group",
 }

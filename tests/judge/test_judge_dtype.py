@@ -168,7 +168,7 @@ case(
     "a rule alone is spared the test for cancellation",
     WRONG,
     CANCELS,
-    single_rule=True,
+    judged_as_one_rule=True,
     not_measured="cancellation",
 )
 case(

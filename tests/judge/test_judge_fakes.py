@@ -10,10 +10,10 @@ from jgradcheck._judge import evidence as protocols
 FAKES = {
     protocols.ValueEvidence: fakes.FakeValues,
     protocols.CoarseEvidence: fakes.FakeCoarseSteps,
-    protocols.Probes: fakes.FakeProbes,
-    protocols.AutodiffEvidence: fakes.FakeProbes,
+    protocols.SlopeEvidence: fakes.FakeSlopes,
+    protocols.AutodiffEvidence: fakes.FakeSlopes,
     protocols.RoundingEvidence: fakes.FakeRounding,
-    protocols.Evaluation: fakes.FakeEvaluation,
+    protocols.PrecisionEvidence: fakes.FakeAtPrecision,
     protocols.RuleEvidence: fakes.FakeRules,
 }
 

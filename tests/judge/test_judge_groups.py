@@ -138,7 +138,7 @@ case(
     ALONE,
     in_group(OFF, NOISY),
     BLAMED,
-    single_rule=True,
+    judged_as_one_rule=True,
 )
 case("a suspect whose gap holds with the noise measured fails", WRONG, in_group(OFF), SUSPECT)
 case("a suspect whose gap is noise is measured alone", ALONE, in_group(OFF, NOISY), SUSPECT)

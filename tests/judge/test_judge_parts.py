@@ -110,7 +110,7 @@ case(
     code_around=SKIPPED_RULE,
 )
 for words, change in {
-    "a single rule": {"single_rule": True},
+    "a single rule": {"judged_as_one_rule": True},
     "untraced code": {"traced": False},
     "a function without rules": {"rule": False},
     "a function with a surrogate": {"surrogate": True},

@@ -98,13 +98,13 @@ case(
     SLIGHTLY_OFF,
     GAP,
     IRREPLACEABLE,
-    single_rule=True,
+    judged_as_one_rule=True,
 )
 case(
     "a small gap in a rule alone is owed to constants if plain autodiff has it too",
     EXCUSED,
     GAP,
-    single_rule=True,
+    judged_as_one_rule=True,
 )
 
 # Solvers.
@@ -115,7 +115,7 @@ case(
     Doubt.LOOSE_SOLVER,
     SOLVER_GAP,
     IRREPLACEABLE,
-    single_rule=True,
+    judged_as_one_rule=True,
 )
 case(
     "a solver's small gap against a surrogate is undecided",
@@ -152,7 +152,7 @@ case(
     Doubt.SMALL_GAP,
     CURVED,
     rules(WRONG_RULE),
-    single_rule=True,
+    judged_as_one_rule=True,
 )
 case(
     "a rule with a surrogate is no second witness to a small gap",

@@ -114,7 +114,7 @@ case(
     ZERO,
     rule=True,
     foreign=True,
-    single_rule=True,
+    judged_as_one_rule=True,
     not_measured="checked_alone",
 )
 case(
@@ -198,7 +198,7 @@ case(
     "a rule alone that misses its staircase's slope fails",
     Fault.MISSES_SLOPE,
     SEARCH,
-    single_rule=True,
+    judged_as_one_rule=True,
 )
 case(
     "a staircase with a rule that fails alone fails", Fault.MISSES_SLOPE, SEARCH, rules(WRONG_RULE)
@@ -207,7 +207,7 @@ case(
     "a fine quantiser's staircase is undecided even in a rule",
     Doubt.STAIRCASE,
     SEARCH,
-    single_rule=True,
+    judged_as_one_rule=True,
     quantised=True,
 )
 case("a fast wave is not taken for a staircase", UNRESOLVED, WAVE, slope_variation=2.0)

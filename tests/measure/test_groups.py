@@ -93,10 +93,12 @@ def test_a_leaf_that_is_strong_in_one_output_is_still_seen_in_another(factor, wr
     assert with_verdict(check(fn, *leaves(2)), "fail") == wrong
 
 
-@pytest.mark.parametrize("rough", [jnp.abs, jnp.floor, jnp.median, lambda x: jnp.sqrt(x + 1e-30)])
-def test_a_leaf_without_a_derivative_leaves_the_others_their_verdicts(rough):
+@pytest.mark.parametrize(
+    "singular", [jnp.abs, jnp.floor, jnp.median, lambda x: jnp.sqrt(x + 1e-30)]
+)
+def test_a_leaf_without_a_derivative_leaves_the_others_their_verdicts(singular):
     def fn(xs, at_zero):
-        return sines(np.ones(9), [1] * 8 + [1.01])(xs) + rough(at_zero).sum()
+        return sines(np.ones(9), [1] * 8 + [1.01])(xs) + singular(at_zero).sum()
 
     report = check(fn, leaves(9), jnp.zeros(3))
     assert [leaf.verdict for leaf in report.leaves] == ["pass"] * 8 + ["fail", "inconclusive"]

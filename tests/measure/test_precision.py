@@ -35,7 +35,7 @@ def test_smallest_promised_error_is_caught(name, dtype):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_grey_gap_in_a_large_leaf_is_traced_to_its_rule(seed):
+def test_a_small_gap_in_a_large_leaf_is_traced_to_its_rule(seed):
     op, shapes = OPS["mean_square"]
     report = check(scaled(op, 1 + 3e-5), normal(*shapes[0]), seed=seed)
     assert (report.verdict, names(report)) == ("fail", {"suspect"})

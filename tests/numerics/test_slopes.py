@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from jgradcheck._numerics.arrays import norm
 from jgradcheck._numerics.comparison import Comparison
 from jgradcheck._numerics.dataflow import FLOAT64
-from jgradcheck._numerics.slopes import Conditions, all_steps, best_estimates
+from jgradcheck._numerics.slopes import Conditions, best_estimates
+from jgradcheck._numerics.steps import all_steps
 
 STEPS = all_steps(FLOAT64)
 

@@ -156,6 +156,11 @@ def differentiate(fn: Flat, mode: str, count: int) -> Flat:
     return derivative
 
 
+def seeded(mode: str, arguments: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
+    """Which of the two the seeds of `differentiate` are shaped like."""
+    return {"rev": outputs, "values": []}.get(mode, arguments)
+
+
 def linearise(fn: Flat, origin: Sequence[Any], mode: str) -> Flat:
     """The function `x -> J (x - origin)`, where J is autodiff's Jacobian of `fn` at `origin`.
 

@@ -20,7 +20,7 @@ from jgradcheck._program.core.isolate import of_equations
 from jgradcheck._program.core.known import is_known
 from jgradcheck._program.core.rules import rule_kind
 from jgradcheck._program.core.source import position
-from jgradcheck._program.core.trace import Program, differentiate, evaluate
+from jgradcheck._program.core.trace import Program, differentiate, evaluate, seeded
 from jgradcheck._program.core.walk import Site, is_float, sites
 from jgradcheck._runtime.errors import Attempt
 
@@ -79,7 +79,7 @@ def _derivative_of_rules(primal: Program, mode: str) -> Program | None:
         held, rest = args[: len(fixed)], args[len(fixed) :]
         return differentiate(lambda *xs: evaluate(jaxpr, [*held, *xs]), mode, len(moving))(*rest)
 
-    seeds = {"rev": results, "values": []}.get(mode, moving)
+    seeds = seeded(mode, moving, results)
     with Attempt("differentiate the rules without the rest of the function"):
         return Program.trace(derivative, [var.aval for var in (*fixed, *moving, *seeds)])
     return None

@@ -15,7 +15,7 @@ from jgradcheck._numerics.comparison import Comparison
 
 
 @dataclass(frozen=True)
-class Settlement:
+class GroupMeasurement:
     """What a group showed about some leaves.
 
     Attributes:
@@ -27,7 +27,7 @@ class Settlement:
 
     precision: Precision
     agreed: bool
-    total: WeightedSum
+    weighted_sum: WeightedSum
     reading: Reading
     plotted: Reading
     plain: PlainShares | None = None
@@ -49,7 +49,7 @@ class Settlement:
         return suspect_leaves(probe.group.leaves, excess_gap)
 
     @cached_property
-    def with_care(self) -> "Settlement":
+    def with_care(self) -> "GroupMeasurement":
         """The same direction at all steps, with all noise measured, and by differences alone."""
         probe = replace(self.reading.probe, group=self.reading.probe.group.with_noise())
         reading = probe.measure(probe.group.all_steps)
@@ -58,4 +58,4 @@ class Settlement:
     @cached_property
     def coarse_screens(self) -> dict[Kind, CoarseScreen]:
         leaves, kinds = self.reading.probe.group.leaves, (Kind.RELATIVE, Kind.ABSOLUTE)
-        return {kind: CoarseScreen(self.total.probe(kind).part(leaves)) for kind in kinds}
+        return {kind: CoarseScreen(self.weighted_sum.probe(kind).part(leaves)) for kind in kinds}

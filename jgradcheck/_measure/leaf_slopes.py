@@ -1,7 +1,7 @@
-"""The judge's `Probes` for a leaf that is measured alone, and for one that its group settled."""
+"""The judge's `SlopeEvidence`, for a leaf that is measured alone and for one in a group."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cached_property
 
 from jgradcheck._evaluate.evaluator import NUDGE
 from jgradcheck._judge import thresholds as limits
@@ -10,23 +10,25 @@ from jgradcheck._judge.evidence import Singularity
 from jgradcheck._measure import entries, singularities
 from jgradcheck._measure.coarse import CoarseScreen, CoarseSlope
 from jgradcheck._measure.group import Group
+from jgradcheck._measure.group_measurement import GroupMeasurement
 from jgradcheck._measure.noise import relative_scatter
 from jgradcheck._measure.output_survey import OutputSurvey
 from jgradcheck._measure.probe import Probe, Reading
 from jgradcheck._measure.search import widest_entry
-from jgradcheck._measure.settlement import Settlement
 from jgradcheck._measure.sum_survey import share_size, with_whole_gap
 from jgradcheck._numerics.comparison import Comparison
 from jgradcheck._problem.vectors import to_vector
 
 
-class ProbesAlone:
+class SlopesAlone:
+    """It keeps one survey, which each call of `differences` extends or repeats."""
+
     def __init__(self, group: Group) -> None:
         self._survey = OutputSurvey(group)
 
     def differences(self, effort: Effort) -> Differences:
         found = self._survey.measure(effort)
-        self._dominant_entry = cache(self._seek_dominant_entry)  # It belongs to these readings.
+        vars(self).pop("_dominant_entry", None)  # It belonged to the earlier readings.
         return replace(found, nondifferentiable=singularities.is_nondifferentiable(self._survey))
 
     def claims_zero(self) -> bool:
@@ -45,9 +47,10 @@ class ProbesAlone:
         return self._survey.aligned.error_by_step(self._survey.aligned.comparison.scale)
 
     def dominant_entry(self) -> EntryGap | None:
-        return self._dominant_entry()
+        return self._dominant_entry
 
-    def _seek_dominant_entry(self) -> EntryGap | None:
+    @cached_property
+    def _dominant_entry(self) -> EntryGap | None:
         survey, tolerance = self._survey, self._survey.group.tolerance
         reading, found = survey.widest([r for r in survey.readings if not r.probe.is_aligned])
         # A gap below that of one plainly wrong entry among all of them needs no search.
@@ -71,44 +74,45 @@ class ProbesAlone:
         return CoarseScreen(Probe(group, direction, weights)).of(group.leaf)
 
 
-class ProbesInGroup(ProbesAlone):
+class SlopesInGroup(SlopesAlone):
     """The judge asks for no single entry of such a leaf, only for what its group has shown."""
 
-    def __init__(self, group: Group, settlement: Settlement) -> None:
+    def __init__(self, group: Group, measurement: GroupMeasurement) -> None:
         super().__init__(group)
-        self._group, self._settlement = group, settlement
+        self._group, self._measurement = group, measurement
 
     def differences(self, effort: Effort) -> Differences:
-        group, settlement, careful = self._group, self._settlement, Effort.MEASURED_NOISE in effort
-        if settlement.agreed:
-            share = self._share(settlement.reading)
-            return Differences({Kind.ALIGNED: share}, group.tolerance, in_group=True)
-        settlement = self._settlement = settlement.with_care if careful else settlement
-        found = settlement.compare(group.leaves)
+        group, measurement = self._group, self._measurement
+        kind, careful = measurement.reading.probe.kind, Effort.MEASURED_NOISE in effort
+        if measurement.agreed:
+            share = self._share(measurement.reading)
+            return Differences({kind: share}, group.tolerance, in_group=True)
+        measurement = self._measurement = measurement.with_care if careful else measurement
+        found = measurement.compare(group.leaves)
         if careful and found.size:
             scatter = limits.NOISE_SAFETY_FACTOR * relative_scatter(group.evaluator, group.leaf)
             found = replace(found, bound=found.bound + scatter * found.size)
         # The step is no good without a derivative, nor if coarse and fine steps give two answers.
-        slopes = settlement.reading.slopes
+        slopes = measurement.reading.slopes
         unusable = bool(slopes.nondifferentiable[0] or slopes.coarse_slope[0] != slopes.slope[0])
-        found_so_far = Differences({Kind.ALIGNED: found}, group.tolerance, effort, in_group=True)
-        return replace(found_so_far, nondifferentiable=unusable)
+        differences = Differences({kind: found}, group.tolerance, effort, in_group=True)
+        return replace(differences, nondifferentiable=unusable)
 
     def _share(self, reading: Reading) -> Comparison:
         probe, leaf = reading.probe, self._group.leaf
         return with_whole_gap(reading, probe.claimed(leaf).slope, share_size(probe, leaf))
 
     def claims_zero(self) -> bool:
-        return self._settlement.total.claims_zero
+        return self._measurement.weighted_sum.claims_zero
 
     def location(self) -> Location:
-        probe, leaf = self._settlement.reading.probe, self._group.leaf
+        probe, leaf = self._measurement.reading.probe, self._group.leaf
         size = share_size(probe, leaf) / probe.direction.factors[leaf]
         return Location(probe.direction.vector(leaf), probe.weights, size=size)
 
     def error_by_step(self) -> tuple[tuple[float, float], ...]:
-        reading = self._settlement.plotted
+        reading = self._measurement.plotted
         return reading.error_by_step(self._share(reading).scale)
 
     def coarse_steps(self, kind: Kind) -> CoarseSlope | None:
-        return self._settlement.coarse_screens[kind].of(self._group.leaf)
+        return self._measurement.coarse_screens[kind].of(self._group.leaf)
