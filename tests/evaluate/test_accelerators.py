@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from twins import names, normal, sine, with_slope
 
 from jgradcheck import audit, check, compute_gradient_error, explore
-from jgradcheck._evaluate import evaluators, kernel
+from jgradcheck._evaluate import evaluators, kernel, memory
 from jgradcheck._problem.problem import Problem
 from jgradcheck._program.core import fingerprint
 from jgradcheck._program.core.trace import Program
@@ -188,3 +188,11 @@ def test_a_batch_that_runs_out_of_memory_is_halved(error, fits, monkeypatch):
     else:
         with pytest.raises(ValueError, match="does not fit"):
             check(jnp.sin, normal(3))
+
+
+def test_a_batch_takes_half_of_the_devices_free_memory_unless_hosts_must_agree(monkeypatch):
+    device = mock.Mock(memory_stats=lambda: {"bytes_limit": 1000, "bytes_in_use": 200})
+    assert memory.budget(None, device) == 400
+    assert memory.budget(64, device) == 64
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    assert memory.budget(None, device) == 250

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from twins import names, normal, scaled, sine
 
-from jgradcheck import check
+from jgradcheck import check, compare
 from jgradcheck._evaluate import leafwise
 from jgradcheck._measure.output_survey import OutputSurvey
 from jgradcheck._program.interpreters import widen
@@ -173,3 +173,11 @@ def test_the_search_for_a_culprit_says_when_its_budget_runs_out(activation, monk
     report = check(chain(activation, normal(2, 4)), [normal(4, 4)])
     assert (report.verdict, report.culprits) == ("fail", ())
     assert "ran out of its budget" in report.notes[0]
+
+
+def test_a_large_input_is_compared_with_its_reference(monkeypatch):
+    monkeypatch.setattr(leafwise, "LARGE", 4)
+    x = normal(8)
+    assert compare(sine(), jnp.sin, x).ok
+    assert compare(sine(1.1), jnp.sin, x).verdict == "fail"
+    assert compare(lambda x: jnp.sin(x) + 0.1, jnp.sin, x).leaves[0].compared_with == "reference"

@@ -240,9 +240,9 @@ class TinyLeaf(Recipe):
     ending: int
     branch: Layer  # The tiny leaf alone goes through this layer, which holds the fault.
     size: float
-    route: str
+    junction: str  # Where the tiny leaf joins the rest.
 
-    ROUTES = ("added to the activations", "added to the loss", "own output", "tiny values")
+    JUNCTIONS = ("added to the activations", "added to the loss", "own output", "tiny values")
 
     @classmethod
     def propose(cls, seed, kind, rng):
@@ -258,12 +258,12 @@ class TinyLeaf(Recipe):
             ending=int(rng.integers(len(ENDINGS))),
             branch=Layer.draw(rng),
             size=10.0 ** -int(rng.integers(6, 21)),
-            route=pick(rng, cls.ROUTES),
+            junction=pick(rng, cls.JUNCTIONS),
         )
 
     def values(self):
         tiny = np.random.default_rng([self.seed, 2]).normal(size=(3, WIDTH))
-        return [*super().values(), tiny * self.size if self.route == "tiny values" else tiny]
+        return [*super().values(), tiny * self.size if self.junction == "tiny values" else tiny]
 
     def program(self, version):
         functions = [layer.function(version) for layer in self.layers]
@@ -274,11 +274,11 @@ class TinyLeaf(Recipe):
 
         def program(x, w, tiny):
             side = branch(tiny, jnp.asarray(weights, tiny.dtype))
-            if self.route != "tiny values":
+            if self.junction != "tiny values":
                 side = self.size * side
-            if self.route == "own output":
+            if self.junction == "own output":
                 return ending(through(functions, x, w)), side
-            if self.route == "added to the loss":
+            if self.junction == "added to the loss":
                 return weighted_sum(jnp.sin(through(functions, x, w))) + weighted_sum(side)
             return ending(through(after, through(before, x, w) + side, w))
 

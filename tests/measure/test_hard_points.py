@@ -9,7 +9,7 @@ from twins import names, normal, on_host, sine, with_slope
 from jgradcheck import Cause, check
 from jgradcheck._runtime import deadline
 
-ROUGH = {
+SINGULAR = {
     "relu": (jax.nn.relu, [1.0, 0.0], Cause.KINK),
     "slight_kink": (lambda w: ((w - 1) ** 2 + 1e-5 * abs(w)).sum(), [0.0, 0.4], Cause.KINK),
     "norm": (jnp.linalg.norm, [0.0, 0.0, 0.0], Cause.KINK),
@@ -24,9 +24,9 @@ ROUGH = {
 
 
 @pytest.mark.parametrize("mode", ["rev", "fwd"])
-@pytest.mark.parametrize("name", ROUGH)
+@pytest.mark.parametrize("name", SINGULAR)
 def test_no_derivative_here_but_one_nearby(name, mode):
-    fn, point, cause = ROUGH[name]
+    fn, point, cause = SINGULAR[name]
     x = jnp.array(point)
     report = check(fn, x, modes=(mode,))
     assert (report.verdict, report.leaves[0].cause, report.culprits) == ("inconclusive", cause, ())
@@ -173,3 +173,17 @@ def test_the_seam_of_a_float32_approximation_is_no_kink(angle, verdict):
         return jnp.sin(x) + jnp.where(x > 0.5, angle * (x - 0.5), 0)
 
     assert check(pieces, jnp.array([0.5, 0.2])).verdict == verdict
+
+
+@pytest.mark.parametrize(("y", "verdict"), [(0.0, "inconclusive"), (1.0, "fail")])
+def test_a_nan_tangent_is_excused_only_by_an_infinite_slope_in_another_leaf(y, verdict):
+    """Forward mode multiplies the slope of `sqrt` by the zero tangent of the leaf at rest."""
+    inner = jnp.sin if y == 0 else sine(np.nan)
+    report = check(lambda x, y: inner(x) + jnp.sqrt(y), normal(2), jnp.full(2, y), modes=("fwd",))
+    assert report.leaves[0].verdict == verdict
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(0, "pass"), (1e-6, "inconclusive"), (1, "fail")])
+def test_a_zero_gradient_in_float32_passes_only_if_the_value_keeps_every_bit(slope, verdict):
+    claims_zero = with_slope(lambda x: on_host(lambda x: 1 + slope * x, x), jnp.zeros_like)
+    assert check(claims_zero, jnp.array([0.3, 0.5])).verdict == verdict
