@@ -200,6 +200,7 @@ def test_progress(progress, shown, capsys, monkeypatch):
     assert ("to go" in capsys.readouterr().err) == shown
 
 
+@pytest.mark.pinned_only
 @pytest.mark.parametrize("factor", [1, 1.1])
 def test_the_estimate_covers_diagnosis_and_stays_near_the_truth(factor, monkeypatch):
     seen, count = [], _progress.Meter.count

@@ -89,6 +89,7 @@ def test_the_terms_of_a_half_precision_gradient_are_summed_in_single_precision()
     np.testing.assert_allclose([total, squares], [64**2 * term, (64 * term) ** 2], rtol=1e-5)
 
 
+@pytest.mark.pinned_only
 @pytest.mark.parametrize("modes", ["rev", "fwd"])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.complex64])
 def test_many_outputs_are_summed_on_the_device(dtype, modes, all_large):
@@ -151,6 +152,7 @@ def test_directions_and_steps_keep_the_sharding(axis_type, all_large, monkeypatc
     assert sound.evaluations <= 64
 
 
+@pytest.mark.pinned_only
 def test_one_call_of_a_rule_convicts_it_for_every_layer(all_large):
     ws = [normal(4, 4, seed=seed) for seed in range(6)]
     assert check(chain(scaled(jnp.tanh, 1), normal(2, 4)), ws).ok
@@ -159,12 +161,14 @@ def test_one_call_of_a_rule_convicts_it_for_every_layer(all_large):
     assert (names(report), len(report.rules)) == ({"suspect"}, 1)
 
 
+@pytest.mark.pinned_only
 def test_a_stop_is_found_without_any_rule(all_large):
     report = check(chain(cut, normal(2, 4)), [normal(4, 4, seed=seed) for seed in range(3)])
     assert {leaf.verdict for leaf in report.leaves} == {"fail"}
     assert names(report) == {"cut"} and "budget" not in str(report)
 
 
+@pytest.mark.pinned_only
 @pytest.mark.parametrize("activation", [cut, sine(1.1)], ids=["stop", "rule"])
 def test_the_search_for_a_culprit_says_when_its_budget_runs_out(activation, monkeypatch):
     if activation is not cut:
@@ -175,6 +179,7 @@ def test_the_search_for_a_culprit_says_when_its_budget_runs_out(activation, monk
     assert "ran out of its budget" in report.notes[0]
 
 
+@pytest.mark.pinned_only
 def test_a_large_input_is_compared_with_its_reference(monkeypatch):
     monkeypatch.setattr(leafwise, "LARGE", 4)
     x = normal(8)

@@ -95,6 +95,7 @@ def test_only_a_few_leaves_are_ever_in_float64(dtype, all_large, most_widened):
     assert 0 < most_widened() <= len(ws) / 3
 
 
+@pytest.mark.pinned_only
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.1, "fail")])
 def test_a_supplied_gradient_takes_no_run_of_autodiff_for_each_leaf(factor, verdict, all_large):
     loss, ws = chain(jnp.tanh, layers=12, width=4)
@@ -108,6 +109,7 @@ def test_a_supplied_gradient_takes_no_run_of_autodiff_for_each_leaf(factor, verd
     assert verdict == "fail" or report.evaluations < 20 + len(ws) / 2
 
 
+@pytest.mark.pinned_only
 def test_a_wrong_layer_fails_the_leaves_before_it_and_no_others(all_large):
     activations = iter([jnp.tanh, jnp.tanh, scaled(jnp.tanh, 1.1), jnp.tanh, jnp.tanh])
     report = check(*chain(lambda x: next(activations)(x), layers=5))
@@ -138,6 +140,7 @@ def test_one_evaluation_must_fit_in_max_memory(all_large):
         check(loss, ws, max_memory=1000)
 
 
+@pytest.mark.pinned_only
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.001, "fail")])
 def test_many_kinks_take_no_more_evaluations_than_none(factor, verdict):
     x = normal(2**12, 8)
@@ -150,6 +153,7 @@ def test_many_kinks_take_no_more_evaluations_than_none(factor, verdict):
     assert verdict == "fail" or report.evaluations <= 32
 
 
+@pytest.mark.pinned_only
 @pytest.mark.parametrize("seed", range(3))
 def test_steps_are_skipped_only_where_one_wrong_entry_would_still_show(seed, all_large):
     x = normal(64, 64, seed=seed)

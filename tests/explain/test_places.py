@@ -117,6 +117,7 @@ def test_a_sum_that_stalls_is_traced_to_its_line():
     assert (report.verdict, names(report)) == ("fail", {"repeated"})
 
 
+@pytest.mark.pinned_only
 @pytest.mark.parametrize("kind", ["symmetric", "lower"])
 def test_an_unread_triangle_suggests_the_constraint_that_passes(kind):
     def read(a):
@@ -139,6 +140,7 @@ def test_eigenvectors_mention_their_phase():
     assert check(lambda m: abs(vectors(m)), m)
 
 
+@pytest.mark.pinned_only
 @pytest.mark.parametrize(
     ("slope", "called"),
     [
@@ -161,6 +163,7 @@ def potentials(second):
     return rule
 
 
+@pytest.mark.pinned_only
 def test_a_choice_of_gauge_does_not_fail():
     report = audit(lambda c: jnp.exp(sum(potentials(0.5)(c))), X)
     assert report.verdict == "inconclusive" and "arbitrary choice" in report.leaves[0].detail
@@ -168,6 +171,7 @@ def test_a_choice_of_gauge_does_not_fail():
     assert audit(lambda c: jnp.subtract(*potentials(0.5)(c)), X).verdict == "fail"
 
 
+@pytest.mark.pinned_only
 def test_a_choice_of_gauge_is_not_blamed_for_another_fault():
     assert names(check(lambda c: sine(2)(sum(potentials(0.5)(c))), X)) == {"suspect"}
 

@@ -138,6 +138,7 @@ def test_the_figures_of_a_failure_are_those_of_the_real_gradient():
     assert leaf.analytic == pytest.approx(float(jax.grad(loss)(X)[leaf.index]), rel=1e-5)
 
 
+@pytest.mark.pinned_only
 def test_an_ema_target_and_a_straight_through_stop_at_order_two():
     def build(activation):
         def loss(x):
@@ -285,6 +286,7 @@ def test_audit_and_compare_take_declarations():
 STEPS = [target, reverse, quantise, jnp.tanh]
 
 
+@pytest.mark.pinned_only
 @settings(max_examples=4, deadline=None, derandomize=True, database=None)
 @given(steps=st.permutations(STEPS), place=st.integers(0, 3))
 def test_a_fault_is_caught_in_any_order_of_departures(steps, place):

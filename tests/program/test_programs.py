@@ -176,6 +176,7 @@ def test_optimistix_and_lineax():
     assert_twins(make, normal(3, 3), normal(3), error=0.02)
 
 
+@pytest.mark.pinned_only
 @pytest.mark.parametrize(("steps", "verdict"), [(200, "pass"), (6, "fail")])
 def test_an_adjoint_iteration_must_converge(steps, verdict):
     def layer(x, z):
@@ -234,6 +235,7 @@ def test_numpy_inside_a_rule(sign, culprits):
     assert (report.ok, names(report)) == (sign == 1, culprits)
 
 
+@pytest.mark.pinned_only
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.3, "fail")])
 def test_a_cast_hidden_in_untraceable_code(factor, verdict):
     def fn(x):

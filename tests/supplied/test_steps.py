@@ -50,6 +50,7 @@ def prose(report):
     return " ".join(str(report).split())
 
 
+@pytest.mark.pinned_only
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_mean_of_means(dtype):
     params = cast(PARAMS, dtype)
@@ -196,6 +197,7 @@ def test_a_wrong_rule_is_named_only_if_the_gradient_uses_it():
     assert names(check(fn, normal(3), grad=by_hand)) == {"by_hand"}
 
 
+@pytest.mark.pinned_only
 @settings(max_examples=8, deadline=None, derandomize=True)
 @given(st.integers(0, 199), st.integers(0, 199), st.sampled_from([0.0, 0.999, -1.0]))
 def test_one_wrong_entry_among_40000_is_found(row, column, factor):
@@ -209,6 +211,7 @@ def test_one_wrong_entry_among_40000_is_found(row, column, factor):
     assert check(fn, w, ones, grad=grad).ok
 
 
+@pytest.mark.pinned_only
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (2, "fail")])
 def test_entries_and_outputs_count_whatever_their_units(factor, verdict):
     units, wrong = jnp.array([1.0, 1e-12]), jnp.array([1, factor])

@@ -146,6 +146,7 @@ def test_a_nan_inside_a_scan_that_the_optimiser_skips():
     assert str(Report.from_json(report.to_json())) == str(report)
 
 
+@pytest.mark.pinned_only
 def test_a_nan_in_the_data_is_no_fault_and_does_not_hide_a_later_one():
     def program(flat_at):
         gradient = jax.jit(lambda w, x: GRADIENT(w, x))
@@ -224,6 +225,7 @@ def scaled_run(*, backs_away, flat_at=None):
         scale /= 1 if is_finite or not backs_away else 64
 
 
+@pytest.mark.pinned_only
 def test_overflow_that_loss_scaling_backs_away_from_is_listed_and_hides_no_nan():
     report, row = watched(lambda: scaled_run(backs_away=True))
     assert (report.verdict, "The loss scale made it overflow at" in row.detail) == ("pass", True)
@@ -247,6 +249,7 @@ def test_an_overflow_that_ruins_the_weights_is_reported_at_its_own_step():
     assert (row.verdict, row.step) == ("fail", 1)
 
 
+@pytest.mark.pinned_only
 def test_a_gradient_that_underflows_later_in_the_run_fails():
     def half(w, x, weight):
         return weight * jnp.tanh(x.astype("float16") @ w.astype("float16")).astype("float32").sum()
@@ -358,6 +361,7 @@ TREES = st.recursive(
 )
 
 
+@pytest.mark.pinned_only
 @settings(max_examples=20, deadline=None, derandomize=True)
 @given(TREES)
 def test_a_witness_file_gives_its_arguments_back(tmp_path_factory, tree):

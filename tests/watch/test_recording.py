@@ -263,6 +263,7 @@ def test_a_rule_that_could_not_be_checked_says_why():
     assert "NotImplementedError: to do" in details["unfinished"][1]
 
 
+@pytest.mark.pinned_only
 @TWINS
 def test_the_rule_around_an_intended_one_is_judged_on_the_rest(factor, verdict):
     inner = sine(-1)
@@ -281,6 +282,7 @@ def test_the_rule_around_an_intended_one_is_judged_on_the_rest(factor, verdict):
     assert [(r.verdict, r.intended) for r in rules if r.name == "outer"] == [(verdict, False)]
 
 
+@pytest.mark.pinned_only
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "inconclusive"), (2, "fail")])
 def test_a_rule_for_symmetric_matrices_raises_no_alarm(factor, verdict):
     @jax.custom_jvp
@@ -305,6 +307,7 @@ def test_an_output_without_a_derivative_raises_no_alarm(factor, verdict):
     assert (rule.verdict, "output[1]['residual']" in rule.detail) == (verdict, factor == 1)
 
 
+@pytest.mark.pinned_only
 @TWINS
 def test_a_statistic_does_not_make_an_operand_look_forgotten(factor, verdict):
     @jax.custom_vjp
@@ -317,6 +320,7 @@ def test_a_statistic_does_not_make_an_operand_look_forgotten(factor, verdict):
     assert verdict == "pass" or rule.report.leaves[1].output.startswith("output[0]")
 
 
+@pytest.mark.pinned_only
 @pytest.mark.parametrize(("argnum", "verdict"), [(0, "inconclusive"), (1, "fail")])
 def test_the_setting_of_an_adaptive_loop_is_a_fault_only_if_it_is_differentiated(argnum, verdict):
     @jax.custom_jvp
@@ -329,6 +333,7 @@ def test_the_setting_of_an_adaptive_loop_is_a_fault_only_if_it_is_differentiated
     assert (rule.verdict, "another course" in rule.detail) == (verdict, argnum == 0)
 
 
+@pytest.mark.pinned_only
 def test_a_call_at_a_kink_is_skipped_unless_it_is_the_only_one():
     @jax.custom_jvp
     def size(x):
@@ -339,6 +344,7 @@ def test_a_call_at_a_kink_is_skipped_unless_it_is_the_only_one():
     assert (alone.verdict, beside.verdict) == ("inconclusive", "pass")
 
 
+@pytest.mark.pinned_only
 def test_exploring_finds_what_the_recorded_arguments_miss():
     @jax.custom_jvp
     def lurking(x):

@@ -68,6 +68,7 @@ def states(report):
     return {rule.name: (rule.verdict, rule.calls, rule.intended) for rule in report.rules}
 
 
+@pytest.mark.pinned_only
 def test_a_run_on_two_workers_reports_each_rule_once_and_fails(project):
     flags = "-p", "no:jaxtyping", "--gradcheck-watch=shop"
     files = "--gradcheck-report=r.json", "--junitxml=r.xml"
@@ -98,6 +99,7 @@ def test_a_run_on_two_workers_reports_each_rule_once_and_fails(project):
     )
 
 
+@pytest.mark.pinned_only
 def test_uncalled_and_intended_rules_leave_the_status_alone(project):
     flags = "-p", "no:jaxtyping", "--gradcheck-watch=shop", "--gradcheck-report=r.html"
     assert project.runpytest_subprocess(*flags, "-k", "sound").ret == 0
